@@ -1,0 +1,1 @@
+"""The kernel builder, LLVM and the linker."""

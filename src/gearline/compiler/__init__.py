@@ -1,0 +1,1 @@
+"""Options, and the compiler's stages in order."""

@@ -1,0 +1,1 @@
+"""The typed graph: values, nodes, subgraphs and symbolic dims."""

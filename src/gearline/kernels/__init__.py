@@ -1,0 +1,1 @@
+"""Kernels, written against the builder."""

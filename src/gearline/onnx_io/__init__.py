@@ -1,0 +1,1 @@
+"""Turns ONNX of any opset into core operators."""

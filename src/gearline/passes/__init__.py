@@ -1,0 +1,1 @@
+"""Rewrites of the graph, one to a file. `pipeline.py` lists them."""

@@ -1,0 +1,1 @@
+"""Decides what runs when, and where each value lives."""

@@ -1,0 +1,1 @@
+"""The compiled record and its file format."""

@@ -1,0 +1,84 @@
+"""The contract between a file's machine code and the runtime. docs/file-format.md describes it in full.
+
+Every image exports these C functions, in which all integers have 64 bits:
+
+    status run(context)           carries on from POSITION until it has a `Status` to report
+    int    help(context, seat)    does chunks that are ready: 1 if it did some, 0 if none, -1 if no run is going on
+    void   worker(desk)           a team thread's endless loop
+    void   invite(team, seat)     hands a vacant seat to an idle thread of the team, if there is one
+
+The process's one team takes `worker` and `invite` from the first image that needs it, and never unloads that image.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+WORD = 8
+ALIGNMENT = 64
+LONGEST_AXIS = 1 << 48
+
+RUN, HELP, WORKER, INVITE = "gearline_run", "gearline_help", "gearline_worker", "gearline_invite"
+
+
+class Status(IntEnum):
+    """Why `run` returned. After any but DONE and FAULT, answer and call it again."""
+
+    DONE = 0
+    FAULT = 1  # DETAIL indexes `Program.faults`
+    NEED_MEMORY = 2  # DETAIL indexes `Program.regions`
+    NEED_RESULTS = 3  # DETAIL indexes `Program.results`
+    HOST_CALL = 4  # DETAIL indexes `Program.host_calls`
+    SLICE_OVER = 5
+
+
+class Context(IntEnum):
+    """The first words of a context, which is aligned to 64 bytes. Only DETAIL is not the runtime's to set."""
+
+    POSITION = 0  # where to carry on; 0 starts a run
+    DETAIL = 1
+    SLICE = 2  # nanoseconds after which `run` returns at the next end of a task
+    PLAN = 3  # the addresses of the plan, the image and the weights
+    IMAGE = 4
+    WEIGHTS = 5
+    THREADS = 6  # the number of seats
+    SEATS = 7  # their address
+    TEAM = 8  # the team's address and its `invite`; 0 to run alone
+    INVITE = 9
+    SEED = 10  # a new number for each run, from which random operators draw
+    TRACE = 11  # 0, or the address of a trace to append to
+
+
+class Seat(IntEnum):
+    """The words of one thread's place in a context. Seat 0 is the caller's. Other words start as 0."""
+
+    TAKEN = 0  # nonzero while a team thread may touch the context or the image
+    HELP = 1
+    CONTEXT = 2
+    NUMBER = 3
+    WORDS = 16
+
+
+class Team(IntEnum):
+    """The words of the team: a count of desks, each of which belongs to one running thread."""
+
+    SIZE = 0
+    DESKS = 16
+
+
+class Desk(IntEnum):
+    """The words of a team thread's own state. They start as 0, but for a POSIX semaphore with the value 0."""
+
+    SEAT = 0
+    ASLEEP = 1
+    SEMAPHORE = 8
+    WORDS = 16
+
+
+class Trace(IntEnum):
+    """The words of a trace. An event is a task's index, a seat, and two times in nanoseconds of CLOCK_MONOTONIC."""
+
+    COUNT = 0  # events so far, which may be more than there is room for
+    CAPACITY = 1
+    EVENTS = 2
+    EVENT_WORDS = 4

@@ -1,0 +1,132 @@
+"""The compiled record: all that `compile` produces, `save` stores and the runtime executes.
+
+A run's whole state is its *context*, an array of 64-bit words. A *register* is an index into it.
+`abi.py` names the words that the runtime itself reads and writes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Image:
+    """Machine code, linked into one block that runs at any page-aligned address."""
+
+    code: bytes
+    symbols: dict[str, int]  # where each exported function starts
+    imports: dict[str, int]  # where the loader writes the address of each C library function
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a value crosses between Python and machine code.
+
+    A dense, row-major tensor has its address in the register `address`, and the length of each axis in the
+    registers `extents`. An *opaque* value (a sequence, a map, an optional, strings, a tensor of unknown rank) has
+    `extents` None: it stays a Python object, which the runtime files under the number `address`.
+    """
+
+    name: str
+    dtype: str | None  # NumPy's or ml_dtypes' name; "object" for strings; None for what is not a tensor
+    shape: tuple[int | str, ...] | None  # lengths and dim names, as users see them
+    extents: tuple[int, ...] | None
+    address: int
+    onnx_type: str = ""  # as ONNX writes it, such as "seq(tensor(float))"
+
+
+@dataclass(frozen=True)
+class Default:
+    """The value of an input that a run may leave out."""
+
+    shape: tuple[int, ...]
+    offset: int  # into the weights
+
+
+@dataclass(frozen=True)
+class Region:
+    """A request for work memory: at least as many bytes as the register `size` says, aligned to 64.
+
+    The runtime answers in the registers `address` and `capacity`. Memory belongs to the `address` register, and may
+    be kept for the next run. With `keep`, the old contents move to the new memory.
+    """
+
+    size: int
+    address: int
+    capacity: int
+    keep: bool = False
+
+
+@dataclass(frozen=True)
+class Results:
+    """A request for the arrays of some outputs, whose extents are now known.
+
+    With `at_entry`, nothing but the inputs' shapes has been looked at so far, and all work memory asked for so far
+    follows from them. A later run with equal shapes may answer at once and resume from here.
+    """
+
+    outputs: tuple[int, ...]
+    at_entry: bool
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A request to run an ONNX model in Python, and to put its results into `outputs`.
+
+    `mode` says how: "reference" runs it with `onnx.reference`, "interpret" with the NumPy meaning of the core
+    operators, and "specialise" compiles it for the ranks at hand and for the values of the inputs in `constants`.
+    """
+
+    mode: Literal["reference", "interpret", "specialise"]
+    model: int  # index into `Program.attachments`
+    nodes: tuple[str, ...]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    constants: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a run stopped. In `message`, a number stands for the value of that register."""
+
+    code: str  # the `code` of the error to raise
+    message: tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One kernel call, for reports."""
+
+    kind: str  # such as "matmul" or "loop"
+    nodes: tuple[str, ...]  # the ONNX nodes it came from
+    kernel: str  # its symbol in the image
+    flops: int  # the registers that hold, after a profiled run, its arithmetic and the bytes it touches
+    traffic: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled model."""
+
+    target: str
+    architecture: str  # as `platform.machine()` gives it on Linux
+    features: tuple[str, ...]  # what the processor must have, by Linux's names
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    ranges: dict[str, tuple[int, int]]  # least and greatest length of each dim of the inputs
+    defaults: dict[str, Default]
+    metadata: dict[str, str]  # the ONNX file's metadata_props
+    about: dict[str, str]  # its producer_name, graph_name, domain, description, graph_description and version
+    options: dict[str, tuple[str, ...]]  # "engines" and "disable", for segments that are specialised later
+    seed: int | None
+    regions: tuple[Region, ...]
+    results: tuple[Results, ...]
+    host_calls: tuple[HostCall, ...]
+    faults: tuple[Fault, ...]
+    tasks: tuple[Task, ...]
+    image: Image
+    context: bytes  # a new context's words
+    plan: bytes  # read only by the image's own task loop
+    attachments: tuple[bytes, ...]
+    weights: memoryview  # aligned to 64 bytes

@@ -1,0 +1,1 @@
+"""Runs a program: the image, the worker team, memory and the run loop."""

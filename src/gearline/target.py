@@ -1,0 +1,104 @@
+"""What a processor offers, and which one this is."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gearline.errors import InvalidOption
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a kernel may know about a processor."""
+
+    name: str
+    architecture: str
+    cpu: str  # LLVM's name for the instruction set
+    features: frozenset[str]  # what the code may use, by Linux's names
+    lanes: int  # float32 values in a vector
+    tile_rows: int  # a matrix product sums tile_rows x tile_vectors vectors in registers
+    tile_vectors: int
+    llvm_features: str = ""  # beyond `cpu`
+    l2_bytes: int = 1 << 20
+
+    @property
+    def panel(self) -> int:
+        """The columns of a register tile."""
+        return self.lanes * self.tile_vectors
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+
+_V2 = frozenset({"cx16", "popcnt", "ssse3", "sse4_1", "sse4_2"})
+_V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# From the least to the most capable.
+_LEVELS = {
+    level.name: level
+    for level in (
+        Target("x86-64", "x86_64", "x86-64", frozenset(), 4, 4, 2, l2_bytes=256 << 10),
+        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 4, 4, 2, l2_bytes=256 << 10),
+        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 8, 6, 2, l2_bytes=512 << 10),
+        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 6, 4, "-prefer-256-bit"),
+        Target("aarch64", "aarch64", "generic", frozenset({"asimd"}), 4, 6, 4, "+neon"),
+    )
+}
+
+# Instructions that kernels use beyond a level: Linux's name, LLVM's name, and the level they extend.
+_EXTENSIONS = {"avx_vnni": ("+avxvnni", "x86-64-v3"), "avx512_vnni": ("+avx512vnni", "x86-64-v4")}
+
+# LLVM ends the process on a name it does not know, so names are looked up here and never handed to it.
+_PROCESSORS = {
+    ("x86-64-v2",): "nehalem westmere sandybridge ivybridge silvermont goldmont goldmont-plus tremont btver2",
+    ("x86-64-v3",): "haswell broadwell skylake znver1 znver2 znver3",
+    ("x86-64-v3", "avx_vnni"): "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake sierraforest",
+    ("x86-64-v4",): "skylake-avx512 cannonlake",
+    ("x86-64-v4", "avx512_vnni"): "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
+    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    ("aarch64",): "cortex-a53 cortex-a55 cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 "
+    "neoverse-v2 ampere1",
+}
+
+
+def find_target(name: str) -> Target:
+    """The target for "host", a level such as "x86-64-v3", or one of LLVM's processor names."""
+    if name == "host":
+        return _host_target()
+    if name in _LEVELS:
+        return _LEVELS[name]
+    for (level, *extensions), names in _PROCESSORS.items():
+        if name in names.split():
+            return replace(_extend(_LEVELS[level], extensions), name=name)
+    known = ", ".join(["host", *_LEVELS, *" ".join(_PROCESSORS.values()).split()])
+    raise InvalidOption(f"target {name!r} is not known. Choose one of: {known}.")
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """What this processor and its operating system support, by Linux's names."""
+    with Path("/proc/cpuinfo").open() as lines:
+        listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(listed.partition(":")[2].split())
+
+
+def _host_target() -> Target:
+    machine, features = platform.machine(), host_features()
+    fitting = [level for level in _LEVELS.values() if level.architecture == machine and level.features <= features]
+    if not fitting:
+        raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")
+    level = fitting[-1]
+    extensions = [name for name, (_, base) in _EXTENSIONS.items() if base == level.name and name in features]
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index2/size")
+    l2_bytes = next((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), level.l2_bytes)
+    return replace(_extend(level, extensions), l2_bytes=l2_bytes)
+
+
+def _extend(level: Target, extensions: list[str]) -> Target:
+    flags = [level.llvm_features, *(_EXTENSIONS[name][0] for name in extensions)]
+    return replace(level, features=level.features | set(extensions), llvm_features=",".join(filter(None, flags)))
