@@ -1,0 +1,94 @@
+"""Turns LLVM IR into relocatable machine code. This is the only module that calls LLVM."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import llvmlite
+from llvmlite import binding
+
+from gearline.errors import InternalError
+from gearline.target import Target
+
+# Kernels arrive vectorised and unrolled, so all that is left is to put variables into registers and tidy the loops.
+# instcombine is left out: it rewrites calls such as pow(2, x) into C functions that an image may not import.
+_PASSES = ("sroa", "simplify_cfg", "loop_rotate")
+_CODEGEN_LEVEL = 2
+
+_INLINE_ASSEMBLY = re.compile(r' asm [a-z ]*"[^"]+"')  # an empty one, which is only a barrier, needs no parser
+
+# A child that is forked in the middle of a compile would inherit llvmlite's own lock, held for ever.
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def compile_module(ir_text: str, target: Target) -> bytes:
+    """A position-independent ELF object, in the small code model."""
+    with _optimised(ir_text, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def assembly(ir_text: str, target: Target) -> str:
+    """The instructions that `compile_module` would encode."""
+    with _optimised(ir_text, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def recipe(target: Target) -> str:
+    """Everything besides the IR that decides what `compile_module` returns."""
+    versions = llvmlite.__version__, binding.llvm_version_info
+    return repr((versions, _PASSES, _CODEGEN_LEVEL, target.triple, target.cpu, target.llvm_features))
+
+
+@contextmanager
+def _optimised(ir_text: str, target: Target) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
+    if target.architecture != platform.machine() and (found := _INLINE_ASSEMBLY.search(ir_text)):
+        # llvmlite exposes only this machine's assembly parser, and LLVM ends the process when it lacks one.
+        raise InternalError(f"Inline assembly cannot be compiled for another architecture: {found[0]}")
+    # A context never frees its types and constants, so each module gets its own.
+    with _lock, binding.create_context() as context:
+        machine = _machine(target.triple, target.cpu, target.llvm_features)
+        # The parser needs the layout to choose default alignments. It shares line 1, to keep errors' line numbers.
+        layout = f'target datalayout = "{machine.target_data}" '
+        try:
+            module = binding.parse_assembly(layout + ir_text, context)
+        except RuntimeError as error:
+            raise InternalError(f"Gearline generated code that LLVM cannot parse: {error}") from None
+        with module:
+            module.triple = target.triple
+            try:
+                module.verify()  # LLVM ends the process on IR that is not valid
+            except RuntimeError as error:
+                raise InternalError(f"Gearline generated code that is not valid: {error}") from None
+            # A pass builder keeps pointers into the run it served, so it cannot serve another.
+            with (
+                binding.create_pipeline_tuning_options() as tuning,
+                binding.create_pass_builder(machine, tuning) as builder,
+            ):
+                _passes().run(module, builder)
+            yield machine, module
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=_CODEGEN_LEVEL, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _passes() -> binding.ModulePassManager:
+    """One manager for all modules, since each leaks a little."""
+    manager = binding.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(manager, f"add_{name}_pass")()
+    return manager
