@@ -1,0 +1,87 @@
+"""Maps a model's file, and the files of external data beside it."""
+
+from __future__ import annotations
+
+import mmap
+import posixpath
+from pathlib import Path
+
+from gearline.errors import InvalidModel
+from gearline.onnx_io.hub import HubFile
+from gearline.onnx_io.wire import OWN_BYTES
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class ModelFiles:
+    """The bytes at each location that a model's tensors name. A file is opened when it is first needed."""
+
+    def __init__(self, own_bytes: memoryview, path: Path | None = None, hub: HubFile | None = None) -> None:
+        self._path = path
+        self._hub = hub
+        self._opened = {OWN_BYTES: own_bytes}
+
+    def contents(self, location: str) -> memoryview:
+        if location not in self._opened:
+            self._opened[location] = map_file(self._find(location), "The external data file")
+        return self._opened[location]
+
+    def drop_pages(self) -> None:
+        for view in self._opened.values():
+            if isinstance(view.obj, mmap.mmap):
+                view.obj.madvise(mmap.MADV_DONTNEED)
+
+    def _find(self, location: str) -> Path:
+        if self._path is None:
+            raise InvalidModel(
+                f"The model keeps data in the file {location!r}, but came without a folder to look in. "
+                "Pass the model's path instead."
+            )
+        outside = InvalidModel(
+            f"The model's external data {location!r} is not a file inside its folder, {self._path.parent}. "
+            "Data may not come from anywhere else: copy it there."
+        )
+        relative = posixpath.normpath(location)
+        if relative.split("/")[0] in ("", ".", "..") or "\0" in relative:
+            raise outside
+        if self._hub:
+            return self._hub.beside(relative).fetch()
+        path = self._path.parent / relative
+        if path.exists() and not any(path.resolve().is_relative_to(folder) for folder in _own_folders(self._path)):
+            raise outside
+        return path
+
+
+def _own_folders(model: Path) -> list[Path]:
+    """Where symbolic links to a model's data may lead."""
+    folder = model.parent.resolve()
+    folders = [folder, model.resolve().parent]
+    # In a Hugging Face cache, models--owner--repo/snapshots/revision/... links to a folder of blobs.
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            folders += parent.parent / "blobs", parent.parent.parent / "blobs"
+    return folders
+
+
+def map_file(path: Path, role: str) -> memoryview:
+    """The file's bytes, read-only. Errors introduce it as `role`."""
+    try:
+        if path.is_dir():
+            models = ", ".join(sorted(model.name for model in path.glob("*.onnx")))
+            raise InvalidModel(f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."))
+        with path.open("rb") as file:
+            if path.stat().st_size:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            else:  # an empty file or a pipe, neither of which can be mapped
+                data = memoryview(file.read())
+    except FileNotFoundError:
+        raise InvalidModel(f"{role} {path} does not exist.") from None
+    except (OSError, ValueError) as error:
+        raise InvalidModel(f"{role} {path} cannot be read: {error}.") from error
+    refuse_lfs_pointer(data, f"{role} {path}")
+    return data
+
+
+def refuse_lfs_pointer(data: memoryview, subject: str) -> None:
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise InvalidModel(f"{subject} is a Git LFS pointer, not the real file. Run `git lfs pull` to fetch that.")
