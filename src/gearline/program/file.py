@@ -1,0 +1,167 @@
+"""The `.gear` container: a header, binary sections, a description in JSON, and the weights.
+
+docs/file-format.md gives the layout.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from gearline.errors import InvalidFile
+from gearline.program import memory
+from gearline.program.abi import ALIGNMENT
+from gearline.program.description import Reference, describe, rebuild
+from gearline.program.record import Program
+
+MAGIC = b"GEARLINE"
+VERSION = 1
+
+PathOrBuffer: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
+
+# The magic and the version, the description's and the weights' sections, and a checksum of all that.
+_HEADER = struct.Struct("<8sI QQI QQI I")
+_CHECKED = _HEADER.size - 4
+
+# From here on, padding the weights to a huge page adds at most a quarter to the file.
+_LARGE_WEIGHTS = 4 * memory.HUGE_PAGE
+
+
+class _Section(NamedTuple):
+    offset: int
+    size: int
+    crc32: int
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> None:
+    """Writes the file under another name first, so that `path` is always whole, also for those who have it mapped."""
+    head = _head(program)
+    destination = Path(os.path.realpath(path))
+    draft = destination.parent / f".{os.urandom(8).hex()}.gear.part"
+    try:
+        if destination.exists() and not destination.is_file():
+            raise InvalidFile(f"{path} cannot be written: it is a folder or a device. Name a file.")
+        with draft.open("xb") as file:
+            file.write(head)
+            file.write(program.weights)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(destination)
+    except OSError as error:
+        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def load(source: PathOrBuffer) -> Program:
+    """Checks and reads all but the weights, which stay in the file or the buffer."""
+    file = _Reader(source)
+    weights = file.view(file.weights)
+    if not weights or memory.buffer_address(weights) % ALIGNMENT:
+        aligned = memory.allocate(len(weights))
+        aligned[:] = weights
+        weights = aligned
+
+    def fetch(part: str, reference: Reference) -> bytes:
+        return bytes(file.checked(part, _Section(reference["offset"], reference["size"], reference["crc32"])))
+
+    try:
+        return rebuild(bytes(file.checked("description", file.description)), fetch, weights.toreadonly())
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InvalidFile(f"{file.subject} has a description that is not well formed: {error!r}.") from error
+
+
+def verify(source: PathOrBuffer) -> None:
+    """Checks the weights, which takes reading them, as well as all that `load` checks."""
+    load(source)
+    file = _Reader(source)
+    file.checked("weights", file.weights)
+
+
+def _head(program: Program) -> bytearray:
+    """All that comes before the weights."""
+    head = bytearray(_HEADER.size)
+
+    def append(part: bytes) -> _Section:
+        head.extend(part)
+        return _Section(len(head) - len(part), len(part), zlib.crc32(part))
+
+    description = append(describe(program, lambda part: append(part)._asdict()))
+    size = program.weights.nbytes
+    head.extend(bytes(-len(head) % (memory.HUGE_PAGE if size >= _LARGE_WEIGHTS else ALIGNMENT)))
+    fields = MAGIC, VERSION, *description, *_Section(len(head), size, zlib.crc32(program.weights))
+    _HEADER.pack_into(head, 0, *fields, zlib.crc32(_HEADER.pack(*fields, 0)[:_CHECKED]))
+    return head
+
+
+class _Reader:
+    """A file or a buffer whose header is sound, and which is as long as the header says."""
+
+    def __init__(self, source: PathOrBuffer) -> None:
+        if isinstance(source, str | os.PathLike):
+            self.subject, self._data = os.fspath(source), _map(Path(source))
+        else:
+            self.subject, self._data = "The buffer", _bytes_of(source)
+
+        start = bytes(self._data[: _HEADER.size])
+        if not start:
+            raise InvalidFile(f"{self.subject} is empty.")
+        if start.startswith(b"version https://git-lfs"):
+            raise InvalidFile(f"{self.subject} is a Git LFS pointer, not the real file. Run `git lfs pull`.")
+        if not MAGIC.startswith(start[: len(MAGIC)]):
+            raise InvalidFile(f"{self.subject} is not a .gear file. If it is an ONNX model, compile it first.")
+        self._require(_HEADER.size)
+        _, version, *sections, checksum = _HEADER.unpack(start)
+        if version > VERSION:  # before the checksum, which a later format may keep elsewhere
+            raise InvalidFile(
+                f"{self.subject} has format version {version}, and this release reads up to {VERSION}. "
+                "Upgrade Gearline, or compile the model again with this release."
+            )
+        if checksum != zlib.crc32(start[:_CHECKED]):
+            raise self._damaged("header")
+        self.description, self.weights = _Section(*sections[:3]), _Section(*sections[3:])
+        self._require(self.weights.offset + self.weights.size)
+
+    def view(self, section: _Section) -> memoryview:
+        return self._data[section.offset : section.offset + section.size]
+
+    def checked(self, part: str, section: _Section) -> memoryview:
+        view = self.view(section)
+        if zlib.crc32(view) != section.crc32:
+            raise self._damaged(part)
+        return view
+
+    def _require(self, size: int) -> None:
+        if len(self._data) < size:
+            raise InvalidFile(
+                f"{self.subject} is truncated: it has {len(self._data):,} bytes of at least {size:,}. "
+                "Copy or compile it again."
+            )
+
+    def _damaged(self, part: str) -> InvalidFile:
+        return InvalidFile(f"{self.subject} is damaged: the checksum of its {part} is wrong. Copy or compile it again.")
+
+
+def _map(path: Path) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # An empty file or a pipe cannot be mapped.
+            return memory.map_read_only(file.fileno(), size) if size else memoryview(file.read())
+    except OSError as error:
+        raise InvalidFile(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _bytes_of(buffer: bytes | bytearray | memoryview | mmap.mmap) -> memoryview:
+    try:
+        return memoryview(buffer).cast("B")
+    except TypeError:
+        raise InvalidFile(
+            f"A model is loaded from a path or a contiguous buffer, and this {type(buffer).__name__} is neither."
+        ) from None
