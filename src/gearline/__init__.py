@@ -1,1 +1,61 @@
-"""Gearline."""
+"""Gearline compiles ONNX models to machine code, and runs them."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gearline.errors import (
+    Error,
+    InternalError,
+    InvalidFile,
+    InvalidInput,
+    InvalidModel,
+    InvalidOption,
+    OutOfMemory,
+    Timeout,
+    Unsupported,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "InternalError",
+    "InvalidFile",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOption",
+    "Model",
+    "ModelInfo",
+    "OutOfMemory",
+    "Timeout",
+    "Unsupported",
+    "ValueInfo",
+    "compile",
+    "load",
+]
+
+# These need NumPy, so they are imported on first use: `import gearline` and `gearline --help` stay instant.
+_HOMES = {
+    "Model": "gearline.api.model",
+    "ModelInfo": "gearline.api.info",
+    "ValueInfo": "gearline.api.info",
+    "compile": "gearline.api.create",
+    "load": "gearline.api.create",
+}
+
+if TYPE_CHECKING:
+    from gearline.api.create import compile, load
+    from gearline.api.info import ModelInfo, ValueInfo
+    from gearline.api.model import Model
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gearline' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,83 @@
+"""The two ways to a model: compiling ONNX, and loading what was compiled before."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from gearline.api.model import Model
+from gearline.errors import InvalidOption
+from gearline.program import file
+from gearline.runtime.image import check_processor
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def compile(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    threads: int | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    target: str = "host",
+    engines: Sequence[str] = ("native", "host"),
+    disable: Sequence[str] = (),
+    freeze: bool = False,
+    seed: int | None = None,
+) -> Model:
+    """Compiles an ONNX model to machine code.
+
+    Args:
+        source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://owner/repo[@revision]/path.onnx".
+        threads: The most threads that one run uses. By default, the CPUs that this process may use.
+        shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
+        dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
+        outputs: Values at which to cut the graph, in place of its own outputs.
+        target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
+        engines: The engines allowed, in order of preference.
+        disable: Passes and fusions to turn off.
+        freeze: Treat inputs that have default values as constants.
+        seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
+    """
+    threads = _checked_threads(threads)
+    # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
+    from gearline.compiler.options import Options
+    from gearline.compiler.stages import build
+
+    options = Options(
+        shapes=shapes,
+        dims=dims,
+        outputs=outputs,
+        target=target,
+        engines=engines,
+        disable=disable,
+        freeze=freeze,
+        seed=seed,
+    )
+    return Model(build(source, options), threads)
+
+
+def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
+    """Opens a `.gear` file. It holds machine code, so trust it as you would a shared library.
+
+    Args:
+        source: A path, or a buffer with the file's bytes. The weights are used in place if the buffer starts at a
+            multiple of 64 bytes, so it must not change while the model is open.
+        threads: The most threads that one run uses. By default, the CPUs that this process may use.
+    """
+    threads = _checked_threads(threads)
+    program = file.load(source)
+    check_processor(program)
+    return Model(program, threads)
+
+
+def _checked_threads(threads: object) -> int | None:
+    if threads is None:
+        return None
+    if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or int(threads) < 1:
+        raise InvalidOption(f"threads must be a positive integer, or None for all usable CPUs, not {threads!r}.")
+    return int(threads)

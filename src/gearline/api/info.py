@@ -1,0 +1,59 @@
+"""What a model says about itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gearline.program.record import Slot, Task
+from gearline.runtime.arrays import DType, dtype_named
+from gearline.runtime.executor import Executor
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or an output."""
+
+    name: str
+    dtype: DType | None  # None for what is not a tensor
+    shape: tuple[int | str, ...] | None  # lengths and dim names; None where the rank is not known
+    onnx_type: str = field(default="", repr=False)  # such as "seq(tensor(float))"
+
+    @classmethod
+    def of(cls, slot: Slot) -> ValueInfo:
+        return cls(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """How a model was compiled, and what it needs."""
+
+    target: str
+    threads: int  # the most that one run uses in this process
+    engines: tuple[str, ...]  # those that have work to do
+    tasks: tuple[Task, ...] = field(repr=False)
+    host_nodes: tuple[str, ...]  # the nodes that run in Python
+    weight_bytes: int
+    _executor: Executor = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, executor: Executor) -> ModelInfo:
+        program = executor.program
+        in_python = [call for call in program.host_calls if call.mode != "specialise"]
+        native = program.tasks or len(in_python) < len(program.host_calls) or not in_python
+        return cls(
+            target=program.target,
+            threads=executor.threads,
+            engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),
+            tasks=program.tasks,
+            host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
+            weight_bytes=program.weights.nbytes,
+            _executor=executor,
+        )
+
+    def arena_bytes(self, /, **dims: int) -> int:
+        """The work memory of one run with these dims. A dim that is left out takes its upper bound.
+
+        Inputs, outputs and buffers whose size depends on values are not counted. The model's own code does the sum,
+        so this works only on a processor that can run it.
+        """
+        return self._executor.arena_bytes(dims)

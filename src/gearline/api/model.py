@@ -1,0 +1,68 @@
+"""A compiled model, as users hold it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from gearline.api.info import ModelInfo, ValueInfo
+from gearline.program import file
+from gearline.program.record import HostCall, Program
+from gearline.runtime.arrays import Array
+from gearline.runtime.executor import Executor
+from gearline.runtime.host_calls import HostFunction
+
+
+class Model:
+    """What `gearline.compile` and `gearline.load` return. Any number of threads may run it at once."""
+
+    def __init__(self, program: Program, threads: int | None = None) -> None:
+        self._executor = Executor(program, _prepare_host_call, threads)
+        self.inputs = [ValueInfo.of(slot) for slot in program.inputs]
+        self.outputs = [ValueInfo.of(slot) for slot in program.outputs]
+        self.metadata = dict(program.metadata)
+        self.info = ModelInfo.of(self._executor)
+
+    @property
+    def program(self) -> Program:
+        """The compiled record, for Gearline's own reports. Its fields may change from release to release."""
+        return self._executor.program
+
+    def run(
+        self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """Computes the outputs, and returns them by name in the graph's order.
+
+        Args:
+            feeds: A value for each input. Arrays and DLPack tensors must have the input's dtype, in any layout.
+                Lists and Python numbers are converted.
+            out: Arrays to write some outputs to, in place of new ones. Each must be C-contiguous, have exactly the
+                output's dtype and shape, and share no memory with an input.
+            timeout: Seconds after which the run stops with `Timeout`, at the end of the task then in hand.
+        """
+        return self._executor.run(feeds, out, timeout)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.gear` file. If that fails, any file already at `path` stays whole."""
+        file.save(self.program, path)
+
+    def close(self) -> None:
+        """Waits for runs in flight, then releases the model's memory. Arrays that runs returned stay valid."""
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(value.name for value in values) for values in (self.inputs, self.outputs))
+        return f"<gearline.Model ({inputs}) -> ({outputs}) for {self.info.target}>"
+
+
+def _prepare_host_call(program: Program, call: HostCall) -> HostFunction:
+    from gearline.compiler.host_calls import prepare  # a wholly native model never needs the compiler
+
+    return prepare(program, call)

@@ -1,0 +1,55 @@
+"""Asks a program's own shape arithmetic how much work memory a run would need."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+
+from gearline.errors import InternalError, InvalidInput
+from gearline.program.abi import LONGEST_AXIS, Context, Status
+from gearline.program.record import Program
+from gearline.runtime.context import RunContext
+from gearline.runtime.feeds import unknown_name
+from gearline.runtime.image import LoadedImage
+from gearline.runtime.shapes import bind_extents
+
+
+def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mapping[str, int]) -> int:
+    """Starts a run with no data and no memory, and abandons it just before its first task."""
+    tensors = [slot for slot in program.inputs if slot.extents is not None]
+    names = list(dict.fromkeys(dim for slot in tensors for dim in slot.shape or () if isinstance(dim, str)))
+    for name in dims:
+        if name not in names:
+            raise InvalidInput(f"{unknown_name('dim', name, names)} The dims of its inputs are {names}.")
+    lengths = {name: _length(name, dims, program) for name in names}
+    shapes = [tuple(lengths[dim] if isinstance(dim, str) else dim for dim in slot.shape or ()) for slot in tensors]
+
+    context = RunContext(program, image, threads)
+    words = context.words
+    for register, length in bind_extents("Input", zip(tensors, shapes, strict=True), program.ranges).items():
+        words[register] = length
+    words[Context.POSITION] = 0
+    sizes: dict[int, int] = {}
+    while True:
+        status = image.run(context.pointer)
+        if status == Status.NEED_MEMORY:
+            region = program.regions[words[Context.DETAIL]]
+            words[region.capacity] = sizes[region.address] = words[region.size]
+        elif status == Status.NEED_RESULTS and program.results[words[Context.DETAIL]].at_entry:
+            return sum(sizes.values())
+        elif status == Status.FAULT:
+            raise context.fault()
+        elif status != Status.SLICE_OVER:
+            raise InternalError(f"The model's code returned status {status} before it had planned its memory.")
+
+
+def _length(name: str, dims: Mapping[str, int], program: Program) -> int:
+    if name in dims:
+        try:
+            return operator.index(dims[name])
+        except TypeError:
+            raise InvalidInput(f"The length of dim {name!r} must be an integer, not {dims[name]!r}.") from None
+    _, greatest = program.ranges.get(name, (0, LONGEST_AXIS))
+    if greatest >= LONGEST_AXIS:
+        raise InvalidInput(f"Dim {name!r} has no upper bound. Give its length, or bound it with the option `dims`.")
+    return greatest

@@ -1,0 +1,75 @@
+"""The memory that holds a run's state, and the seats from which team threads help with it."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+from gearline import errors
+from gearline.program import abi, memory
+from gearline.program.abi import WORD, Context, Seat
+from gearline.program.record import Program
+from gearline.runtime.image import LoadedImage
+from gearline.runtime.team import keep_for_ever, team
+
+SLICE_NANOSECONDS = 20_000_000  # how long Ctrl-C and a timeout may have to wait, beyond the task in hand
+
+_SEAT_BYTES = Seat.WORDS * WORD
+_ERRORS = {kind.code: kind for kind in errors.Error.__subclasses__()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Shared:
+    """What a team thread may touch for a moment after a run has returned."""
+
+    taken: memoryview  # Seat.TAKEN of each helper's seat; as a view, it keeps the whole context mapped
+    image: LoadedImage
+
+
+# Contexts that were dropped while a seat was still taken. Freeing them later means that nothing ever has to wait for
+# a team thread: not the garbage collector, not the interpreter's exit, and not a forked child, which has none.
+_lingering: set[_Shared] = set()
+keep_for_ever(_lingering)
+
+
+class RunContext:
+    """A new context, ready for its inputs. `words` are its registers."""
+
+    _shared: _Shared | None = None
+
+    def __init__(self, program: Program, image: LoadedImage, threads: int) -> None:
+        _lingering.difference_update([shared for shared in _lingering.copy() if not any(shared.taken)])
+        self._program = program
+        self._image = image
+        seats_offset = len(program.context) + -len(program.context) % _SEAT_BYTES
+        block = memory.allocate(seats_offset + threads * _SEAT_BYTES)
+        block[: len(program.context)] = program.context
+        address = memory.buffer_address(block)
+        self.pointer = ctypes.c_void_p(address)
+
+        self.words = words = block[:seats_offset].cast("q")
+        words[Context.SLICE] = SLICE_NANOSECONDS
+        words[Context.PLAN] = image.plan_address
+        words[Context.IMAGE] = image.address
+        words[Context.WEIGHTS] = memory.buffer_address(program.weights)
+        words[Context.THREADS] = threads
+        words[Context.SEATS] = address + seats_offset
+
+        seats = block[seats_offset:].cast("q")
+        for number in range(threads):
+            seat = seats[number * Seat.WORDS :]
+            seat[Seat.HELP], seat[Seat.CONTEXT], seat[Seat.NUMBER] = image.function(abi.HELP), address, number
+        if threads > 1:
+            team.grow(threads - 1, image)
+            words[Context.TEAM], words[Context.INVITE] = team.address, team.invite
+            self._shared = _Shared(seats[Seat.WORDS + Seat.TAKEN :: Seat.WORDS], image)
+
+    def fault(self) -> errors.Error:
+        """The error for a run that has returned FAULT."""
+        fault = self._program.faults[self.words[Context.DETAIL]]
+        message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in fault.message)
+        return _ERRORS.get(fault.code, errors.Error)(message)
+
+    def __del__(self, lingering: set[_Shared] = _lingering) -> None:  # globals may be gone at exit
+        if self._shared and any(self._shared.taken):
+            lingering.add(self._shared)

@@ -1,0 +1,159 @@
+"""Turns what a caller feeds into values of the right types, or says why it cannot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gearline.errors import InvalidInput
+from gearline.program.record import Program, Slot
+from gearline.runtime.arrays import DENSE, Array, DType, dense, dtype_named
+from gearline.runtime.shapes import check_shape
+
+_ABSENT: Any = object()
+
+
+class Inputs:
+    """A program's inputs. Those that machine code reads are `tensors`; the others are `opaque`."""
+
+    def __init__(self, program: Program) -> None:
+        self._slots = {slot.name: slot for slot in program.inputs}
+        self._ranges = program.ranges
+        self.tensors = [slot for slot in program.inputs if slot.extents is not None]
+        self.opaque = [slot for slot in program.inputs if slot.extents is None]
+        # With which dtype a dense array needs no closer look. Booleans always do.
+        self._as_they_are = [
+            (slot.name, None if slot.dtype in (None, "bool") else dtype_named(slot.dtype or ""))
+            for slot in self.tensors
+        ]
+        self._defaults: dict[str, object] = {
+            slot.name: None for slot in self.opaque if slot.onnx_type.startswith("optional")
+        }
+        for name, default in program.defaults.items():
+            dtype = dtype_named(self._slots[name].dtype or "")
+            values = np.frombuffer(program.weights, dtype, math.prod(default.shape), default.offset)
+            self._defaults[name] = values.reshape(default.shape)
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[Array]:
+        """A dense array for each of `tensors`. Their shapes are not checked yet."""
+        if type(feeds) is not dict or len(feeds) != len(self._slots):
+            self._check_names(feeds)
+        arrays = []
+        for name, dtype in self._as_they_are:
+            value = feeds.get(name, _ABSENT)
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.flags.num & DENSE != DENSE:
+                value = _tensor(self._slots[name], self._default(name, feeds) if value is _ABSENT else value)
+            arrays.append(value)
+        return arrays
+
+    def objects(self, feeds: Mapping[str, Any]) -> dict[int, object]:
+        """The value of each of `opaque`, by its number."""
+        return {
+            slot.address: self._object(
+                slot, feeds[slot.name] if slot.name in feeds else self._default(slot.name, feeds)
+            )
+            for slot in self.opaque
+        }
+
+    def _default(self, name: str, feeds: Mapping[str, Any]) -> object:
+        self._check_names(feeds)
+        return self._defaults[name]
+
+    def _object(self, slot: Slot, value: object) -> object:
+        if value is None and slot.onnx_type.startswith("optional"):
+            return None
+        if slot.onnx_type.startswith(("seq", "optional(seq")):
+            if not isinstance(value, list | tuple):
+                raise InvalidInput(f"Input {slot.name!r} is a {slot.onnx_type}: pass a list, not {_kind(value)}.")
+            return list(value)
+        if slot.dtype is None:
+            return value
+        array = _strings(slot, value) if slot.dtype == "object" else _tensor(slot, value)
+        if slot.shape is not None:
+            check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges)
+        return array
+
+    def _check_names(self, feeds: object) -> None:
+        if not isinstance(feeds, Mapping):
+            raise InvalidInput(f"Feeds map the names {list(self._slots)} to arrays: pass a dict, not {_kind(feeds)}.")
+        missing = [name for name in self._slots if name not in feeds and name not in self._defaults]
+        problems = [unknown_name("input", name, self._slots) for name in feeds if name not in self._slots]
+        problems += [f"Input {name!r} is missing." for name in missing]
+        if problems:
+            raise InvalidInput(" ".join([*problems, f"The model's inputs are {list(self._slots)}."]))
+
+
+def unknown_name(role: str, name: object, known: Iterable[str]) -> str:
+    import difflib  # slow to import, and only needed here
+
+    near = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"The model has no {role} {name!r}" + (f": did you mean {near[0]!r}?" if near else ".")
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else type(value).__name__
+
+
+def _tensor(slot: Slot, value: Any) -> Array:
+    dtype = dtype_named(slot.dtype or "")
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif isinstance(value, list | tuple | range | int | float | complex):
+        array = _from_python(slot.name, value, dtype)
+    else:
+        array = _from_other_library(slot.name, value)
+    if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
+        raise InvalidInput(
+            f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. Use .astype({dtype.name!r})."
+        )
+    return dense(array, dtype)
+
+
+def _from_other_library(name: str, value: Any) -> Array:
+    try:
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+            return np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidInput(f"Input {name!r} is a {_kind(value)} that NumPy cannot read: {error}") from error
+    raise InvalidInput(f"Input {name!r} must be an array, a DLPack tensor, a list or a number, not {_kind(value)}.")
+
+
+def _from_python(name: str, value: object, dtype: DType) -> Array:
+    """Python's numbers have no width, so any type will do that keeps their values. Floats may be rounded."""
+    try:
+        given = np.asarray(value)
+    except ValueError as error:
+        raise InvalidInput(f"Input {name!r} is a list that does not form an array: {error}") from None
+    exact = dtype.kind == "b" or "int" in dtype.name
+    kinds = "biu" if exact else "biufc" if dtype.kind == "c" else "biuf"
+    if given.size and given.dtype != dtype and given.dtype.kind not in kinds:
+        raise InvalidInput(f"Input {name!r} must have dtype {dtype}, which cannot hold the {given.dtype} values given.")
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+        lost = (array.astype(np.int64) if dtype.kind == "V" else array) != given if exact else _overflowed(given, array)
+    if lost.any():
+        raise InvalidInput(
+            f"Input {name!r} must have dtype {dtype}, which cannot hold the value {given[lost].flat[0]}."
+        )
+    return array
+
+
+def _overflowed(given: Array, rounded: Array) -> Array:
+    return np.asarray(np.isfinite(given) & ~np.isfinite(rounded))
+
+
+def _strings(slot: Slot, value: object) -> Array:
+    array = np.array(value, dtype=object)
+    for index, item in np.ndenumerate(array):
+        if not isinstance(item, str | bytes):
+            raise InvalidInput(f"Input {slot.name!r} must hold strings, but holds {_kind(item)}.")
+        try:
+            array[index] = item.decode() if isinstance(item, bytes) else str(item)
+        except UnicodeDecodeError:
+            raise InvalidInput(f"Input {slot.name!r} must hold strings, and {item!r} is not UTF-8.") from None
+    return array

@@ -1,0 +1,56 @@
+"""Finds the arrays that a run writes its results to: new ones, or the caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gearline.errors import InvalidInput
+from gearline.program.record import Slot
+from gearline.runtime.arrays import Array, dtype_named
+from gearline.runtime.feeds import unknown_name
+
+
+def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Checks all that does not depend on the outputs' shapes, and returns a copy that the caller cannot change."""
+    if not isinstance(out, Mapping):
+        raise InvalidInput(f"`out` maps the names of outputs to arrays: pass a dict, not {type(out).__name__}.")
+    slots = {slot.name: slot for slot in outputs}
+    in_use = {f"input {name!r}": array for name, array in inputs.items()}
+    for name, array in out.items():
+        subject = f"out[{name!r}]"
+        slot = slots.get(name)
+        if slot is None:
+            raise InvalidInput(f"{unknown_name('output', name, slots)} The model's outputs are {list(slots)}.")
+        if slot.extents is None or slot.dtype is None:
+            raise InvalidInput(f"Output {name!r} is not a numeric tensor of known rank, so leave it out of `out`.")
+        if not isinstance(array, np.ndarray):
+            raise InvalidInput(f"{subject} must be a NumPy array, not {type(array).__name__}.")
+        if array.dtype != dtype_named(slot.dtype):
+            raise InvalidInput(f"{subject} must have dtype {slot.dtype}, but has {array.dtype}.")
+        if not array.flags.carray:
+            raise InvalidInput(f"{subject} must be writable, aligned and C-contiguous, as np.empty makes it.")
+        for other, values in in_use.items():
+            if np.may_share_memory(array, values):
+                raise InvalidInput(f"{subject} overlaps {other}. Give it memory of its own.")
+        in_use[subject] = array
+    return dict(out)
+
+
+def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -> Array:
+    array = out[name]
+    if array.shape != shape:
+        raise InvalidInput(
+            f"out[{name!r}] must have shape {list(shape)} for these inputs, but has {list(array.shape)}."
+        )
+    return array
+
+
+def detached(value: object) -> object:
+    """An opaque output that shares no memory with the feeds or with the model's constants."""
+    if isinstance(value, list):
+        return [detached(item) for item in value]
+    if isinstance(value, dict):
+        return {key: detached(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,51 @@
+"""Checks shapes against what a program declares, and works out the registers that carry them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from gearline.errors import InvalidInput
+from gearline.program.abi import LONGEST_AXIS
+from gearline.program.record import Slot
+
+Shape = tuple[int, ...]
+Ranges = Mapping[str, tuple[int, int]]
+
+
+def check_shape(subject: str, declared: tuple[int | str, ...], shape: Shape, ranges: Ranges) -> None:
+    def refusal(reason: str) -> InvalidInput:
+        return InvalidInput(f"{subject} must have shape {_show(declared)}, but has {_show(shape)}: {reason}.")
+
+    if len(shape) != len(declared):
+        raise refusal(f"its rank is {len(shape)}, not {len(declared)}")
+    for axis, (dim, length) in enumerate(zip(declared, shape, strict=True)):
+        if isinstance(dim, str):
+            least, greatest = ranges.get(dim, (0, LONGEST_AXIS))
+            if not least <= length <= greatest:
+                bound = f"at least {least}" if length < least else f"at most {greatest}"
+                raise refusal(f"{dim} is {length}, and must be {bound}")
+        elif length != dim:
+            raise refusal(f"axis {axis} has length {length}, not {dim}")
+
+
+def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges) -> dict[int, int]:
+    """The length for each register of a named dim. Errors call a slot by `role` and its name."""
+    lengths: dict[int, int] = {}
+    first_use: dict[int, tuple[Slot, int]] = {}
+    for slot, shape in values:
+        declared = slot.shape or ()
+        check_shape(f"{role} {slot.name!r}", declared, shape, ranges)
+        for axis, (dim, register, length) in enumerate(zip(declared, slot.extents or (), shape, strict=True)):
+            if isinstance(dim, int):
+                continue
+            other, other_axis = first_use.setdefault(register, (slot, axis))
+            if lengths.setdefault(register, length) != length:
+                raise InvalidInput(
+                    f"{role} {slot.name!r} has {dim} = {length} on axis {axis}, but {other.name!r} has "
+                    f"{lengths[register]} on axis {other_axis}. The two must be equal."
+                )
+    return lengths
+
+
+def _show(shape: tuple[int | str, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
