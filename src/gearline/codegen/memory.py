@@ -1,0 +1,114 @@
+"""Loads and stores. The form of the index decides between a scalar, a vector and a gather."""
+
+from __future__ import annotations
+
+from gearline.codegen.indices import Indices
+from gearline.codegen.narrow import narrow, widen
+from gearline.codegen.values import Operand, Pointer, Val, llvm_type, mangled
+from gearline.graph import dims
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import BF16, BOOL, F16, I32, I64, U8, U16, DType, working
+
+
+def _stored(dtype: DType) -> DType:
+    return U8 if dtype == BOOL else U16 if dtype in (F16, BF16) else working(dtype)
+
+
+class Memory(Indices):
+    """The pointers of the kernel builder."""
+
+    def advance(self, pointer: Pointer, offset: Dim) -> Pointer:
+        constant = dims.terms_of(offset).get((), 0)
+        element = llvm_type(_stored(pointer.dtype))
+        for step in [*self.summands(offset - constant), *self.summands(constant)]:
+            moved = self.emit(f"getelementptr {element}, {pointer}, {step}", I64, 1, (pointer, step))
+            pointer = Pointer(self, moved.ref, pointer.dtype, moved.depth)
+        return pointer
+
+    def local(self, dtype: DType, count: int) -> Pointer:
+        """A small array on the stack."""
+        return Pointer(self, self.reserve(f"i8, i64 {count * dtype.itemsize}, align 64"), dtype)
+
+    def pointer(self, address: Val, dtype: DType) -> Pointer:
+        made = self.emit(f"inttoptr {address} to ptr", I64, 1, (address,))
+        return Pointer(self, made.ref, dtype, made.depth)
+
+    def address(self, pointer: Pointer) -> Val:
+        return self.emit(f"ptrtoint {pointer} to i64", I64, 1, (pointer,))
+
+    def invariant(self, pointer: Pointer, offset: int = 0) -> Val:
+        """An element that is always there and never changes, so that it is read only once."""
+        at, stored = pointer + offset, _stored(pointer.dtype)
+        return self._decode(self.emit(f"load {llvm_type(stored)}, {at}", stored, 1, (at,)), pointer.dtype)
+
+    def prefetch(self, pointer: Pointer, *, level: int = 1, write: bool = False) -> None:
+        """Starts to bring a line into the cache of this level. Any address will do."""
+        self.call_void("llvm.prefetch.p0", pointer, *(self.constant(n, I32) for n in (write, 4 - level, 1)))
+
+    def load(self, pointer: Pointer, offset: Dim) -> Val:
+        stored, lanes = _stored(pointer.dtype), self.target.lanes
+        vector, align = llvm_type(stored, lanes), stored.itemsize
+        if not self.varies(offset):
+            return self._decode(self.emit(f"load {llvm_type(stored)}, {pointer + offset}", stored), pointer.dtype)
+        stride, start = dims.split(offset, self._lane)
+        if stride == 1 and not self.varies(start):
+            if self.mask is None:
+                return self._decode(
+                    self.emit(f"load {vector}, {pointer + start}, align {align}", stored, lanes), pointer.dtype
+                )
+            name, place, kind = f"load.{mangled(stored, lanes)}.p0", (pointer + start).ref, "ptr"
+        elif self._may_be_one(stride, start):
+            return self.choose(
+                self.integer(stride).eq(1),
+                lambda: self.load(pointer, start + self.lane),
+                lambda: self.load(pointer, self.index(self.integer(offset))),
+            )
+        else:
+            name, kind = f"gather.{mangled(stored, lanes)}.v{lanes}p0", f"<{lanes} x ptr>"
+            place = self._addresses(pointer, offset)
+        mask = self._mask()
+        head = self.declare(f"llvm.masked.{name}", vector, [kind, mask.type, vector])
+        text = f"{head}({kind} align {align} {place}, {mask}, {vector} zeroinitializer)"
+        return self._decode(self.emit(text, stored, lanes), pointer.dtype)
+
+    def store(self, pointer: Pointer, offset: Dim, operand: Operand) -> None:
+        value, lanes = self._encode(self.value(operand, working(pointer.dtype)), pointer.dtype), self.target.lanes
+        align = value.dtype.itemsize
+        if not self.varies(offset):
+            assert value.lanes == 1, "a varying value needs a varying index"
+            self.do(f"store {value}, {pointer + offset}")
+            return
+        value = self.spread(value)
+        stride, start = dims.split(offset, self._lane)
+        if stride == 1 and not self.varies(start):
+            if self.mask is None:
+                self.do(f"store {value}, {pointer + start}, align {align}")
+                return
+            name, place, kind = f"store.{mangled(value.dtype, lanes)}.p0", (pointer + start).ref, "ptr"
+        else:
+            name, kind = f"scatter.{mangled(value.dtype, lanes)}.v{lanes}p0", f"<{lanes} x ptr>"
+            place = self._addresses(pointer, offset)
+        mask = self._mask()
+        head = self.declare(f"llvm.masked.{name}", "void", [value.type, kind, mask.type])
+        self.do(f"{head}({value}, {kind} align {align} {place}, {mask})")
+
+    def _may_be_one(self, stride: Dim, start: Dim) -> bool:
+        """Whether this is the stride of a run-time broadcast, for which a test spares most runs a gather."""
+        return not dims.is_static(stride) and dims.bounds(stride)[1] == 1 and not self.varies(stride + start)
+
+    def _mask(self) -> Val:
+        return self.constant(True, BOOL, self.target.lanes) if self.mask is None else self.mask
+
+    def _addresses(self, pointer: Pointer, offset: Dim) -> str:
+        varying = dims.from_terms(
+            {m: c for m, c in dims.terms_of(offset).items() if self.varies(dims.from_terms({m: 1}))}
+        )
+        base, steps = pointer + (offset - varying), self.integer(varying)
+        text = f"getelementptr {llvm_type(_stored(pointer.dtype))}, {base}, {steps}"
+        return self.emit(text, I64, steps.lanes, (base, steps)).ref
+
+    def _decode(self, bits: Val, dtype: DType) -> Val:
+        return widen(bits, dtype) if dtype in (F16, BF16) else bits.to(working(dtype))
+
+    def _encode(self, value: Val, dtype: DType) -> Val:
+        return narrow(value, dtype) if dtype in (F16, BF16) else value.to(_stored(dtype))

@@ -1,0 +1,60 @@
+"""Conversions between float32 and the 16-bit floats, which kernels hold as uint16 bits.
+
+LLVM would call a helper library for most of them, and an image links against none.
+"""
+
+from __future__ import annotations
+
+from gearline.codegen.values import Val
+from gearline.graph.dtypes import BF16, F16, F32, F64, I32, U16, U32, DType
+
+
+def _has_half_instructions(x: Val) -> bool:
+    return not x.k.target.features.isdisjoint({"f16c", "asimd"})
+
+
+def _half_type(x: Val) -> str:
+    return "half" if x.lanes == 1 else f"<{x.lanes} x half>"
+
+
+def widen(bits: Val, dtype: DType) -> Val:
+    k = bits.k
+    if dtype == BF16:
+        return (bits.to(U32) << 16).view(F32)
+    if _has_half_instructions(bits):
+        half = k.emit(f"bitcast {bits} to {_half_type(bits)}", U16, bits.lanes, (bits,))
+        wide = k.constant(0, F32, bits.lanes).type
+        return k.emit(f"fpext {_half_type(bits)} {half.ref} to {wide}", F32, bits.lanes, (half,))
+    size = bits.to(U32) & 0x7FFF
+    normal = (size << 13) + k.select(size >= 0x7C00, k.constant(0x70000000, U32), 0x38000000)
+    tiny = (size.to(I32).to(F32) * 2.0**-24).view(U32)
+    return (k.select(size < 0x400, tiny, normal) | (bits.to(U32) & 0x8000) << 16).view(F32)
+
+
+def narrow(x: Val, dtype: DType) -> Val:
+    """Rounds to the nearest, and ties to even."""
+    k, bits = x.k, x.view(U32)
+    if dtype == BF16:
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return k.select(x.ne(x), bits >> 16 | 0x40, rounded).to(U16)
+    if _has_half_instructions(x):
+        half = k.emit(f"fptrunc {x} to {_half_type(x)}", U16, x.lanes, (x,))
+        return k.emit(f"bitcast {_half_type(x)} {half.ref} to {half.type}", U16, x.lanes, (half,))
+    size = bits & 0x7FFFFFFF
+    normal = k.smaller((size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    tiny = (size.view(F32) + 0.5).view(U32) - 0x3F000000  # the addition rounds to a multiple of 2**-24
+    result = k.select(x.ne(x), 0x7E00, k.select(size < 0x38800000, tiny, normal))
+    return (result | bits >> 16 & 0x8000).to(U16)
+
+
+def rounded_to(x: Val, dtype: DType) -> Val:
+    """The value of type `dtype` nearest to `x`, in that type's working type."""
+    if dtype not in (F16, BF16):
+        return x.to(dtype)
+    single = x.to(F32)
+    if x.dtype == F64 and dtype == F16:
+        # Rounding twice could err at a tie. An inexact first step is therefore made to end in an odd bit.
+        k, back, bits = x.k, single.to(F64), single.view(U32)
+        toward_zero = bits - (k.intrinsic("fabs", back) > k.intrinsic("fabs", x)).to(U32)
+        single = k.select(back.ne(x), toward_zero | 1, bits).view(F32)
+    return widen(narrow(single, dtype), dtype)

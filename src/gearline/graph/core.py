@@ -1,0 +1,170 @@
+"""Values, nodes and graphs.
+
+A graph is a list of nodes in an order in which they can run. Passes keep that order, because it also says which
+guards have passed and which symbols are bound when a node runs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar
+
+from gearline.errors import InvalidModel
+from gearline.graph.dims import Dim, Expr, Shape, Symbol, product, substitute
+from gearline.graph.dtypes import Array, DType
+
+MAX_RANK = 32
+
+
+class ShapeError(InvalidModel):
+    """A shape or type rule is broken. The importer adds the node's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """The type of a value that only Python can hold: a sequence, map or optional, strings, or an unknown rank."""
+
+    onnx_type: bytes  # a serialised TypeProto
+    text: str
+    dtype: DType | None = None  # for tensors
+    shape: Shape | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A constant if it has `data`, the result of its `producer`, or else an input of a graph."""
+
+    type: Type | Opaque
+    name: str = ""
+    data: Array | None = None
+    producer: Node | None = None
+
+    @property
+    def opaque(self) -> bool:
+        return isinstance(self.type, Opaque)
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def tensor(self) -> Type:
+        assert isinstance(self.type, Type), f"{self!r} is not a plain tensor"
+        return self.type
+
+    def made_by(self, kind: type[OpT]) -> tuple[OpT, list[Value]] | None:
+        """The operator and the inputs of the producer, if its operator is of this kind."""
+        node = self.producer
+        return (node.op, node.inputs) if node is not None and isinstance(node.op, kind) else None
+
+    def __repr__(self) -> str:
+        return f"{self.name or '?'}: {self.type}"
+
+
+def constant(data: Array, name: str = "") -> Value:
+    return Value(Type(data.dtype, data.shape), name, data)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A core operator with its attributes. Equal operators on equal inputs give equal results."""
+
+    # An operator that is not pure is never folded or merged with its twin. One with effects stays even when unused.
+    pure: ClassVar[bool] = True
+    effects: ClassVar[bool] = False
+
+    def infer(self, *inputs: Any) -> Sequence[Type | Opaque]:
+        """The outputs' types for these input values, or a `ShapeError`."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Any) -> Sequence[Array]:
+        """The meaning, on NumPy arrays, of an operator that has no symbols left in it."""
+        raise NotImplementedError
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return ()
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def at(self, values: Mapping[Symbol, Dim]) -> Self:
+        """This operator with the symbols in its attributes replaced."""
+
+        def resolve(attribute: Any) -> Any:
+            if isinstance(attribute, Expr):
+                return substitute(attribute, values)
+            return tuple(map(resolve, attribute)) if isinstance(attribute, tuple) else attribute
+
+        return dataclasses.replace(self, **{name: resolve(value) for name, value in vars(self).items()})
+
+    @property
+    def is_static(self) -> bool:
+        def symbolic(attribute: object) -> bool:
+            return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(symbolic, attribute)))
+
+        return not symbolic(tuple(vars(self).values()))
+
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    inputs: list[Value]
+    outputs: list[Value]
+    origin: tuple[str, ...]  # the names of the ONNX nodes it stands for
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(eq=False)
+class Graph:
+    """A subgraph is closed: it reads only its inputs, constants and the symbols that are bound around it."""
+
+    inputs: list[Value]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def uses(self) -> Counter[Value]:
+        """How often each value is read, counting the graph's outputs."""
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
+
+    def walk(self) -> Iterator[Graph]:
+        """All subgraphs, inner ones first, and then this graph."""
+        for node in self.nodes:
+            for subgraph in node.op.subgraphs:
+                yield from subgraph.walk()
+        yield self

@@ -1,0 +1,139 @@
+"""Elementary functions on uniform or varying floats.
+
+float32 uses the approximations below, whose coefficients are minimax fits. `ERROR_BOUNDS` gives each one's greatest
+relative error, for results that are normal numbers. float64, and the rarer functions, call the C library.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gearline.codegen.values import Val
+from gearline.graph.dtypes import F32, I32
+
+ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 4e-7}
+
+_EXP = (1.0, 1.0, 0.499999996, 0.166665773, 0.0416668534, 0.00836314479, 0.00139012866)
+_TANH = (
+    (1.0, 0.133810277, 0.00349559056, 2.06091208e-05, 1.33547117e-08),
+    (1.0, 0.467143433, 0.0258769916, 0.000328563874, 7.77657953e-07),
+)
+_ERF = (
+    (1.12837915, 0.189667376, 0.0526681616, 0.0037383713, 0.000285063038, 2.06647268e-06),
+    (1.0, 0.501421117, 0.113819192, 0.0149143274, 0.00115738279, 3.82700584e-05),
+)
+_LN2_HIGH = 45426 / 65536  # its products with exponents are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+
+
+def library(name: str, *operands: Val) -> Val:
+    """Calls the C library for each lane."""
+    k = operands[0].k
+    args = k.alike(*operands)
+    dtype, lanes = args[0].dtype, args[0].lanes
+    name += "f" * (dtype == F32)
+    results = [k.call(name, dtype, *(k.extract(arg, lane) for arg in args)) for lane in range(lanes)]
+    return k.gather_lanes(results)
+
+
+def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    """Horner's rule. The constant term comes first."""
+    total = x.k.constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.k.fma(total, x, coefficient)
+    return total
+
+
+def clamp(x: Val, low: float, high: float) -> Val:
+    """NaN passes through."""
+    return x.k.smaller(high, x.k.larger(low, x))
+
+
+def maximum(a: Val, b: Val) -> Val:
+    """NaN if either is."""
+    if a.dtype.kind != "f" or _is_number(a) or _is_number(b):
+        return a.k.larger(*((b, a) if _is_number(b) else (a, b)))
+    return a.k.select(a.ne(a), a, a.k.larger(a, b))
+
+
+def minimum(a: Val, b: Val) -> Val:
+    """NaN if either is."""
+    if a.dtype.kind != "f" or _is_number(a) or _is_number(b):
+        return a.k.smaller(*((b, a) if _is_number(b) else (a, b)))
+    return a.k.select(a.ne(a), a, a.k.smaller(a, b))
+
+
+def _is_number(x: Val) -> bool:
+    return x.number is not None and not math.isnan(x.number)
+
+
+def _reduced_exp(x: Val) -> tuple[Val, Val]:
+    """`m` and `n + _ROUNDER` such that `exp(x) = m * 2**n`."""
+    k = x.k
+    shifted = k.fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    return polynomial(k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x)), _EXP), shifted
+
+
+def _power_of_two(n: Val) -> Val:
+    return ((n + 127) << 23).view(F32)
+
+
+def exp(x: Val) -> Val:
+    if x.dtype != F32:
+        return library("exp", x)
+    mantissa, shifted = _reduced_exp(clamp(x, -105, 89))
+    n = shifted.view(I32) - x.k.constant(_ROUNDER, F32).view(I32)
+    # Two factors, since 2**n itself is out of range near both ends.
+    return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+
+def exp_nonpositive(x: Val) -> Val:
+    """A cheaper `exp` for softmax. It is 0 below -87.7."""
+    if x.dtype != F32:
+        return library("exp", x)
+    mantissa, shifted = _reduced_exp(x.k.larger(-88, x))
+    return mantissa * _power_of_two(shifted.view(I32))
+
+
+def log(x: Val) -> Val:
+    if x.dtype != F32:
+        return library("log", x)
+    k, tiny = x.k, x < 2.0**-126
+    # x = m * 2**n with m between sqrt(1/2) and sqrt(2), and log(m) = 2 * atanh((m - 1) / (m + 1)).
+    bits = k.select(tiny, x * 2.0**24, x).view(I32)
+    exponent = (bits - k.constant(math.sqrt(0.5), F32).view(I32)) >> 23
+    m = (bits - (exponent << 23)).view(F32)
+    n = k.select(tiny, exponent - 24, exponent).to(F32)
+    s = (m - 1) / (m + 1)
+    result = k.fma(n, _LN2_HIGH, k.fma(n, _LN2_LOW, s * polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))))
+    special = k.select(x.eq(0), -math.inf, k.select(x < 0, math.nan, x))
+    return k.select((x > 0) & (x < math.inf), result, special)
+
+
+def _saturating(x: Val, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Val:
+    """An odd function that is `x * P(x**2) / Q(x**2)` up to `limit`, and exactly 1 far beyond it."""
+    x = clamp(x, -limit, limit)
+    square = x * x
+    return clamp(x * polynomial(square, fit[0]) / polynomial(square, fit[1]), -1, 1)
+
+
+def tanh(x: Val) -> Val:
+    # Past the fitted range both quotients rise above 1, where the second clamp catches them.
+    return _saturating(x, 12, _TANH) if x.dtype == F32 else library("tanh", x)
+
+
+def erf(x: Val) -> Val:
+    return _saturating(x, 5, _ERF) if x.dtype == F32 else library("erf", x)
+
+
+def sigmoid(x: Val) -> Val:
+    small = exp_nonpositive(-x.k.intrinsic("fabs", x))
+    return x.k.select(x > 0, 1, small) / (1 + small)
+
+
+def gelu(x: Val) -> Val:
+    half = x * 0.5
+    return x.k.fma(half, erf(x * math.sqrt(0.5)), half)

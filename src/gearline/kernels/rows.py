@@ -1,0 +1,93 @@
+"""Softmax and normalisation, along the last axis. Each reads its source once and keeps the row in scratch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.values import Pointer, Val
+from gearline.graph import dims
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import DType, working
+from gearline.kernels import maths
+from gearline.kernels.tensors import Sink, Source
+
+_CHAINS = 4  # sums that run side by side, so that none waits for its last addition
+
+
+def fold_row(
+    k: Builder,
+    length: Dim,
+    dtype: DType,
+    neutral: float,
+    combine: Callable[[Val, Val], Val],
+    term: Callable[[Dim], Val],
+) -> Val:
+    """Combines `term(i)` for all `i` in `range(length)`."""
+    start = k.spread(k.constant(neutral, dtype))
+    totals = [k.variable(start) for _ in range(_CHAINS)]
+    for i in k.vectors(length):
+        # The chains take turns by swapping registers, which spares unrolling `term`.
+        newest = combine(totals[0].get(), k.or_else(k.spread(term(i)), neutral))
+        for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
+            total.set(following)
+    a, b, c, d = (total.get() for total in totals)
+    return k.across(combine(combine(a, b), combine(c, d)), combine)
+
+
+def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointer, Callable[[Dim], Val]]]:
+    """Each row's index, its place in scratch memory, and a function that reads an element and puts it there."""
+    length = x.shape[-1]
+    row = k.scratch(working(x.dtype), dims.round_up(length, k.target.lanes))
+    for index in k.grid(x.shape[:-1], cost * length // k.target.lanes + 40):
+
+        def fetch(i: Dim, index: dims.Shape = index) -> Val:
+            value = x.load((*index, i))
+            with k.unmasked():
+                row[i] = value
+            return value
+
+        yield index, row, fetch
+
+
+def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
+    """Replaces each element `e` of a padded row by `exp(e - peak)`, and gives their sum."""
+
+    def term(i: Dim) -> Val:
+        with k.unmasked():
+            row[i] = value = maths.exp_nonpositive(row[i] - peak)
+        return value
+
+    return fold_row(k, length, row.dtype, 0, Val.__add__, term)
+
+
+def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 24):
+        peak = fold_row(k, length, row.dtype, -math.inf, k.larger, fetch)  # a NaN shows in the sum
+        if log:
+            total = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: maths.exp_nonpositive(row[i] - peak))
+            shift = maths.log(total)
+        else:
+            scale = 1 / exponentials(k, row, length, peak)
+        for i in k.vectors(length):
+            y.store((*index, i), row[i] - peak - shift if log else row[i] * scale)
+
+
+def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) -> None:
+    """The variance is taken around the mean, in a second pass, so that a large mean costs no accuracy."""
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 12):
+        count = k.integer(length).to(row.dtype)
+
+        def deviation(i: Dim) -> Val:
+            return row[i] - mean if centred else row[i]
+
+        if centred:
+            mean = fold_row(k, length, row.dtype, 0, Val.__add__, fetch) / count
+        source = deviation if centred else fetch
+        squares = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: (d := source(i)) * d)
+        scale = 1 / k.intrinsic("sqrt", squares / count + epsilon)
+        for i in k.vectors(length):
+            y.store((*index, i), deviation(i) * scale)

@@ -1,0 +1,92 @@
+"""What kernels read and write.
+
+A kernel asks a `Source` for the element at an index, and hands results to a `Sink`. It does not know whether that
+touches memory or runs other operators, which is all there is to fusion.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from gearline.codegen.values import Pointer, Val
+from gearline.graph import dims
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import DType
+
+Index: TypeAlias = Sequence[Dim]
+
+
+class Shaped(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def merges(self, outer: int, inner: int) -> bool:
+        """Whether vectors stay contiguous when one loop runs over both axes. Any axes between them have length 1."""
+
+
+class Source(Shaped, Protocol):
+    def load(self, index: Index) -> Val:
+        """The index must be in range in all active lanes."""
+
+
+class Sink(Shaped, Protocol):
+    def store(self, index: Index, value: Val) -> None:
+        """Each element is stored once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A strided tensor in memory."""
+
+    pointer: Pointer
+    shape: Shape
+    strides: Shape
+    read_only: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.pointer.dtype
+
+    def at(self, index: Index) -> Pointer:
+        return self.pointer + dims.dot(index, self.strides)
+
+    def load(self, index: Index) -> Val:
+        if self.read_only and all(length == 1 for length in self.shape):
+            return self.pointer.k.invariant(self.pointer)
+        return self.pointer[dims.dot(index, self.strides)]
+
+    def store(self, index: Index, value: Val) -> None:
+        self.pointer[dims.dot(index, self.strides)] = value
+
+    def merges(self, outer: int, inner: int) -> bool:
+        return self.strides[outer] == self.strides[inner] * self.shape[inner]
+
+
+def broadcast_index(index: Index, shape: Shape) -> Shape:
+    """The index into an operand of this shape, which is broadcast as in NumPy."""
+    return tuple(0 if length == 1 else i for i, length in zip(index[len(index) - len(shape) :], shape, strict=True))
+
+
+def reshaped_index(index: Index, old: Shape, new: Shape) -> Shape:
+    """The index in the shape `new` of the element at `index` in the shape `old`."""
+    result: list[Dim] = []
+    for olds, news in reshape_groups(old, new):
+        position = dims.dot(index[olds], dims.dense_strides(old[olds]))
+        result += dims.unravel(position, new[news])
+    return tuple(result)
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    new_cuts = {dims.product(new[axis:]): axis for axis in range(len(new) - 1, 0, -1)}
+    cuts = [(0, 0)]
+    for axis in range(1, len(old)):
+        if new_cuts.get(dims.product(old[axis:]), 0) > cuts[-1][1]:
+            cuts.append((axis, new_cuts[dims.product(old[axis:])]))
+    ends = [*cuts[1:], (len(old), len(new))]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, ends, strict=True)]

@@ -1,0 +1,85 @@
+"""The inputs of a model: their types, and the symbols for their dims."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from gearline.errors import InvalidModel, InvalidOption
+from gearline.graph.core import Opaque, Type
+from gearline.graph.dims import LONGEST, Dim, Symbol
+from gearline.graph.dtypes import DType, is_storable
+
+_MEANINGLESS = {"", "None", "?", "-1"}  # exporters give these names to axes that have nothing in common
+
+
+def unknown_name(option: str, name: str, known: Collection[str]) -> InvalidOption:
+    near = difflib.get_close_matches(name, known, 5, 0)
+    return InvalidOption(f"{option} names {name!r}, which this model does not have. The nearest are: {near}.")
+
+
+def element_type(type_: onnx.TypeProto) -> DType | None:
+    code = type_.tensor_type.elem_type
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) if code in onnx.helper.get_all_tensor_dtypes() else None
+
+
+def type_text(type_: onnx.TypeProto) -> str:
+    """As in ONNX's operator documents, such as "seq(tensor(float))"."""
+    kind = type_.WhichOneof("value")
+    if kind == "tensor_type":
+        return f"tensor({onnx.TensorProto.DataType.Name(type_.tensor_type.elem_type).lower()})"
+    if kind == "map_type":
+        key = onnx.TensorProto.DataType.Name(type_.map_type.key_type).lower()
+        return f"map({key},{type_text(type_.map_type.value_type)})"
+    if kind in ("sequence_type", "optional_type"):
+        return f"{'seq' if kind == 'sequence_type' else 'optional'}({type_text(getattr(type_, kind).elem_type)})"
+    return "unknown"
+
+
+def tensor_text(dtype: DType) -> str:
+    return type_text(onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None))
+
+
+def declared_shape(type_: onnx.TypeProto) -> list[int | str] | None:
+    if not type_.tensor_type.HasField("shape"):
+        return None
+    axes = type_.tensor_type.shape.dim
+    return [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param for axis in axes]
+
+
+class InputTypes:
+    """Gives inputs their types, under the options `shapes` and `dims`."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[int | str]], ranges: Mapping[str, tuple[int, int]]) -> None:
+        self._shapes, self._ranges = shapes, ranges
+        self._dims: dict[str, Dim] = {}
+        self._inputs: list[str] = []
+
+    def of(self, declared: onnx.ValueInfoProto) -> Type | Opaque:
+        self._inputs.append(declared.name)
+        dtype, lengths = element_type(declared.type), self._shapes.get(declared.name, declared_shape(declared.type))
+        if dtype is None and declared.type.WhichOneof("value") in (None, "tensor_type"):
+            raise InvalidModel(f"Input {declared.name!r} has no element type.")
+        shape = None if lengths is None else tuple(self._dim(declared.name, *axis) for axis in enumerate(lengths))
+        if dtype is None or shape is None or not is_storable(dtype):
+            return Opaque(declared.type.SerializeToString(), type_text(declared.type), dtype, shape)
+        return Type(dtype, shape)
+
+    def _dim(self, input_name: str, axis: int, length: int | str) -> Dim:
+        if isinstance(length, int) and length >= 0:
+            return length
+        name = f"{input_name}[{axis}]" if str(length) in _MEANINGLESS else str(length)
+        if name not in self._dims:
+            low, high = self._ranges.get(name, (0, LONGEST))
+            self._dims[name] = low if low == high else Symbol(name, low, high, typical=128 if axis else 1).dim
+        return self._dims[name]
+
+    def check_options(self) -> None:
+        """After all inputs have been seen."""
+        for option, given, known in (("shapes", self._shapes, self._inputs), ("dims", self._ranges, self._dims)):
+            for name in given:
+                if name not in known:
+                    raise unknown_name(option, name, known)

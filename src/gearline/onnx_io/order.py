@@ -1,0 +1,67 @@
+"""Puts the nodes of an ONNX graph in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+import onnx
+
+from gearline.errors import InvalidModel
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The names that a node reads, those that its subgraphs take from outside included."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+        used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def needed_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Container[str]
+) -> list[onnx.NodeProto]:
+    """The nodes that `outputs` depend on, in the file's order wherever that is a valid one."""
+    nodes = list(nodes)
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producers.setdefault(name, position) != position:
+                raise InvalidModel(f"Node {node_name(node)!r} writes {name!r}, which another node writes too.")
+
+    def sources(names: Iterable[str], reader: str) -> list[int]:
+        for name in names:
+            if name not in producers and name not in given:
+                raise InvalidModel(f"{reader} needs the value {name!r}, which no node, input or initializer gives.")
+        return [producers[name] for name in names if name in producers]
+
+    needs: dict[int, list[int]] = {}
+    pending = sources(list(outputs), "The graph's output list")
+    while pending:
+        if (position := pending.pop()) not in needs:
+            needs[position] = sources(reads(nodes[position]), f"Node {node_name(nodes[position])!r}")
+            pending += needs[position]
+
+    placed: dict[int, None] = {}
+    for root in sorted(needs):
+        path = {root: iter(needs[root])}
+        while path and root not in placed:
+            position = next(reversed(path))
+            source = next((source for source in path[position] if source not in placed), None)
+            if source is None:
+                placed[path.popitem()[0]] = None
+            elif source in path:
+                cycle = [node_name(nodes[member]) for member in list(path)[list(path).index(source) :]]
+                raise InvalidModel(f"The graph has a cycle, through the nodes {cycle[:10]}.")
+            else:
+                path[source] = iter(needs[source])
+    return [nodes[position] for position in placed]

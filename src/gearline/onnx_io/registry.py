@@ -1,0 +1,97 @@
+"""The table of converters, and what a converter may ask about its node.
+
+A converter takes a `Context`, the node's inputs by position (None for one left out) and its attributes by keyword.
+Where a later opset made an input of an attribute, one parameter receives either, and `Context` reads both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+from gearline.graph import dims
+from gearline.graph.core import Graph, ShapeError, Value
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import Array, DType
+from gearline.ops.build import GraphBuilder
+from gearline.ops.symbols import contents
+
+Ints: TypeAlias = "Value | Sequence[int]"
+Converter: TypeAlias = Callable[..., "Value | Sequence[Value | None]"]
+ConverterT = TypeVar("ConverterT", bound=Converter)
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+def converts(*op_types: str, domain: str = "") -> Callable[[ConverterT], ConverterT]:
+    def register(converter: ConverterT) -> ConverterT:
+        CONVERTERS.update({(domain, op_type): converter for op_type in op_types})
+        return converter
+
+    return register
+
+
+@dataclass
+class NeedsValue(Exception):
+    """The shape of the graph itself depends on the elements of this value, which are not known yet."""
+
+    value: Value
+
+
+@dataclass
+class NotNative(Exception):
+    """This use of the operator cannot be written in core operators."""
+
+    reason: str
+
+
+class Context(GraphBuilder):
+    """A graph builder that knows which ONNX node it is converting."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.op_type = ""
+        self.opset = 0  # the version of the node's domain
+        self.wanted: tuple[bool, ...] = ()  # for each output of the node, whether it has a name
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.wanted) and self.wanted[output]
+
+    def known(self, x: Value | Sequence[float] | float) -> Array:
+        """The elements of an input or attribute that must be known at compile time."""
+        if isinstance(x, Value) and x.data is None:
+            if x.size == 0:
+                return np.zeros(0, x.dtype)
+            raise NeedsValue(x)
+        return np.asarray(x.data if isinstance(x, Value) else x)
+
+    def ints(self, x: Ints) -> list[int]:
+        return [int(item) for item in self.known(x).flat]
+
+    def lengths(self, x: Ints) -> list[Dim]:
+        """Integers that may be symbolic or depend on data, as long as their number is known."""
+        if not isinstance(x, Value):
+            return list(x)
+        if contents(x) is None and not dims.is_static(*x.shape):
+            raise NeedsValue(x)
+        return self.dims(x)
+
+    def scalar(self, x: Value) -> Value:
+        """Files often give a scalar input the shape [1]."""
+        return self.reshape(x, ())
+
+    def dtype(self, code: int) -> DType:
+        """The type for one of ONNX's type numbers."""
+        try:
+            return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        except KeyError:
+            raise ShapeError(f"{code} is not one of ONNX's element types") from None
+
+    def choice(self, name: str, value: Any, *allowed: Any) -> None:
+        """Checks an attribute."""
+        if value not in allowed:
+            raise ShapeError(f"{name} must be one of {', '.join(map(repr, allowed))}, but is {value!r}")

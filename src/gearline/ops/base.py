@@ -1,0 +1,84 @@
+"""The two ways in which an operator becomes machine code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.values import Val
+from gearline.graph.core import Op, Type
+from gearline.graph.dims import Dim, Shape, product
+from gearline.graph.dtypes import Array
+from gearline.kernels.tensors import Index, Source
+
+
+@dataclass(frozen=True)
+class Indexed(Op):
+    """Any element of its one output can be computed alone, so it can run inside any kernel that reads it."""
+
+    def element(self, k: Builder, result: Type, index: Index, *inputs: Any) -> Val:
+        """The element at `index`, in the result's working type. The inputs are `Source`s."""
+        raise NotImplementedError
+
+    def evaluate_dims(self, *inputs: Array) -> Array | None:
+        """The result for object arrays of dims, if it can be written in dims. This is how shape arithmetic folds."""
+        return None
+
+    def rereads(self, position: int, result: Type, *inputs: Any) -> bool:
+        """Whether elements of this input may be read many times, so that computing them on each read is wasteful."""
+        return True
+
+    @property
+    def cost(self) -> int:
+        """About the instructions for one vector."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Movement(Indexed):
+    """Each element of its output is an element of its one input. Where strides can say which, it is a view."""
+
+    def source(self, index: Index, shape: Shape) -> Shape:
+        """Where, in an input of this shape, the element at `index` comes from."""
+        raise NotImplementedError
+
+    def element(self, k: Builder, result: Type, index: Index, x: Source) -> Val:
+        return x.load(self.source(index, x.shape))
+
+    def evaluate_dims(self, *inputs: Array) -> Array | None:
+        return self.evaluate(*inputs)[0]
+
+    def rereads(self, position: int, result: Type, *inputs: Any) -> bool:
+        return False
+
+
+class Access(Enum):
+    """How a kernel reads an input."""
+
+    ONCE = auto()  # as a `Source`, each element about once: the operators that compute it are fused in
+    OFTEN = auto()  # as a `Source`: only what is about as cheap as a load is fused in
+    STRIDED = auto()  # as `Stored`
+    ROWS = auto()  # as `Stored`, with a stride of 1 on the last axis
+    DENSE = auto()  # as `Stored`, row-major without gaps
+
+
+@dataclass(frozen=True)
+class Anchor(Op):
+    """Brings its own loop nest. Other operators fuse into it through its sources and its sink."""
+
+    # Whether it stores each element of its one output once, and never reads it. Its output is then a `Sink`.
+    # Otherwise all its outputs are dense `Stored` tensors.
+    streams: ClassVar[bool] = True
+
+    def access(self, position: int) -> Access:
+        return Access.ONCE
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def flops(self, *inputs: Any) -> Dim:
+        """Its arithmetic on these input values, for profiles."""
+        return product(inputs[0].shape)

@@ -1,0 +1,92 @@
+"""Matrix products and convolutions, as the importer and the passes see them.
+
+They have no lowering of their own: `passes/kernel_forms.py` turns each into the form that suits its sizes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gearline.graph import dims
+from gearline.graph.core import Op, ShapeError, Type, Value
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import I16, I32, Array, DType, is_float
+from gearline.ops.elementwise import broadcast_shapes
+from gearline.ops.movement import numbers
+
+
+def product_type(a: DType, b: DType) -> DType:
+    """Quantised operators use int16 operands, from which zero points have been taken. Their sums are int32."""
+    if a != b:
+        raise ShapeError(f"the operands must have one type, but are {a.name} and {b.name}")
+    return I32 if a == I16 else a
+
+
+def _summable(x: Array) -> Array:
+    # float64 holds every sum of int16 products exactly, and has fast products.
+    return x.astype(np.float64) if is_float(x.dtype) or x.dtype == I16 else x
+
+
+def _narrowed(total: Array, dtype: DType) -> Array:
+    return (total if is_float(dtype) else total.astype(np.int64)).astype(dtype)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`[..., m, k] @ [..., k, n]`. Both have at least two axes, and the leading ones broadcast."""
+
+    def infer(self, a: Value, b: Value) -> Sequence[Type]:
+        if a.shape[-1] != b.shape[-2]:
+            raise ShapeError(f"the inner lengths of {list(a.shape)} and {list(b.shape)} differ")
+        shape = *broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+        return [Type(product_type(a.dtype, b.dtype), shape)]
+
+    def evaluate(self, a: Array, b: Array) -> Sequence[Array]:
+        with np.errstate(all="ignore"):
+            return [_narrowed(_summable(a) @ _summable(b), product_type(a.dtype, b.dtype))]
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Channels last: `[batch, *image, channels]` with weights `[*kernel, channels / groups, outputs]`.
+
+    `before` and `after` are the zero padding of each image axis, and are not negative.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int = 1
+
+    def lengths(self, image: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
+        """The image axes of the result."""
+        axes = zip(image, kernel, self.strides, self.dilations, self.before, self.after, strict=True)
+        return tuple((n + a + b - (size - 1) * dilation - 1) // stride + 1 for n, size, stride, dilation, a, b in axes)
+
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        if x.shape[-1] != w.shape[-2] * self.groups or w.shape[-1] % self.groups != 0:
+            raise ShapeError(
+                f"the input has {x.shape[-1]} channels, but the weights take {w.shape[-2]} and give {w.shape[-1]}"
+                f" with group = {self.groups}"
+            )
+        shape = x.shape[0], *self.lengths(x.shape[1:-1], w.shape[:-2]), w.shape[-1]
+        return [Type(product_type(x.dtype, w.dtype), shape)]
+
+    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
+        lengths = numbers(self.lengths(x.shape[1:-1], w.shape[:-2]))
+        padded = np.pad(_summable(x), [(0, 0), *zip(numbers(self.before), numbers(self.after), strict=True), (0, 0)])
+        rows, (depth, outputs) = dims.static(dims.product((len(x), *lengths))), w.shape[-2:]
+        total = np.zeros((self.groups, rows, outputs // self.groups), padded.dtype)
+        with np.errstate(all="ignore"):
+            for tap in itertools.product(*map(range, w.shape[:-2])):
+                axes = zip(tap, self.dilations, lengths, self.strides, strict=True)
+                seen = padded[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, n, s in axes))]
+                weights = _summable(w[tap]).reshape(depth, self.groups, outputs // self.groups)
+                total += seen.reshape(rows, self.groups, depth).swapaxes(0, 1) @ weights.swapaxes(0, 1)
+            result = total.swapaxes(0, 1).reshape(len(x), *lengths, outputs)
+            return [_narrowed(result, product_type(x.dtype, w.dtype))]
