@@ -1,0 +1,77 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gearline.codegen import cache
+from gearline.codegen.llvm import compile_module
+from gearline.target import find_target
+
+TARGET = find_target("x86-64-v3")
+
+
+def module(number):
+    return f"define i32 @f() {{ ret i32 {number} }}"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEARLINE_CACHE_DIR", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    texts = []
+    monkeypatch.setattr(cache, "compile_module", lambda text, target: texts.append(text) or text.encode())
+    return texts
+
+
+def entries(folder):
+    return [path for path in folder.iterdir() if path.name != "tally"]
+
+
+def test_objects_come_in_order_with_progress():
+    modules, reports = [module(1), module(2)], []
+    for _ in range(2):
+        objects = cache.cached_objects(modules, TARGET, lambda *report: reports.append(report))
+        assert objects == [compile_module(text, TARGET) for text in modules]
+    assert reports == [(1, 2), (2, 2)] * 2
+
+
+def test_equal_ir_is_compiled_once_per_instruction_set(compiled):
+    counts = []
+    for name in "x86-64-v3", "haswell", "alderlake", "x86-64-v4":
+        cache.cached_objects([module(1), module(1)], find_target(name))
+        counts.append(len(compiled))
+    assert counts == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(folder, compiled, damage):
+    expected = cache.cached_objects([module(1)], TARGET)
+    [entry] = entries(folder)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.cached_objects([module(1)], TARGET) for _ in range(2)] == [expected] * 2
+    assert len(compiled) == 2
+
+
+def test_an_unusable_folder_only_means_no_caching(folder, compiled):
+    folder.touch()
+    assert [cache.cached_objects([module(1)], TARGET) for _ in range(2)] == [[module(1).encode()]] * 2
+    assert len(compiled) == 2
+
+
+def test_size_is_bounded_and_what_is_in_use_stays(folder, compiled, monkeypatch):
+    monkeypatch.setattr(cache, "SIZE_LIMIT", 256 * 4096)
+    for batch in range(60):
+        cache.cached_objects([*(module(f"{batch}0{n}") for n in range(10)), module(-1)], TARGET)
+        assert len(entries(folder)) <= 256
+    assert compiled.count(module(-1)) == 1
+
+
+def test_writers_and_evictions_may_race(compiled, monkeypatch):
+    monkeypatch.setattr(cache, "SIZE_LIMIT", 8 * 4096)
+    modules = [module(number) for number in range(20)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: cache.cached_objects(modules, TARGET), range(20)))
+    assert results == [[text.encode() for text in modules]] * 20

@@ -1,0 +1,47 @@
+import ctypes
+
+import pytest
+
+from gearline import OutOfMemory
+from gearline.program.record import Region
+from gearline.runtime.regions import PATIENCE, Regions
+
+SIZE, ADDRESS, CAPACITY = range(3)
+
+
+def provider(keep):
+    words, region = memoryview(bytearray(24)).cast("q"), Region(SIZE, ADDRESS, CAPACITY, keep)
+    regions = Regions((region,), words)
+
+    def provide(size):
+        words[SIZE] = size
+        regions.provide(region)
+
+    return regions, words, provide
+
+
+def test_a_kept_region_doubles_and_keeps_its_contents():
+    _, words, provide = provider(keep=True)
+    provide(5)
+    ctypes.memmove(words[ADDRESS], b"hello", 5)
+    provide(6)
+    assert (words[CAPACITY], words[ADDRESS] % 64, ctypes.string_at(words[ADDRESS], 5)) == (10, 0, b"hello")
+
+
+@pytest.mark.parametrize("size", [1 << 60, -8])
+def test_a_refusal_leaves_no_capacity_that_is_not_backed(size):
+    _, words, provide = provider(keep=False)
+    provide(100)
+    with pytest.raises(OutOfMemory):
+        provide(size)
+    assert words[CAPACITY] == 0
+
+
+def test_one_large_run_restarts_the_count_towards_giving_back():
+    regions, words, provide = provider(keep=False)
+    provide(4 << 20)
+    dropped = []
+    for size in [10] * (PATIENCE - 1) + [4 << 20] + [10] * PATIENCE:
+        words[SIZE] = size
+        dropped.append(regions.trim())
+    assert (dropped.index(True), words[CAPACITY]) == (2 * PATIENCE - 1, 0)
