@@ -6,7 +6,10 @@ Where a later opset made an input of an attribute, one parameter receives either
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,7 +21,7 @@ from gearline.graph.core import Graph, ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import Array, DType
 from gearline.ops.build import GraphBuilder
-from gearline.ops.symbols import contents
+from gearline.ops.symbols import Require, contents
 
 Ints: TypeAlias = "Value | Sequence[int]"
 Converter: TypeAlias = Callable[..., "Value | Sequence[Value | None]"]
@@ -57,6 +60,32 @@ class Context(GraphBuilder):
         self.op_type = ""
         self.opset = 0  # the version of the node's domain
         self.wanted: tuple[bool, ...] = ()  # for each output of the node, whether it has a name
+        self.rounds: tuple[Dim, ...] = ()  # the index of each loop around this graph
+        self._random_nodes = itertools.count()
+
+    def random_key(self) -> tuple[Dim, ...]:
+        """Numbers that differ for each call, and for each round of the loops around it. Mix them with `RUN_SEED`."""
+        return next(self._random_nodes), *self.rounds
+
+    def child(self, graph: Graph) -> Context:
+        """A builder for a subgraph. It may rely on the guards and symbols so far, and keeps its own to itself."""
+        inner = copy.copy(self)
+        inner.graph, inner._required, inner._bound = graph, set(self._required), dict(self._bound)
+        return inner
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block raises, takes back the nodes that it added, and forgets their guards and symbols."""
+        start, bound = len(self.graph.nodes), len(self._bound)
+        try:
+            yield
+        except Exception:
+            undone = [node.op for node in self.graph.nodes[start:]]
+            del self.graph.nodes[start:]
+            self._required.difference_update(op.test for op in undone if isinstance(op, Require))
+            while len(self._bound) > bound:
+                self._bound.popitem()
+            raise
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
