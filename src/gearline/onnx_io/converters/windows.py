@@ -1,52 +1,91 @@
-"""Convolution and pooling. The core operators are channels last, so each is wrapped in transposes."""
+"""Where the windows of a convolution or a pool lie. No operator is registered here."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gearline.graph import dims
-from gearline.graph.core import Value
-from gearline.graph.dtypes import lowest
-from gearline.onnx_io.registry import Context, converts
+from gearline.graph.core import ShapeError, Value
+from gearline.graph.dims import Dim
+from gearline.onnx_io.registry import Context
 from gearline.ops.movement import Windows
-from gearline.ops.products import Conv
+
+AUTO_PADS = "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"
 
 
-@converts("Conv")
-def conv(
+@dataclass(frozen=True)
+class Window:
+    """The windows along one image axis."""
+
+    size: Dim
+    stride: int
+    dilation: int
+    before: Dim  # padding
+    after: Dim
+    count: Dim
+    overhang: int = 0  # how far the last window may reach beyond the padding
+
+
+def per_axis(name: str, values: Sequence[int], count: int, least: int) -> list[int]:
+    """A list attribute. Its least allowed value is also its default."""
+    if values and (len(values) != count or min(values) < least):
+        raise ShapeError(f"{name} must be {count} numbers of at least {least}, but is {list(values)}")
+    return list(values) or [least] * count
+
+
+def span(size: Dim, dilation: int) -> Dim:
+    """The length that a dilated kernel covers."""
+    return (size - 1) * dilation + 1
+
+
+def leading_share(total: Dim, auto_pad: str) -> Dim:
+    """How much of the automatic padding goes before the image."""
+    return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+
+
+def place_windows(
     b: Context,
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
+    image: Sequence[Dim],
+    kernel: Sequence[Dim],
     *,
     auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
     dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
-) -> Value:
-    n = x.rank - 2
-    pads = pads or [0] * 2 * n
-    op = Conv(tuple(strides or [1] * n), tuple(dilations or [1] * n), tuple(pads[:n]), tuple(pads[n:]), group)
-    for length in op.lengths(x.shape[2:], w.shape[2:]):
-        b.length(length, "the length of the result")
-    y = b.emit(op, b.move_axis(x, 1, -1), b.transpose(w, (*range(2, x.rank), 1, 0)))
-    return b.move_axis(y if bias is None else b.add(y, bias), -1, 1)
+) -> list[Window]:
+    """Takes the attributes that ONNX's windowed operators have in common."""
+    rank = len(image)
+    if len(kernel) != rank:
+        raise ShapeError(f"the kernel {list(kernel)} must have as many axes as the image {list(image)}")
+    b.choice("auto_pad", auto_pad or "NOTSET", *AUTO_PADS)
+    amounts = per_axis("pads", () if auto_pad == "VALID" else pads, 2 * rank, 0)
+    steps = zip(per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1), strict=True)
+    windows = []
+    for axis, (length, size, (stride, dilation)) in enumerate(zip(image, kernel, steps, strict=True)):
+        b.require(size - 1, "a length of the kernel must be positive, but is ", size)
+        covered = span(size, dilation)
+        before: Dim = amounts[axis]
+        after: Dim = amounts[rank + axis]
+        if auto_pad.startswith("SAME"):
+            total = dims.maximum((dims.ceildiv(length, stride) - 1) * stride + covered - length, 0)
+            before = leading_share(total, auto_pad)
+            after = total - before
+        # With auto_pad, the specification's formulas for the two modes give the same count.
+        overhang = stride - 1 if ceil_mode and auto_pad in ("NOTSET", "") else 0
+        padded = before + length + after
+        count = (padded + overhang - covered) // stride + 1
+        b.require(count, "a kernel that covers ", covered, " does not fit in a padded length of ", padded)
+        if ceil_mode:
+            count = dims.minimum(count, dims.ceildiv(before + length, stride))
+        windows.append(Window(size, stride, dilation, before, after, dims.maximum(count, 0), overhang))
+    return windows
 
 
-@converts("MaxPool")
-def max_pool(
-    b: Context,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    **rest: object,
-) -> Value:
-    n = x.rank - 2
-    y = b.pad(b.move_axis(x, 1, -1), (0, *pads[:n], 0), (0, *pads[n:], 0), lowest(x.dtype))
-    for i, (size, stride) in enumerate(zip(kernel_shape, strides, strict=True)):
-        y = b.emit(Windows(2 * i + 1, b.length(dims.floordiv(y.shape[2 * i + 1] - size, stride) + 1), size, stride), y)
-    return b.move_axis(b.reduce("max", y, range(2, 2 * n + 1, 2), keep=False), -1, 1)
+def unfold(b: Context, x: Value, windows: Sequence[Window], fill: float) -> Value:
+    """`[batch, *image, channels]` as `[batch, count, size, count, size, ..., channels]`."""
+    x = b.pad(x, (0, *(w.before for w in windows), 0), (0, *(w.after + w.overhang for w in windows), 0), fill)
+    for i, w in enumerate(windows):
+        x = b.emit(Windows(2 * i + 1, w.count, w.size, w.stride, w.dilation), x)
+    return x

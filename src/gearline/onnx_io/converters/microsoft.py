@@ -1,0 +1,215 @@
+"""The fused operators of com.microsoft, taken apart. The compiler fuses them again as it sees fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gearline.graph import dims
+from gearline.graph.core import ShapeError, Value
+from gearline.graph.dtypes import I32, U8
+from gearline.onnx_io.converters.convolutions import conv
+from gearline.onnx_io.converters.elementwise import gelu
+from gearline.onnx_io.converters.operands import (
+    check_min_rank,
+    check_positive,
+    check_rank,
+    merge_axes,
+    resized_axis,
+    shaped,
+    swap_last,
+    widened,
+)
+from gearline.onnx_io.converters.packing import unpack_bits
+from gearline.onnx_io.converters.quantisation import MICROSOFT
+from gearline.onnx_io.registry import Context, NotNative, converts
+from gearline.ops.reduce import Norm
+
+
+def _biased(b: Context, x: Value, bias: Value | None) -> Value:
+    return x if bias is None else b.add(x, b.cast(shaped(b, "the bias", bias, x.shape[-1:]), x.dtype))
+
+
+@converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def biased_gelu(b: Context, x: Value, bias: Value | None = None) -> Value:
+    approximate = "tanh" if b.op_type == "FastGelu" else "none"
+    return b.cast(gelu(b, _biased(b, widened(b, x), bias), approximate=approximate), x.dtype)
+
+
+@converts("QuickGelu", domain=MICROSOFT)
+def quick_gelu(b: Context, x: Value, *, alpha: float = 1.702) -> Value:
+    wide = widened(b, x)
+    return b.cast(b.mul(wide, b.map("sigmoid", wide if alpha == 1 else b.mul(wide, alpha))), x.dtype)
+
+
+@converts("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(b: Context, x: Value, y: Value, *, alpha: float = 1, **flags: int) -> Value:
+    def arranged(operand: Value, name: str) -> Value:
+        if flags.pop(f"transBatch{name}", 0):
+            check_min_rank(name, operand, 3)
+            operand = b.move_axis(operand, 0, -2)
+        return swap_last(b, operand) if flags.pop(f"trans{name}", 0) and operand.rank > 1 else operand
+
+    product = b.matmul(arranged(x, "A"), arranged(y, "B"))
+    if flags:
+        raise ShapeError(f"there is no attribute {next(iter(flags))}")
+    return product if alpha == 1 else b.mul(product, alpha)
+
+
+@converts("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    b: Context,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Value:
+    counts = {"": 0, "Relu": 0, "Tanh": 0, "Sigmoid": 0, "LeakyRelu": 1, "Clip": 2, "HardSigmoid": 2}
+    b.choice("activation", activation, *counts)
+    if len(numbers := list(activation_params)) < counts[activation]:
+        raise ShapeError(f"{activation} needs {counts[activation]} activation_params, but they are {numbers}")
+    y = conv(b, x, w, bias, **attributes)
+    y = y if addend is None else b.add(y, shaped(b, "Z", addend, y.shape))
+    match activation:
+        case "Relu":
+            return b.map("max", y, 0)
+        case "Tanh" | "Sigmoid":
+            return b.map(activation.lower(), y)
+        case "LeakyRelu":
+            return b.where(b.less(y, 0), b.mul(y, numbers[0]), y)
+        case "Clip":
+            return b.clip(y, numbers[0], numbers[1])
+        case "HardSigmoid":
+            return b.clip(b.add(b.mul(y, numbers[0]), numbers[1]), 0, 1)
+    return y
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    b: Context,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    accuracy_level: int = 0,  # allows less precision, and so may be ignored
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    b.choice("bits", bits, *range(2, 9))
+    check_positive(K=K, N=N, block_size=block_size)
+    check_min_rank("A", x, 1)
+    if weight_prepacked:
+        raise NotNative("its weights are packed for one of ONNX Runtime's execution providers")
+    if packed.dtype != U8:
+        raise ShapeError(f"B must be uint8, but is {packed.type}")
+    if packed.size == 0:  # a projection that is left out
+        return _biased(b, b.full((*x.shape[:-1], N), 0, x.dtype), bias)
+    blocks = dims.ceildiv(K, block_size)
+    codes = unpack_bits(b, b.reshape(packed, (N, blocks, dims.ceildiv(block_size * bits, 8))), bits, block_size)
+    scales = widened(b, b.reshape(scales, (N, blocks)))
+    if zeros is None:
+        zeros = b.full((N, blocks), 1 << (bits - 1), U8)
+    elif zeros.dtype == U8:
+        zeros = unpack_bits(b, b.reshape(zeros, (N, dims.ceildiv(blocks * bits, 8))), bits, blocks)
+    parameters = scales, b.cast(b.reshape(zeros, (N, blocks)), scales.dtype)
+    if groups is None:
+        scales, zeros = (b.unsqueeze(parameter, 2) for parameter in parameters)
+    else:
+        check_rank("g_idx", groups, 1)
+        groups = b.reshape(resized_axis(b, groups, 0, blocks * block_size), (blocks, block_size))
+        scales, zeros = (b.gather(parameter, groups, 1) for parameter in parameters)
+    weights = b.slice(merge_axes(b, b.mul(b.sub(b.cast(codes, scales.dtype), zeros), scales), 1), 1, 0, K)
+    return _biased(b, b.matmul(x, swap_last(b, b.cast(weights, x.dtype))), bias)
+
+
+def _normalised(b: Context, x: Value, gamma: Value, beta: Value | None, norm: Norm) -> Value:
+    return _biased(b, b.mul(b.emit(norm, x), b.cast(shaped(b, "gamma", gamma, x.shape[-1:]), x.dtype)), beta)
+
+
+def _statistics(b: Context, x: Value, norm: Norm) -> list[Value]:
+    """The mean and the reciprocal of the deviation, which only training reads."""
+    mean = b.mean(x, [-1]) if norm.centred else b.full((*x.shape[:-1], 1), 0, x.dtype)
+    deviation = b.sub(x, mean)
+    return [mean, b.div(1, b.map("sqrt", b.add(b.mean(b.mul(deviation, deviation), [-1]), norm.epsilon)))]
+
+
+@converts("SimplifiedLayerNormalization")
+@converts("SimplifiedLayerNormalization", domain=MICROSOFT)
+def simplified_layer_norm(
+    b: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    axis, norm = b.axis(axis, x.rank), Norm(epsilon, centred=False)
+    rows = merge_axes(b, widened(b, x), axis, x.rank - axis)
+    y = b.mul(b.reshape(b.emit(norm, rows), x.shape), b.broadcastable(b.cast(scale, rows.dtype), x.shape))
+    if not b.wants(1):
+        return [b.cast(y, scale.dtype)]
+    reciprocal = b.reshape(_statistics(b, rows, norm)[1], (*x.shape[:axis], *[1] * (x.rank - axis)))
+    return [b.cast(y, scale.dtype), b.cast(reciprocal, b.dtype(stash_type))]
+
+
+@converts("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_norm(
+    b: Context,
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value | None]:
+    check_min_rank("the input", x, 1)
+    norm = Norm(epsilon, centred=b.op_type == "SkipLayerNormalization")
+    total = b.add(_biased(b, widened(b, x), bias), b.broadcastable(widened(b, skip), x.shape))
+    statistics = _statistics(b, total, norm) if b.wants(1) or b.wants(2) else [None, None]
+    return [b.cast(_normalised(b, total, gamma, beta, norm), x.dtype), *statistics, b.cast(total, x.dtype)]
+
+
+@converts("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_simplified_layer_norm(
+    b: Context, x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value | None]:
+    return skip_layer_norm(b, x, skip, gamma, None, bias, epsilon=epsilon)
+
+
+@converts("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_norm(
+    b: Context,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
+    check_rank("input_ids", ids, 2)
+
+    def embedded(table: Value, rows: Value) -> Value:
+        check_rank("an embedding", table, 2)
+        table = shaped(b, "an embedding", table, (table.shape[0], words.shape[-1]))
+        return widened(b, b.gather(table, b.broadcastable(rows, ids.shape), 0))
+
+    total = b.add(embedded(words, ids), embedded(positions, position_ids or b.iota(ids.shape[1])))
+    if segments is not None and segment_ids is not None:
+        total = b.add(total, embedded(segments, segment_ids))
+    if mask is None:
+        counts = b.full(ids.shape[:1], 0, I32)
+    else:
+        counts = b.reduce("add", b.cast(b.equal(shaped(b, "the mask", mask, ids.shape), 1), I32), [1], keep=False)
+    return [b.cast(_normalised(b, total, gamma, beta, Norm(epsilon)), words.dtype), counts, b.cast(total, words.dtype)]
