@@ -1,7 +1,7 @@
 """Elementary functions on uniform or varying floats.
 
-float32 uses the approximations below, whose coefficients are minimax fits. `ERROR_BOUNDS` gives each one's greatest
-relative error, for results that are normal numbers. float64, and the rarer functions, call the C library.
+float32 uses the approximations below, whose coefficients are minimax fits or Taylor's. `ERROR_BOUNDS` gives each one's
+greatest relative error, for results that are normal numbers. float64, and the rarer functions, call the C library.
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ import math
 from collections.abc import Sequence
 
 from gearline.codegen.values import Val
-from gearline.graph.dtypes import F32, I32
+from gearline.graph.dtypes import F32, F64, I32, I64
 
-ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 4e-7}
+ERROR_BOUNDS = {
+    "exp": 2e-7, "expm1": 3e-7, "log": 3e-7, "log1p": 4e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 4e-7,
+    "sin": 7e-8, "cos": 7e-8, "pow": 7e-8,
+}  # fmt: skip
 
 _EXP = (1.0, 1.0, 0.499999996, 0.166665773, 0.0416668534, 0.00836314479, 0.00139012866)
 _TANH = (
@@ -26,6 +29,10 @@ _ERF = (
 _LN2_HIGH = 45426 / 65536  # its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+_WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
+_PI_HIGH = math.floor(math.pi * 2**26) / 2**26  # its products with up to 25 bits are exact in float64
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` lacks
+_SINE_RANGE = 2.0**24
 
 
 def library(name: str, *operands: Val) -> Val:
@@ -70,11 +77,11 @@ def _is_number(x: Val) -> bool:
 
 
 def _reduced_exp(x: Val) -> tuple[Val, Val]:
-    """`m` and `n + _ROUNDER` such that `exp(x) = m * 2**n`."""
+    """`r` and `n + _ROUNDER` such that `exp(x) = exp(r) * 2**n`, with `r` as small as it can be."""
     k = x.k
     shifted = k.fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    return polynomial(k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x)), _EXP), shifted
+    return k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x)), shifted
 
 
 def _power_of_two(n: Val) -> Val:
@@ -84,18 +91,28 @@ def _power_of_two(n: Val) -> Val:
 def exp(x: Val) -> Val:
     if x.dtype != F32:
         return library("exp", x)
-    mantissa, shifted = _reduced_exp(clamp(x, -105, 89))
+    r, shifted = _reduced_exp(clamp(x, -105, 89))
     n = shifted.view(I32) - x.k.constant(_ROUNDER, F32).view(I32)
     # Two factors, since 2**n itself is out of range near both ends.
-    return mantissa * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+    return polynomial(r, _EXP) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
 def exp_nonpositive(x: Val) -> Val:
     """A cheaper `exp` for softmax. It is 0 below -87.7."""
     if x.dtype != F32:
         return library("exp", x)
-    mantissa, shifted = _reduced_exp(x.k.larger(-88, x))
-    return mantissa * _power_of_two(shifted.view(I32))
+    r, shifted = _reduced_exp(x.k.larger(-88, x))
+    return polynomial(r, _EXP) * _power_of_two(shifted.view(I32))
+
+
+def expm1(x: Val) -> Val:
+    if x.dtype != F32:
+        return library("expm1", x)
+    k = x.k
+    r, shifted = _reduced_exp(clamp(x, -20, 89))
+    small = k.fma(r * r, polynomial(r, [1 / math.factorial(i) for i in range(2, 8)]), r)
+    half = _power_of_two(shifted.view(I32) - 1)  # 2**n itself may be out of range
+    return k.select(k.intrinsic("fabs", x) < 2.0**-25, x, k.fma(half, small, half - 0.5) * 2)
 
 
 def log(x: Val) -> Val:
@@ -111,6 +128,78 @@ def log(x: Val) -> Val:
     result = k.fma(n, _LN2_HIGH, k.fma(n, _LN2_LOW, s * polynomial(s * s, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))))
     special = k.select(x.eq(0), -math.inf, k.select(x < 0, math.nan, x))
     return k.select((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Val) -> Val:
+    if x.dtype != F32:
+        return library("log1p", x)
+    k, u = x.k, x + 1
+    lost = k.select((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)  # by rounding the sum
+    return k.select(u.eq(1), x, log(u) + lost)
+
+
+def logaddexp(a: Val, b: Val) -> Val:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    k = a.k
+    gap = k.select(a.eq(b), 0, k.intrinsic("fabs", a - b))  # equal infinities have no difference
+    return k.larger(a, b) + log1p(exp(-gap))
+
+
+def _wide_log(x: Val) -> Val:
+    """Of a float64 that is positive, finite and normal, to 2e-12. The method is that of `log`."""
+    k, bits = x.k, x.view(I64)
+    exponent = (bits - k.constant(math.sqrt(0.5), F64).view(I64)) >> 52
+    m = (bits - (exponent << 52)).view(F64)
+    s = (m - 1) / (m + 1)
+    return k.fma(exponent.to(I32).to(F64), math.log(2), s * polynomial(s * s, [2 / i for i in range(1, 15, 2)]))
+
+
+def _wide_exp(x: Val) -> Val:
+    """Of a float64 between -700 and 700, to 3e-10."""
+    k = x.k
+    shifted = k.fma(x, 1 / math.log(2), _WIDE_ROUNDER)
+    r = k.fma(shifted - _WIDE_ROUNDER, -math.log(2), x)
+    return polynomial(r, [1 / math.factorial(i) for i in range(9)]) * ((shifted.view(I64) + 1023) << 52).view(F64)
+
+
+def power(base: Val, exponent: Val) -> Val:
+    """With the special cases of C's `pow`. It works in float64, since the exponent magnifies the logarithm's error."""
+    if base.dtype != F32:
+        return library("pow", base, exponent)
+    k = base.k
+    x, y = k.alike(base, exponent)
+    size = k.intrinsic("fabs", x)
+    ordinary = (size > 0) & (size < math.inf)
+    logarithm = k.select(ordinary, _wide_log(size.to(F64)), k.select(size.eq(0), -math.inf, size).to(F64))
+    result = k.select(y.eq(0) | size.eq(1), 1, _wide_exp(clamp(logarithm * y.to(F64), -200, 200)).to(F32))
+    whole, even = (k.intrinsic("floor", part).eq(part) for part in (y, y * 0.5))
+    result = k.select(whole & ~even, k.intrinsic("copysign", result, x), result)
+    return k.select(ordinary & (x < 0) & ~whole, math.nan, result)
+
+
+def _sinusoid(name: str, x: Val, phase: float) -> Val:
+    """`sin(x + phase * pi)`. It works in float64, which keeps it accurate near the zeros of large arguments."""
+    if x.dtype != F32:
+        return library(name, x)
+    k, wide = x.k, x.to(F64)
+    # x + phase * pi = n * pi + r, and the result is sin(r), negated if n is odd.
+    shifted = k.fma(wide, 1 / math.pi, phase) + _WIDE_ROUNDER
+    turns = shifted - _WIDE_ROUNDER - phase
+    r = k.fma(turns, -_PI_LOW, k.fma(turns, -_PI_HIGH, wide))
+    sine = r * polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+    result = k.variable((sine.view(I64) ^ shifted.view(I64) << 63).view(F64).to(F32))
+    huge = k.intrinsic("fabs", x) > _SINE_RANGE
+    with k.when(k.any(huge)):
+        result.set(k.select(huge, library(name, x), result))
+    return result.get()
+
+
+def sin(x: Val) -> Val:
+    return _sinusoid("sin", x, 0)
+
+
+def cos(x: Val) -> Val:
+    return _sinusoid("cos", x, 0.5)
 
 
 def _saturating(x: Val, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Val:

@@ -73,7 +73,7 @@ def _power_arrays(a: Array, b: Array) -> Array:
 def _power(a: Val, b: Val) -> Val:
     """Integers are squared and multiplied. A negative exponent gives the truncated reciprocal."""
     if a.dtype.kind == "f":
-        return maths.library("pow", a, b)
+        return maths.power(a, b)
     k = a.k
     a, b = k.alike(a, b)
     base, bits = k.variable(a), k.variable(k.select(b < 0, b & 1, b))
@@ -132,7 +132,7 @@ FUNCTIONS = {
     "div": Function("fi", _divide_arrays, _divide, _divide_dims, cost=6),
     "fmod": Function("fi", np.fmod, _fmod, cost=50),
     "mod": Function("fi", np.mod, _mod, lambda a, b: a % b if dims.at_most(1, b) else None, cost=50),
-    "pow": Function("fi", _power_arrays, _power, cost=150),
+    "pow": Function("fi", _power_arrays, _power, cost=80),
     "max": Function("fib", np.maximum, maths.maximum, dims.maximum),
     "min": Function("fib", np.minimum, maths.minimum, dims.minimum),
     "neg": Function("fi", np.negative, operator.neg, operator.neg),
@@ -158,7 +158,12 @@ FUNCTIONS = {
     "erf": Function("f", _erf_arrays, maths.erf, cost=22),
     "sigmoid": Function("f", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))), maths.sigmoid, cost=22),
     "gelu": Function("f", lambda x: x * 0.5 * (1 + _erf_arrays(x * math.sqrt(0.5))), maths.gelu, cost=25),
-    **{name: _library(name, getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh", "expm1", "log1p")},
+    "expm1": Function("f", np.expm1, maths.expm1, cost=20),
+    "log1p": Function("f", np.log1p, maths.log1p, cost=38),
+    "logaddexp": Function("f", np.logaddexp, maths.logaddexp, cost=60),
+    "sin": Function("f", np.sin, maths.sin, cost=36),
+    "cos": Function("f", np.cos, maths.cos, cost=36),
+    **{name: _library(name, getattr(np, name)) for name in ("tan", "sinh", "cosh")},
     **{
         f"a{name}": _library(f"a{name}", getattr(np, f"arc{name}"))
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")

@@ -1,22 +1,21 @@
-"""Operators that make tensors, ask for their shapes, or move their elements."""
+"""Operators that rearrange, repeat or join the elements of tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, I64, Array
 from gearline.onnx_io.registry import Context, Ints, converts
+from gearline.ops.movement import replaced
 
 
-@converts("Constant")
-def constant(b: Context, **attributes: object) -> Value:
-    ((name, value),) = attributes.items()
-    return b.constant(value, F32 if "float" in name else I64 if "int" in name else None)
+def distinct_axes(b: Context, axes: Ints, rank: int) -> list[int]:
+    given = b.ints(axes)
+    if len(set(chosen := [b.axis(axis, rank) for axis in given])) < len(given):
+        raise ShapeError(f"the axes {given} are not distinct")
+    return chosen
 
 
 @converts("Identity")
@@ -24,44 +23,73 @@ def identity(b: Context, x: Value) -> Value:
     return x
 
 
-@converts("Shape")
-def shape(b: Context, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return b.sizes(x.shape[start:end])
+def _is_free(length: Dim) -> bool:
+    """Whether it is a signed number from data, rather than arithmetic on lengths."""
+    return not dims.at_most(0, length) and any(atom.low < 0 for term in dims.terms_of(length) for atom in term)
 
 
-@converts("ConstantOfShape")
-def constant_of_shape(b: Context, shape: Value, *, value: Array | None = None) -> Value:
-    fill = b.constant(np.float32(0) if value is None else value.reshape(()))
-    return b.expand(fill, [b.length(length) for length in b.lengths(shape)])
+def _without_zero(b: Context, length: Dim, old: Dim) -> Dim:
+    """A requested length, in which 0 stands for the old one."""
+    if length == 0 or _is_free(length):
+        return dims.select(dims.equality(length, 0), old, length)
+    # Arithmetic on lengths is meant as it stands. A guard, where a case distinction would do, keeps shapes simple.
+    if not dims.is_static(length) and dims.exact_quotient(old, length) is None:
+        b.require(
+            dims.maximum(length - 1, -old),
+            "a computed length is ", length, ", which without allowzero does not replace the length ", old,
+        )  # fmt: skip
+    return length
 
 
-@converts("Range")
-def range_(b: Context, start: Value, limit: Value, delta: Value) -> Value:
-    (first,), (stop,), (step,) = b.lengths(start), b.lengths(limit), b.ints(delta)
-    count = dims.maximum(dims.ceildiv((stop - first) * (1 if step > 0 else -1), abs(step)), 0)
-    return b.cast(b.add(b.mul(b.iota(count), step), first), start.dtype)
+def _inferred(b: Context, old: dims.Shape, lengths: list[Dim]) -> list[Dim]:
+    """The lengths, with the one that is -1 worked out."""
+    for length in lengths:
+        b.require(length + (length == -1 or _is_free(length)), "a length must be -1 or more, but is ", length)
+    unknown = [dims.select(length, 0, 1) if length == -1 or _is_free(length) else 0 for length in lengths]
+    if all(flag == 0 for flag in unknown):
+        return lengths
+    b.require(1 - sum(unknown, 0), "at most one length may be -1, but ", sum(unknown, 0), " are")
+    # Axes that stay are left out of the division, which so has a result even if one of them is empty.
+    stay = {axis for axis, (a, c) in enumerate(zip(old, lengths, strict=False)) if a == c}
+    whole = dims.product(length for axis, length in enumerate(old) if axis not in stay)
+    known = [dims.select(-flag, length, 1) for flag, length in zip(unknown, lengths, strict=True)]
+    rest = dims.product(length for axis, length in enumerate(known) if axis not in stay)
+    if (missing := dims.exact_quotient(whole, rest)) is None:
+        b.require(dims.maximum(rest - 1, -sum(unknown, 0)), "a length of -1 has no meaning beside one of 0")
+        missing = whole // rest
+    return [
+        dims.maximum(dims.select(-flag, length, missing), 0) if _is_free(length) else missing if flag == 1 else length
+        for flag, length in zip(unknown, lengths, strict=True)
+    ]
 
 
 @converts("Reshape")
 def reshape(b: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     lengths = b.lengths(shape)
     if not allowzero:
-        lengths = [x.shape[axis] if length == 0 else length for axis, length in enumerate(lengths)]
-    if -1 in lengths:
-        lengths[lengths.index(-1)] = x.size // dims.product(length for length in lengths if length != -1)
-    return b.reshape(x, [b.length(length) for length in lengths])
+        if 0 in lengths[x.rank :]:
+            raise ShapeError(f"a 0 in {lengths} copies a length that {list(x.shape)} does not have")
+        lengths[: x.rank] = [_without_zero(b, length, old) for length, old in zip(lengths, x.shape, strict=False)]
+    free, lengths = any(map(_is_free, lengths)), _inferred(b, x.shape, lengths)
+    room: Dim = dims.LONGEST
+    for length in lengths if free else ():  # or else their product could wrap around to the right size
+        room = room // dims.maximum(length, 1)
+        b.require(room - 1, "the new shape is too large, with its length ", length)
+    return b.reshape(x, lengths)
 
 
 @converts("Flatten")
 def flatten(b: Context, x: Value, *, axis: int = 1) -> Value:
-    return b.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+    cut = axis if axis == x.rank else b.axis(axis, x.rank)
+    return b.reshape(x, [dims.product(x.shape[:cut]), dims.product(x.shape[cut:])])
 
 
 @converts("Squeeze")
 def squeeze(b: Context, x: Value, axes: Ints | None = None) -> Value:
-    return b.squeeze(
-        x, *([axis for axis, length in enumerate(x.shape) if length == 1] if axes is None else b.ints(axes))
-    )
+    if axes is None:
+        ones = b.ints(b.sizes([dims.select(dims.equality(length, 1), 1, 0) for length in x.shape]))
+        axes = [axis for axis, is_one in enumerate(ones) if is_one]
+    return b.squeeze(x, *b.ints(axes))
 
 
 @converts("Unsqueeze")
@@ -79,36 +107,50 @@ def expand(b: Context, x: Value, shape: Value) -> Value:
     return b.expand(x, b.broadcast_shape(x.shape, [b.length(length) for length in b.lengths(shape)]))
 
 
+@converts("Tile")
+def tile(b: Context, x: Value, repeats: Value) -> Value:
+    if len(counts := [b.length(count, "a number of repeats") for count in b.lengths(repeats)]) != x.rank:
+        raise ShapeError(f"there must be a number of repeats for each axis of {x.type}, but there are {len(counts)}")
+    for axis, (count, length) in enumerate(zip(counts, x.shape, strict=True)):
+        if length == 1:
+            x = b.expand(x, replaced(x.shape, axis, count))
+        elif count != 1:
+            copies = b.expand(b.unsqueeze(x, axis), replaced(x.shape, axis, count, length))
+            x = b.reshape(copies, replaced(x.shape, axis, count * length))
+    return x
+
+
 @converts("Concat")
 def concat(b: Context, *parts: Value, axis: int) -> Value:
     return b.concat(parts, axis)
 
 
-def _clamped(position: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
-    if dims.at_most(dims.LONGEST, position):
-        return high
-    if dims.at_most(position, -dims.LONGEST):
-        return dims.minimum(low, high)
-    return dims.minimum(dims.maximum(dims.select(position, position, position + length), low), high)
+def _image_shape(b: Context, x: Value, blocksize: int, mode: str) -> dims.Shape:
+    b.choice("mode", mode, "DCR", "CRD")
+    if x.rank != 4 or blocksize < 1:
+        raise ShapeError(f"the input must have 4 axes and blocksize be positive, but they are {x.type} and {blocksize}")
+    return x.shape
 
 
-@converts("Slice")
-def slice_(
-    b: Context, x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
-) -> Value:
-    firsts, stops = b.lengths(starts), b.lengths(ends)
-    strides = [1] * len(firsts) if steps is None else b.ints(steps)
-    for axis, start, stop, step in zip(
-        range(len(firsts)) if axes is None else b.ints(axes), firsts, stops, strides, strict=True
-    ):
-        n = x.shape[b.axis(axis, x.rank)]
-        if step == 0:
-            raise ShapeError("a step must not be 0")
-        if step > 0:
-            first = _clamped(start, n, 0, n)
-            span = _clamped(stop, n, 0, n) - first
-        else:
-            first = _clamped(start, n, 0, n - 1)
-            span = first - _clamped(stop, n, -1, n - 1)
-        x = b.slice(x, axis, first, dims.maximum(dims.ceildiv(span, abs(step)), 0), step)
-    return x
+def _divided(b: Context, length: Dim, parts: int, what: str) -> Dim:
+    b.require(-(length % parts), f"{what} must be a multiple of {parts}, but is ", length)
+    return length // parts
+
+
+@converts("DepthToSpace")
+def depth_to_space(b: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, depth, h, w), s = _image_shape(b, x, blocksize, mode), blocksize
+    c = _divided(b, depth, s * s, "the number of channels")
+    if mode == "DCR":
+        blocks = b.transpose(b.reshape(x, [n, s, s, c, h, w]), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = b.transpose(b.reshape(x, [n, c, s, s, h, w]), [0, 1, 4, 2, 5, 3])
+    return b.reshape(blocks, [n, c, h * s, w * s])
+
+
+@converts("SpaceToDepth")
+def space_to_depth(b: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, c, height, width), s = _image_shape(b, x, blocksize, mode), blocksize
+    h, w = _divided(b, height, s, "the height"), _divided(b, width, s, "the width")
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return b.reshape(b.transpose(b.reshape(x, [n, c, h, s, w, s]), order), [n, c * s * s, h, w])

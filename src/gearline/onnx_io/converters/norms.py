@@ -1,0 +1,153 @@
+"""Normalisations. Statistics are taken in float32 at least, and variances around the mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gearline.graph import dims
+from gearline.graph.core import ShapeError, Value
+from gearline.graph.dtypes import F64
+from gearline.onnx_io.converters.casts import widened
+from gearline.onnx_io.converters.reductions import as_rows, sum_of_squares
+from gearline.onnx_io.registry import Context, converts
+from gearline.ops.movement import Windows, replaced
+from gearline.ops.reduce import Norm
+
+_EPSILON = 9.999999747378752e-06  # 1e-5 as float32, which is the type of ONNX's attributes
+
+
+def _normalised(b: Context, x: Value, axis: int, op: Norm, stash_type: int = 1) -> Value:
+    """Over the axes from `axis` on. The kernel works in float32 or the input's type, whichever is wider."""
+    rows = as_rows(b, b.cast(x, F64) if b.dtype(stash_type) == F64 else x, axis)
+    return b.cast(b.reshape(b.emit(op, rows), x.shape), x.dtype)
+
+
+def _affine(b: Context, x: Value, scale: Value, bias: Value | None = None) -> Value:
+    y = b.mul(x, b.broadcastable(scale, x.shape))
+    return y if bias is None else b.add(y, b.broadcastable(bias, x.shape))
+
+
+def _moments(b: Context, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance, with the axes kept."""
+    mean = b.mean(x, axes)
+    deviation = b.sub(x, mean)
+    return mean, b.mean(b.mul(deviation, deviation), axes)
+
+
+def _channels(x: Value) -> dims.Dim:
+    if x.rank < 2:
+        raise ShapeError(f"the input must have a batch axis and a channel axis, but is {x.type}")
+    return x.shape[1]
+
+
+def _per_channel(b: Context, vector: Value, x: Value) -> Value:
+    """A vector with an element for each channel of `x`, shaped to broadcast to it."""
+    vector = b.fit(vector, [_channels(x)], "the length of a parameter and the number of channels")
+    return b.reshape(vector, [*vector.shape, *[1] * (x.rank - 2)])
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = _EPSILON,
+    stash_type: int = 1,
+) -> list[Value]:
+    y = _affine(b, _normalised(b, x, axis, Norm(epsilon), stash_type), scale, bias)
+    if not b.wants(1) and not b.wants(2):
+        return [y]
+    stash = b.dtype(stash_type)
+    mean, variance = _moments(b, b.cast(x, F64) if stash == F64 else widened(b, x), range(axis % x.rank, x.rank))
+    return [y, b.cast(mean, stash), b.cast(b.div(1, b.map("sqrt", b.add(variance, epsilon))), stash)]
+
+
+@converts("RMSNormalization")
+def rms_norm(
+    b: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
+) -> Value:
+    x = x if x.dtype == scale.dtype else widened(b, x)
+    return _affine(b, b.cast(_normalised(b, x, axis, Norm(epsilon, centred=False), stash_type), scale.dtype), scale)
+
+
+@converts("InstanceNormalization")
+def instance_norm(b: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
+    scale, bias = (_per_channel(b, vector, x) for vector in (scale, bias))
+    rows = b.reshape(x, [*x.shape[:2], dims.product(x.shape[2:])])
+    return _affine(b, b.reshape(b.emit(Norm(epsilon), rows), x.shape), scale, bias)
+
+
+@converts("GroupNormalization")
+def group_norm(
+    b: Context, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = _EPSILON, stash_type: int = 1
+) -> Value:
+    channels = _channels(x)
+    if num_groups < 1:
+        raise ShapeError(f"num_groups must be positive, but is {num_groups}")
+    b.require(-(channels % num_groups), f"the number of channels must be a multiple of {num_groups}, but is ", channels)
+    rows = b.reshape(x, [x.shape[0], num_groups, channels // num_groups * dims.product(x.shape[2:])])
+    y = _normalised(b, rows, 2, Norm(epsilon), stash_type)
+    y = y if b.opset < 21 else b.reshape(y, x.shape)  # the parameters used to be per group
+    return b.reshape(_affine(b, y, _per_channel(b, scale, y), _per_channel(b, bias, y)), x.shape)
+
+
+@converts("BatchNormalization")
+def batch_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = _EPSILON,
+    momentum: float = 0.8999999761581421,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Value]:
+    wide = widened(b, b.unsqueeze(x, 1) if x.rank == 1 else x)
+    given = [
+        b.cast(_per_channel(b, p, wide) if spatial else b.fit(p, wide.shape[1:]), wide.dtype)
+        for p in (scale, bias, mean, variance)
+    ]
+    training = bool(training_mode) if b.opset >= 14 else any(b.wanted[1:])
+    if not training and any(b.wanted[1:]):
+        raise ShapeError("there are running statistics to output only if training_mode is set")
+    axes = [0, *range(2, wide.rank)] if spatial else [0]
+    used = [b.squeeze(moment, 0) for moment in _moments(b, wide, axes)] if training else given[2:]
+    factor = b.div(given[0], b.map("sqrt", b.add(used[1], epsilon)))
+    if not training:
+        return [b.cast(b.reshape(_affine(b, wide, factor, b.sub(given[1], b.mul(used[0], factor))), x.shape), x.dtype)]
+    y = b.cast(b.reshape(_affine(b, b.sub(wide, used[0]), factor, given[1]), x.shape), x.dtype)
+    running = [b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)) for old, new in zip(given[2:], used, strict=True)]
+    return [y, *(b.cast(b.reshape(statistic, mean.shape), mean.dtype) for statistic in (*running, *used))]
+
+
+@converts("LpNormalization")
+def lp_norm(b: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    b.choice("p", p, 1, 2)
+    wide = widened(b, x)
+    norm = b.reduce("add", b.map("abs", wide), [axis]) if p == 1 else b.map("sqrt", sum_of_squares(b, wide, [axis]))
+    return b.cast(b.where(b.equal(norm, 0), 0, b.div(wide, norm)), x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(b: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    wide = widened(b, x)
+    mean, variance = _moments(b, wide, axes or range(x.rank))
+    return b.cast(b.div(b.sub(wide, mean), b.add(b.map("sqrt", variance), epsilon)), x.dtype)
+
+
+@converts("LRN")
+def local_response_norm(
+    b: Context, x: Value, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1:
+        raise ShapeError(f"size must be positive, but is {size}")
+    channels, wide, nothing = _channels(x), widened(b, x), (0,) * x.rank
+    squares = b.pad(b.mul(wide, wide), replaced(nothing, 1, (size - 1) // 2), replaced(nothing, 1, size // 2))
+    total = b.reduce("add", b.emit(Windows(1, channels, size), squares), [2], keep=False)
+    return b.cast(b.mul(wide, b.map("pow", b.add(b.mul(total, alpha / size), bias), -beta)), x.dtype)

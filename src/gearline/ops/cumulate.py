@@ -1,0 +1,58 @@
+"""Running sums and their like."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.narrow import rounded_to
+from gearline.graph.core import ShapeError, Type, Value
+from gearline.graph.dtypes import F64, Array, DType, is_float, is_integer
+from gearline.kernels import loops
+from gearline.kernels.tensors import Sink, Source
+from gearline.ops.base import Anchor
+from gearline.ops.elementwise import FUNCTIONS
+from gearline.ops.movement import replaced
+
+NEUTRALS = {"add": 0, "mul": 1, "logaddexp": -math.inf}
+
+
+def _wide(dtype: DType) -> DType:
+    return F64 if is_float(dtype) else dtype
+
+
+@dataclass(frozen=True)
+class Cumulate(Anchor):
+    """Element `i` along `axis` combines the input's elements 0 to `i`. Floats are carried in float64."""
+
+    function: Literal["add", "mul", "logaddexp"]
+    axis: int
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        if not is_float(x.dtype) and not (is_integer(x.dtype) and "i" in FUNCTIONS[self.function].kinds):
+            raise ShapeError(f"{self.function} is not defined for {x.dtype.name}")
+        return [x.tensor]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        ufunc: Any = FUNCTIONS[self.function].array
+        with np.errstate(all="ignore"):
+            return [ufunc.accumulate(x.astype(_wide(x.dtype)), self.axis).astype(x.dtype)]
+
+    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
+        (x,), (y,), function = inputs, outputs, FUNCTIONS[self.function]
+        length, others, wide = x.shape[self.axis], replaced(x.shape, self.axis, 1), _wide(x.dtype)
+        cost = length * (function.cost + 4)
+        # Lanes run side by side only where they are neighbours in memory.
+        last = all(n == 1 for n in others[self.axis :])
+        for line in k.grid(others, cost) if last else loops.elements(k, others, [x, y], cost):
+            lanes = k.target.lanes if any(map(k.varies, line)) else 1
+            total = k.variable(k.constant(NEUTRALS[self.function], wide, lanes))
+            for i in k.loop(length):
+                index = replaced(line, self.axis, i)
+                total.set(function.kernel(total.get(), x.load(index).to(wide)))
+                y.store(index, rounded_to(total.get(), x.dtype))

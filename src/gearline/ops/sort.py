@@ -1,0 +1,99 @@
+"""A stable sort."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.values import Pointer, Val
+from gearline.graph import dims
+from gearline.graph.core import ShapeError, Type, Value
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import BOOL, I64, Array, is_integer
+from gearline.kernels.tensors import Sink, Stored
+from gearline.ops.base import Access, Anchor
+
+
+@dataclass(frozen=True)
+class Argsort(Anchor):
+    """For integers of shape `[..., n, width]`: the positions of the first `count` of the `n` rows in ascending order.
+
+    Rows compare as words do in a dictionary, and equal ones keep their order. `count` must not exceed `n`.
+    It takes `O(n log count)` comparisons.
+    """
+
+    count: Dim
+
+    def infer(self, keys: Value) -> Sequence[Type]:
+        if not is_integer(keys.dtype) or keys.rank < 2:
+            raise ShapeError(f"the keys must be integers with at least two axes, but are {keys.type}")
+        return [Type(I64, (*keys.shape[:-2], self.count))]
+
+    def evaluate(self, keys: Array) -> Sequence[Array]:
+        columns = np.moveaxis(keys, -1, 0)[::-1]
+        order = np.lexsort(columns) if len(columns) else np.indices(keys.shape[:-1])[-1]
+        return [order[..., : dims.static(self.count)].astype(I64)]
+
+    def access(self, position: int) -> Access:
+        return Access.STRIDED
+
+    def lower(self, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
+        (keys,), (y,) = inputs, outputs
+        n = keys.shape[-2]
+        room = k.scratch(I64, 2 * n)
+        for outer in k.grid(keys.shape[:-2], 64 * n):
+            order = _merge_sort(k, room, n, self.count, _comparison(k, keys, outer))
+            for i in k.vectors(self.count):
+                y.store((*outer, i), order[i])
+
+
+def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> Callable[[Val, Val], Val]:
+    """A test of whether the row at one position is less than the row at another."""
+
+    def less(a: Val, b: Val) -> Val:
+        rows = [k.index(position, 0, below=keys.shape[-2]) for position in (a, b)]
+        if keys.shape[-1] == 1:
+            return keys.load((*outer, rows[0], 0)) < keys.load((*outer, rows[1], 0))
+        result, column = k.variable(k.constant(False, BOOL)), k.variable(k.constant(0, I64))
+        with k.forever() as stop:
+            with k.when(column.get() >= k.integer(keys.shape[-1])):
+                stop()
+            left, right = (keys.load((*outer, row, k.index(column.get(), 0))) for row in rows)
+            result.set(left < right)
+            with k.when(left.ne(right)):
+                stop()
+            column += 1
+        return result.get()
+
+    return less
+
+
+def _merge_sort(k: Builder, room: Pointer, n: Dim, count: Dim, less: Callable[[Val, Val], Val]) -> Pointer:
+    """Sorts `range(n)` from the bottom up, between the two halves of `room`. Each run keeps only its first `count`."""
+    for i in k.vectors(n):
+        room[i] = k.integer(i)
+    total, width, half = k.integer(n), k.variable(k.constant(1, I64)), k.variable(k.constant(0, I64))
+    with k.forever() as stop:
+        run, offset = width.get(), half.get()
+        with k.when(run >= total):
+            stop()
+        source, target = room + k.index(offset, 0), room + k.index(total - offset, 0)
+        with k.count((total + 2 * run - 1) / (2 * run)) as pair:
+            start = pair * 2 * run
+            middle, end = k.smaller(start + run, total), k.smaller(start + 2 * run, total)
+            left, right = k.variable(start), k.variable(middle)
+            with k.count(k.smaller(end - start, k.integer(count))) as step:
+                # No branch depends on the keys. For a run that is used up, an element is read and ignored.
+                at_left, at_right = left.get(), right.get()
+                a = source[k.index(k.select(at_left < middle, at_left, start), 0)]
+                b = source[k.index(k.select(at_right < end, at_right, start), 0)]
+                take_right = (at_left >= middle) | (at_right < end) & less(b, a)
+                target[k.index(start + step, 0)] = k.select(take_right, b, a)
+                left += (~take_right).to(I64)
+                right += take_right.to(I64)
+        width.set(2 * run)
+        half.set(total - offset)
+    return room + k.index(half.get(), 0)
