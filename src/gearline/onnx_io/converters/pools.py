@@ -11,7 +11,8 @@ from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import I64, highest, is_float, lowest
 from gearline.onnx_io.converters.operands import check_min_rank, shaped, widened
 from gearline.onnx_io.converters.windows import Window, per_axis, place_windows, unfold
-from gearline.onnx_io.registry import CONVERTERS, Context, converts
+from gearline.onnx_io.registry import Context, converts
+from gearline.ops.scatter import Scatter
 
 
 def _place(b: Context, x: Value, kernel_shape: Sequence[int], placement: dict[str, Any]) -> list[Window]:
@@ -133,6 +134,4 @@ def max_unpool(
     shape = [b.length(length, "a length of the result") for length in shape]
     positions = b.reshape(shaped(b, "the indices", indices, x.shape), [x.size])
     zeros = b.full([dims.product(shape)], 0, x.dtype)
-    y = CONVERTERS["", "ScatterElements"](b, zeros, positions, b.reshape(x, [x.size]))
-    assert isinstance(y, Value)
-    return b.reshape(y, shape)
+    return b.reshape(b.emit(Scatter(), zeros, b.reshape(x, [x.size]), positions), shape)

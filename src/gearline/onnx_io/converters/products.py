@@ -28,9 +28,10 @@ def gemm(
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
 ) -> Value:
-    check_rank("A", x, 2)
+    if b.opset < 29:
+        check_rank("A", x, 2)
     check_rank("B", y, 2)
-    result = b.matmul(swap_last(b, x) if transA else x, swap_last(b, y) if transB else y)
+    result = b.matmul(swap_last(b, x) if transA and x.rank > 1 else x, swap_last(b, y) if transB else y)
     # The factors are floats even where the matrices are integers. Whole ones keep the sums exact.
     whole = all(factor >= 0 and float(factor).is_integer() for factor in (alpha, beta))
     dtype = x.dtype if is_float(x.dtype) or whole else F64

@@ -46,7 +46,7 @@ def rounded(b: Context, steps: Value, zero: Value | None, dtype: DType, *, satur
     if zero is not None:
         steps = b.add(steps, convert(b, zero, F32))
     if _is_integral(dtype):
-        limits = ml_dtypes.iinfo(dtype)
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         # float32 rounds the largest int32 up, out of the type's range.
         steps = b.clip(steps, limits.min, min(limits.max, (1 << 31) - 128))
         steps = steps if is_arithmetic(dtype) else b.cast(steps, I32)
@@ -105,7 +105,6 @@ def dynamic_quantize(b: Context, x: Value) -> list[Value]:
         raise ShapeError(f"the input must be float32, but is {x.type}")
     high = b.map("max", b.reduce("max", x, range(x.rank), keep=False), 0)
     low = b.map("min", b.reduce("min", x, range(x.rank), keep=False), 0)
-    # The specification's formula divides by 0 for a tensor of zeros, which any scale represents.
     scale = b.where(b.equal(high, low), 1, b.div(b.sub(high, low), 255))
     zero = rounded(b, b.div(b.map("neg", low), scale), None, U8)
     return [rounded(b, b.div(x, scale), zero, U8), scale, zero]

@@ -116,9 +116,11 @@ def _scaled_axes(
     known = None if scales.data is None else scales.data.tolist()
     if known is not None and not all(0 < scale < math.inf for scale in known):
         raise ShapeError(f"scales must be positive, but are {known}")
-    if known is not None and not any(crops):
-        # A float is a fraction, so the new length is an exact expression of the old one.
-        ratios = (scale.as_integer_ratio() for scale in known)
+    # A float is a fraction, so the new length is an exact expression of the old one, as long as that fits int64.
+    ratios = [scale.as_integer_ratio() for scale in known or ()]
+    if ratios and not any(crops) and all(max(ratio) < 1 << 40 for ratio in ratios):
+        for length, (over, _) in zip(lengths, ratios, strict=True):
+            b.require((1 << 62) // over - length, "a length of ", length, " is too great to be resized")
         news = [length * over // under for length, (over, under) in zip(lengths, ratios, strict=True)]
     else:
         extents = [b.mul(scale, length) for scale, length in zip(each, lengths, strict=True)]

@@ -159,14 +159,15 @@ def stft(
     return b.cast(_transform(b, frames, -1, size // 2 + 1 if onesided else size), x.dtype)
 
 
-_COSINE_SUMS = {"HannWindow": (0.5, -0.5), "HammingWindow": (25 / 46, -21 / 46), "BlackmanWindow": (0.42, -0.5, 0.08)}
-
-
-@converts(*_COSINE_SUMS)
-def cosine_window(b: Context, size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+@converts("HannWindow", "HammingWindow", "BlackmanWindow")
+def cosine_window(
+    b: Context, size: Value, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
+) -> Value:
+    hamming = (25 / 46, -21 / 46) if b.opset < 29 else (alpha, -beta)
+    sums = {"HannWindow": (0.5, -0.5), "HammingWindow": hamming, "BlackmanWindow": (0.42, -0.5, 0.08)}
     n = one_length(b, "the size", size)
     angles = b.div(b.mul(b.cast(b.iota(n), F64), 2 * math.pi), n if periodic else n - 1)
-    first, *rest = _COSINE_SUMS[b.op_type]
+    first, *rest = sums[b.op_type]
     total = b.constant(first, F64)
     for harmonic, weight in enumerate(rest, 1):
         total = b.add(total, b.mul(b.map("cos", b.mul(angles, harmonic)), weight))

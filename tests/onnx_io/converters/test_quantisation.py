@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from tests.onnx_io.converters.neural import agrees, codes, floats, refused
+
+SCALES = np.float32([0.01, 0.02, 0.04])
+
+
+def test_ties_round_to_even_before_the_zero_point_is_added():
+    x = np.float32([0.5, 1.5, -2.5, np.inf, -1e9])
+    agrees("QuantizeLinear", x, np.float32(1), np.int8(1), opset=10, expected=[np.int8([1, 3, -1, 127, -128])])
+
+
+def test_per_axis():
+    agrees("QuantizeLinear", floats(3, 4), SCALES, codes(3), axis=0, opset=13)
+    agrees("DequantizeLinear", codes(2, 3, 2), SCALES, codes(3), opset=13)
+
+
+def test_a_last_block_may_be_short():
+    agrees("DequantizeLinear", codes(2, 7), abs(floats(2, 3)), codes(2, 3), block_size=3)
+
+
+@pytest.mark.parametrize("x", [floats(3, 50), -abs(floats(5, 1)), np.zeros((2, 2), np.float32)])
+def test_dynamic_quantisation(x):
+    agrees("DynamicQuantizeLinear", x, outputs=3)
+
+
+def test_integer_products_do_not_saturate():
+    x, y = np.full((2, 300), 255, np.uint8), np.full((300, 3), -128, np.int8)
+    x_zero, y_zero = np.uint8([0, 7]), np.int8([127, 0, -3])
+    expected = (x.astype(np.int32) - x_zero[:, None]) @ (y.astype(np.int32) - y_zero)
+    agrees("MatMulInteger", x, y, x_zero, y_zero, constants=[1, 3], expected=[expected])
+
+
+def test_padding_stands_for_the_zero_point():
+    agrees("ConvInteger", codes(1, 2, 4, 5), codes(3, 2, 3, 3), np.uint8(90), np.uint8(7), constants=[1], pads=[1] * 4)
+
+
+def test_requantised_products():
+    x_scale, result = (np.float32(0.03), np.uint8(120)), (np.float32(0.37), np.uint8(101))
+    agrees("QLinearMatMul", codes(2, 4, 5), *x_scale, codes(5, 3), SCALES, codes(3), *result, constants=range(1, 8))
+    inputs = codes(1, 2, 6), *x_scale, codes(3, 2, 3), SCALES, np.uint8([128] * 3), *result, np.int32([900, -70, 0])
+    agrees("QLinearConv", *inputs, constants=range(1, 9), pads=[1, 1])
+
+
+def test_products_that_give_floats():
+    w, node = codes(5, 3, dtype=np.int8) // 2, {"domain": "com.microsoft", "constants": [1]}
+    agrees("DynamicQuantizeMatMul", floats(2, 4, 5), w, SCALES, np.int8([0, 1, 2]), floats(3), **node)
+    agrees("MatMulIntegerToFloat", codes(4, 5), w, np.float32(0.1), SCALES, np.uint8(9), **node)
+
+
+def test_bad_quantisation():
+    refused("broadcast", "QuantizeLinear", floats(2, 4), SCALES)
+    refused("a length of a scale", "DequantizeLinear", codes(2, 7), floats(2, 2), block_size=3)
+    refused("output_dtype is int8", "QuantizeLinear", floats(2), np.float32(1), np.uint8(0), output_dtype=3)

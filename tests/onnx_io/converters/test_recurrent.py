@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+import gearline
+from tests.onnx_io.converters.neural import agrees, codes, floats, ints, refused
+from tests.support import one_node, onnxruntime_outputs, run
+
+X, LENGTHS, HIDDEN = floats(4, 3, 5), ints(4, 1, 3, dtype=np.int32), 6
+STATE = floats(2, 3, HIDDEN)
+BOTH_WAYS = {"direction": "bidirectional", "hidden_size": HIDDEN, "constants": [1, 2, 3]}
+
+
+def weights(gates, directions=2):
+    rows = gates * HIDDEN
+    return [floats(directions, *shape, scale=0.4) for shape in ((rows, 5), (rows, HIDDEN), (2 * rows,))]
+
+
+def test_lstm_with_everything():
+    agrees(
+        "LSTM", X, *weights(4), LENGTHS, STATE, -STATE, floats(2, 3 * HIDDEN), outputs=3, input_forget=1, **BOTH_WAYS
+    )
+
+
+@pytest.mark.parametrize("linear_before_reset", [0, 1])
+def test_gru(linear_before_reset):
+    attributes = {"linear_before_reset": linear_before_reset, "clip": 0.7, "opset": 7}
+    agrees("GRU", X, *weights(3), LENGTHS, STATE, outputs=2, **attributes, **BOTH_WAYS)
+
+
+def test_activations_take_their_numbers_in_order():
+    numbers = {"activation_alpha": [0.3, 0.6], "activation_beta": [0.4]}
+    agrees("RNN", X, *weights(1), outputs=2, activations=["LeakyRelu", "HardSigmoid"], **numbers, **BOTH_WAYS)
+
+
+def test_batch_first():
+    y, h = onnxruntime_outputs(*one_node("GRU", X, *weights(3), None, STATE, outputs=2, **BOTH_WAYS))
+    inputs = X.swapaxes(0, 1), *weights(3), None, STATE.swapaxes(0, 1)
+    agrees("GRU", *inputs, outputs=2, layout=1, expected=[y.transpose(2, 0, 1, 3), h.swapaxes(0, 1)], **BOTH_WAYS)
+
+
+def test_an_empty_sequence_keeps_the_state():
+    expected = [np.zeros((0, 2, 3, HIDDEN), np.float32), STATE]
+    agrees("RNN", X[:0], *weights(1), None, STATE, outputs=2, expected=expected, **BOTH_WAYS)
+
+
+def test_a_length_beyond_the_sequence_is_an_error():
+    with pytest.raises(gearline.InvalidInput, match="5 is out of range"):
+        run(*one_node("RNN", X, *weights(1), LENGTHS + 1, **BOTH_WAYS))
+
+
+def test_quantised_lstm():
+    w, r = codes(2, 5, 4 * HIDDEN, dtype=np.int8) // 2, codes(2, HIDDEN, 4 * HIDDEN, dtype=np.int8) // 2
+    quantisation = [np.float32([0.01, 0.02]), np.zeros(2, np.int8)] * 2
+    inputs = X, w, r, weights(4)[2], None, None, None, None, *quantisation
+    node = BOTH_WAYS | {"constants": [1, 2, 3, 8, 9, 10, 11]}
+    agrees("DynamicQuantizeLSTM", *inputs, domain="com.microsoft", outputs=3, tolerance=1e-4, **node)
+
+
+def test_bad_recurrences():
+    refused("a length of the transposed W", "LSTM", X, *weights(3), **BOTH_WAYS)
+    refused("an activation must be one of", "RNN", X, *weights(1), activations=["Tanh", "Cube"], **BOTH_WAYS)
