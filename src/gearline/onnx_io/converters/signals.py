@@ -22,6 +22,7 @@ from gearline.onnx_io.converters.operands import (
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.movement import Windows
 
+_SHORT_FRAME = 32
 _DIRECT = 256  # up to this length, one product with a matrix of twiddle factors beats factoring
 _LARGEST_PRIME = 1024  # a longer prime length goes through a convolution
 
@@ -154,8 +155,11 @@ def stft(
         size = b.same(size, window.shape[0], "frame_length and the length of the window")
     b.require(x.shape[1] - size, "a frame of ", size, " samples does not fit in a signal of ", x.shape[1])
     frames = b.emit(Windows(1, dims.maximum(x.shape[1] - size, 0) // stride + 1, size, stride), signal)
+    # Vocoders take the phase of short frames as atan(imaginary / real). In float32 both parts of a faint bin can cancel
+    # to exactly 0, which gives NaN. For such frames float64 costs next to nothing.
+    frames = b.cast(frames, F64) if dims.at_most(size, _SHORT_FRAME) else frames
     if window is not None:
-        frames = b.mul(frames, b.unsqueeze(widened(b, shaped(b, "the window", window, [size])), 1))
+        frames = b.mul(frames, b.unsqueeze(b.cast(shaped(b, "the window", window, [size]), frames.dtype), 1))
     return b.cast(_transform(b, frames, -1, size // 2 + 1 if onesided else size), x.dtype)
 
 
