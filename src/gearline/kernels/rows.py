@@ -62,13 +62,23 @@ def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
     return fold_row(k, length, row.dtype, 0, Val.__add__, term)
 
 
+def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
+    """`log(sum(exp(row - peak)))`. The peak's own 1 is kept out of the sum, in which it would drown small terms."""
+
+    def lesser(i: Dim) -> Val:
+        gap = row[i] - peak
+        return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap))
+
+    peaks = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: row[i].eq(peak).to(row.dtype))
+    return maths.log1p(fold_row(k, length, row.dtype, 0, Val.__add__, lesser) + (peaks - 1))
+
+
 def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
     length = x.shape[-1]
     for index, row, fetch in _rows(k, x, 24):
         peak = fold_row(k, length, row.dtype, -math.inf, k.larger, fetch)  # a NaN shows in the sum
         if log:
-            total = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: maths.exp_nonpositive(row[i] - peak))
-            shift = maths.log(total)
+            shift = _log_total(k, row, length, peak)
         else:
             scale = 1 / exponentials(k, row, length, peak)
         for i in k.vectors(length):

@@ -76,8 +76,9 @@ class Softmax(Anchor):
     def evaluate(self, x: Array) -> Sequence[Array]:
         with np.errstate(all="ignore"):
             shifted = _widened(x) - _widened(x).max(-1, keepdims=True, initial=-np.inf)
-            total = np.exp(shifted).sum(-1, keepdims=True)
-            return [(shifted - np.log(total) if self.log else np.exp(shifted) / total).astype(x.dtype)]
+            powers, peaks = np.exp(shifted), shifted == 0
+            rest = np.where(peaks, 0, powers).sum(-1, keepdims=True) + (peaks.sum(-1, keepdims=True) - 1)
+            return [(shifted - np.log1p(rest) if self.log else powers / (1 + rest)).astype(x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         rows.softmax(k, inputs[0], outputs[0], log=self.log)
