@@ -7,6 +7,7 @@ equal only at run time, and the guards that keep every access in range.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -116,6 +117,7 @@ class GraphBuilder:
 
     def require(self, test: Dim, *message: str | Dim) -> None:
         """Guards what follows by `test >= 0`. Raises `ShapeError` if that can never hold."""
+        test = test // (math.gcd(*(c for term, c in dims.terms_of(test).items() if term)) or 1)
         if dims.at_most(0, test) or test in self._required:
             return
         if dims.at_most(test, -1):
