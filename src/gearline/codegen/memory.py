@@ -75,8 +75,9 @@ class Memory(Indices):
         value, lanes = self._encode(self.value(operand, working(pointer.dtype)), pointer.dtype), self.target.lanes
         align = value.dtype.itemsize
         if not self.varies(offset):
-            assert value.lanes == 1, "a varying value needs a varying index"
-            self.do(f"store {value}, {pointer + offset}")
+            # The index of an axis of length 1 drops out of an offset. In a vector along it only lane 0 is active.
+            assert value.lanes == 1 or self.mask is not None, "a varying value needs a varying index"
+            self.do(f"store {self.extract(value, 0)}, {pointer + offset}")
             return
         value = self.spread(value)
         stride, start = dims.split(offset, self._lane)
