@@ -126,7 +126,7 @@ class Builder(Memory):
 
     def part(self, total: Dim, parts: Dim, number: Dim) -> tuple[Dim, Dim]:
         """The range of one of `parts` nearly equal parts of `range(total)`."""
-        if parts == 1:
+        if parts in (0, 1):
             return 0, total
         if (size := dims.exact_quotient(total, parts)) is not None:
             return number * size, (number + 1) * size
