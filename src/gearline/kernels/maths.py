@@ -16,8 +16,14 @@ ERROR_BOUNDS = {
     "exp": 2e-7, "expm1": 3e-7, "log": 3e-7, "log1p": 4e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 4e-7,
     "sin": 7e-8, "cos": 7e-8, "pow": 7e-8,
 }  # fmt: skip
+GELU_BOUNDS = (3e-7, 1e-4)
 
 _EXP = (1.0, 1.0, 0.499999996, 0.166665773, 0.0416668534, 0.00836314479, 0.00139012866)
+_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
+_LOG2_TAIL = (  # of erfc(x / sqrt(2)) / 2. It is fitted up to 5.5, and keeps falling beyond.
+    -1.0, -1.15111109, -0.459143396, -0.0527236633, 0.00742144363, -0.000422723809, -6.69036693e-05, 1.47264679e-05,
+    -8.50149942e-07,
+)  # fmt: skip
 _TANH = (
     (1.0, 0.133810277, 0.00349559056, 2.06091208e-05, 1.33547117e-08),
     (1.0, 0.467143433, 0.0258769916, 0.000328563874, 7.77657953e-07),
@@ -224,5 +230,14 @@ def sigmoid(x: Val) -> Val:
 
 
 def gelu(x: Val) -> Val:
-    half = x * 0.5
-    return x.k.fma(half, erf(x * math.sqrt(0.5)), half)
+    """Made from the tail of the normal distribution, since `1 + erf` cancels for negative `x`.
+
+    `GELU_BOUNDS` gives its greatest error relative to `x`, and relative to the result for `x` above -5.5.
+    """
+    k = x.k
+    if x.dtype != F32:
+        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    exponent = k.larger(-127, polynomial(k.intrinsic("fabs", x), _LOG2_TAIL))
+    shifted = exponent + _ROUNDER
+    tail = polynomial(exponent - (shifted - _ROUNDER), _EXP2) * _power_of_two(shifted.view(I32))
+    return x * k.select(x > 0, 1 - tail, tail)

@@ -109,6 +109,10 @@ def _erf_arrays(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
 
 
+def _gelu_arrays(x: Array) -> Array:
+    return np.asarray(x * 0.5 * np.frompyfunc(math.erfc, 1, 1)(x * -np.sqrt(0.5)), np.float64)
+
+
 def _divide_dims(a: Dim, b: Dim) -> Dim | None:
     if not dims.at_most(0, b):
         return None
@@ -157,7 +161,7 @@ FUNCTIONS = {
     "tanh": Function("f", np.tanh, maths.tanh, cost=20),
     "erf": Function("f", _erf_arrays, maths.erf, cost=22),
     "sigmoid": Function("f", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))), maths.sigmoid, cost=22),
-    "gelu": Function("f", lambda x: x * 0.5 * (1 + _erf_arrays(x * math.sqrt(0.5))), maths.gelu, cost=25),
+    "gelu": Function("f", _gelu_arrays, maths.gelu, cost=25),
     "expm1": Function("f", np.expm1, maths.expm1, cost=20),
     "log1p": Function("f", np.log1p, maths.log1p, cost=38),
     "logaddexp": Function("f", np.logaddexp, maths.logaddexp, cost=60),
@@ -242,12 +246,14 @@ class Map(Indexed):
 
     def element(self, k: Builder, result: Type, index: Index, *inputs: Source) -> Val:
         args = [x.load(broadcast_index(index, x.shape)) for x in inputs]
+        return _bitcast(args[0], inputs[0].dtype, self.dtype) if self.function == "bitcast" else self.apply(args)
+
+    def apply(self, args: Sequence[Val]) -> Val:
+        """Any function but "bitcast", in a kernel."""
         if self.function in FUNCTIONS:
             return rounded_to(FUNCTIONS[self.function].kernel(*args), self.dtype)
         if self.function == "where":
-            return k.select(*args)
-        if self.function == "bitcast":
-            return _bitcast(args[0], inputs[0].dtype, self.dtype)
+            return args[0].k.select(*args)
         if self.function == "identity":
             return args[0]
         small_integer = args[0].dtype.kind == "f" and is_integer(self.dtype) and self.dtype.itemsize < 4

@@ -15,7 +15,7 @@ from gearline.kernels.tensors import Sink, Source
 from gearline.ops.base import Anchor
 
 
-def _overlap(a: Sequence[Any], b: Sequence[Any], larger: Callable[..., Any], smaller: Callable[..., Any]) -> Any:
+def _overlap(a: Any, b: Any, larger: Callable[..., Any], smaller: Callable[..., Any]) -> Any:
     """Intersection over union. For arrays and `Val`s."""
     height, width = (larger(smaller(a[i + 2], b[i + 2]) - larger(a[i], b[i]), 0) for i in (0, 1))
     first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
@@ -40,7 +40,7 @@ class Suppress(Anchor):
         keep = np.zeros(eligible.shape, BOOL)
         for outer in np.ndindex(eligible.shape[:-1]):
             kept: list[int] = []
-            for i in np.flatnonzero(eligible[outer]):
+            for i in np.flatnonzero(eligible[outer]).tolist():
                 if len(kept) >= most:
                     break
                 with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ converted by integer arithmetic on those bits, which fuses like any other map.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -22,10 +23,13 @@ _POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 _ROUNDING = {"up": (1 << 52) - 1, "nearest": 1 << 51, "down": 0}  # what to add to a float64 before cutting its fraction
 
 
+def _limits(dtype: DType) -> Any:
+    describe: Any = ml_dtypes.iinfo if dtype in _INTEGERS else ml_dtypes.finfo
+    return describe(dtype)
+
+
 def bit_width(dtype: DType) -> int:
-    if is_arithmetic(dtype):
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.iinfo(dtype) if dtype in _INTEGERS else ml_dtypes.finfo(dtype)).bits)
+    return 8 * dtype.itemsize if is_arithmetic(dtype) else int(_limits(dtype).bits)
 
 
 def convert(b: GraphBuilder, x: Value, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Value:
@@ -45,7 +49,7 @@ def convert(b: GraphBuilder, x: Value, dtype: DType, *, saturate: bool = True, r
     elif x.data is not None:
         return b.constant(_narrowed(x.data, dtype, saturate))
     elif dtype in _INTEGERS:
-        code = b.map("and", b.cast(x, I32), (1 << bit_width(dtype)) - 1)
+        code = _integer_code(b, x, dtype)
     else:
         # Integers that float32 would round are far beyond the range of all these types.
         code = _float_code(b, x if x.dtype == F64 else b.cast(x, F32), dtype, saturate)
@@ -63,15 +67,16 @@ def _unpacked(b: GraphBuilder, x: Value) -> Value:
         return b.constant(x.data.astype(I8 if x.dtype in _INTEGERS else F32))
     if x.dtype not in _INTEGERS:
         return b.gather(b.constant(np.arange(256, dtype=U8).view(x.dtype).astype(F32)), b.bitcast(x, U8), 0)
-    spare, byte = 8 - bit_width(x.dtype), I8 if ml_dtypes.iinfo(x.dtype).min else U8
+    spare, byte = 8 - bit_width(x.dtype), I8 if _limits(x.dtype).min else U8
     return b.map("shift_right", b.map("shift_left", b.bitcast(x, byte), spare), spare)
 
 
 def _narrowed(data: Array, dtype: DType, saturate: bool) -> Array:
     with np.errstate(all="ignore"):
         if dtype in _INTEGERS:
-            return data.astype(I32).astype(dtype)
-        wide, limit = data.astype(F64 if data.dtype == F64 else F32), float(ml_dtypes.finfo(dtype).max)
+            whole = np.trunc(data.astype(F64)) if is_float(data.dtype) else data.astype(I32)
+            return np.asarray(whole).astype(dtype)
+        wide, limit = data.astype(F64 if data.dtype == F64 else F32), float(_limits(dtype).max)
         return np.asarray(wide.clip(-limit, limit) if saturate else wide).astype(dtype)
 
 
@@ -80,9 +85,17 @@ def _code(number: float, dtype: DType) -> int:
         return int(np.array(number, F32).astype(dtype).view(U8))
 
 
+def _integer_code(b: GraphBuilder, x: Value, dtype: DType) -> Value:
+    """ONNX leaves a float that is out of range undefined. It gives 0, as in `ml_dtypes`."""
+    limits = _limits(dtype)
+    if is_float(x.dtype):
+        x = b.where(b.map("and", b.less(int(limits.min) - 1, x), b.less(x, int(limits.max) + 1)), x, 0)
+    return b.map("and", b.cast(x, I32), (1 << limits.bits) - 1)
+
+
 def _float_code(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
     """The bits of the nearest number of a narrow float type. Ties go to the even one."""
-    old, new, integer = np.finfo(x.dtype), ml_dtypes.finfo(dtype), I64 if x.dtype == F64 else I32
+    old, new, integer = _limits(x.dtype), _limits(dtype), I64 if x.dtype == F64 else I32
     size, cut = b.map("abs", x), old.nmant - new.nmant
     # With the exponent's bias changed, the code is the leading bits. A carry from rounding moves into the exponent.
     rebiased = b.sub(b.bitcast(size, integer), (new.minexp - old.minexp) << old.nmant)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from gearline.graph.core import ShapeError, Value
@@ -27,7 +26,7 @@ def _uniform(b: Context, shape: Sequence[Dim], dtype: DType, seed: float | None,
     """float32 or float64 from 0 up to, but without, 1. A node that needs several tensors numbers them with `draw`."""
     node, *rounds = b.random_key()
     key = (RUN_SEED.dim, node) if seed is None else (int(np.float64(seed).view(I64)), -1 - draw)
-    bits, digits = b.emit(RandomBits(tuple(shape), (*key, *rounds))), ml_dtypes.finfo(dtype).nmant + 1
+    bits, digits = b.emit(RandomBits(tuple(shape), (*key, *rounds))), np.finfo(dtype).nmant + 1
     whole = b.cast(b.map("shift_right", bits, 64 - digits), I64 if dtype == F64 else I32)
     return b.mul(b.cast(whole, dtype), 2.0**-digits)
 

@@ -66,7 +66,8 @@ def reduce(
 
 @converts("CumSum", "CumProd")
 def cumulate(b: Context, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    along = b.axis(b.ints(b.reshape(axis, ()) if axis.data is not None else axis)[0], x.rank)
+    b.same(axis.size, 1, "the number of axes and 1")
+    along = b.axis(b.ints(axis)[0], x.rank)
     op, n = Cumulate("add" if b.op_type == "CumSum" else "mul", along), x.shape[along]
 
     def ordered(x: Value) -> Value:
@@ -91,8 +92,13 @@ def softmax_along(b: Context, x: Value, axis: int, *, log: bool) -> Value:
     wide = widened(b, x)
     shifted = b.sub(wide, b.reduce("max", wide, [axis]))
     powers = b.map("exp", shifted)
-    total = b.reduce("add", powers, [axis])
-    return b.cast(b.sub(shifted, b.map("log", total)) if log else b.div(powers, total), x.dtype)
+    if not log:
+        return b.cast(b.div(powers, b.reduce("add", powers, [axis])), x.dtype)
+    # The peak's own 1 is kept out of the sum, in which it would drown small terms.
+    peaks = b.equal(shifted, 0)
+    ties = b.sub(b.reduce("add", b.cast(peaks, wide.dtype), [axis]), 1)
+    rest = b.add(b.reduce("add", b.where(peaks, 0, powers), [axis]), ties)
+    return b.cast(b.sub(shifted, b.map("log1p", rest)), x.dtype)
 
 
 @converts("Softmax", "LogSoftmax")

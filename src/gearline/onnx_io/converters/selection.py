@@ -11,7 +11,7 @@ from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import BOOL, F32, F64, I32, I64, U8, highest, is_float
 from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.converters.indexing import along_axis
-from gearline.onnx_io.registry import Context, Ints, converts
+from gearline.onnx_io.registry import Context, converts
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.scatter import Scatter
 from gearline.ops.sort import Argsort
@@ -103,9 +103,9 @@ def _order(b: Context, x: Value, count: dims.Dim, *, descending: bool = False) -
 
 
 @converts("TopK")
-def top_k(b: Context, x: Value, k: Ints | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+def top_k(b: Context, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     axis = b.axis(axis, x.rank)
-    (given,) = b.lengths(b.scalar(k)) if isinstance(k, Value) else b.ints(k)
+    (given,) = b.lengths(b.scalar(k) if isinstance(k, Value) else [k])
     count = b.length(given, "k")
     b.require(x.shape[axis] - count, "k must be at most the length ", x.shape[axis], ", but is ", count)
     places = b.move_axis(_order(b, b.move_axis(x, axis, -1), count, descending=bool(largest)), -1, axis)

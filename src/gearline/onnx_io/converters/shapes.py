@@ -70,12 +70,7 @@ def reshape(b: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         if 0 in lengths[x.rank :]:
             raise ShapeError(f"a 0 in {lengths} copies a length that {list(x.shape)} does not have")
         lengths[: x.rank] = [_without_zero(b, length, old) for length, old in zip(lengths, x.shape, strict=False)]
-    free, lengths = any(map(_is_free, lengths)), _inferred(b, x.shape, lengths)
-    room: Dim = dims.LONGEST
-    for length in lengths if free else ():  # or else their product could wrap around to the right size
-        room = room // dims.maximum(length, 1)
-        b.require(room - 1, "the new shape is too large, with its length ", length)
-    return b.reshape(x, lengths)
+    return b.reshape(x, _inferred(b, x.shape, lengths))
 
 
 @converts("Flatten")

@@ -8,7 +8,7 @@ import numpy as np
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dims import Dim
+from gearline.graph.dims import Dim, Symbol
 from gearline.graph.dtypes import I64
 from gearline.onnx_io.converters.shapes import distinct_axes
 from gearline.onnx_io.registry import Context, Ints, converts
@@ -17,26 +17,37 @@ from gearline.ops.movement import replaced
 _INT32_ENDS = ((1 << 31) - 1, 1 - (1 << 31), -(1 << 31))
 
 
-def _clamped(b: Context, position: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
+def _unbounded(b: Context, position: Dim, length: Dim) -> Dim:
+    """int32's limits mean "to the end". Taken as numbers, they would leave a minimum in all later shapes."""
+    if position not in _INT32_ENDS or dims.is_static(length):
+        return position
+    b.require(_INT32_ENDS[0] - 1 - length, "an axis that is sliced to int32's limit is too long, with ", length)
+    return position * dims.LONGEST
+
+
+def _clamped(position: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
     """A position that may count from the end, moved to between `low` and `high`. `high` wins."""
-    beyond = dims.at_most(dims.LONGEST, position) or dims.at_most(position, -dims.LONGEST)
-    if position in _INT32_ENDS and not dims.is_static(length):
-        # These mean "to the end". Taken as numbers, they would leave a minimum in all later shapes.
-        b.require(_INT32_ENDS[0] - 1 - length, "an axis that is sliced to int32's limit is too long, with ", length)
-        beyond = True
-    if beyond:
+    if dims.at_most(dims.LONGEST, position) or dims.at_most(position, -dims.LONGEST):
         return high if dims.at_most(0, position) else dims.minimum(low, high)
     return dims.minimum(dims.maximum(dims.select(position, position, position + length), low), high)
 
 
 def _sliced(b: Context, x: Value, axis: int, start: Dim, stop: Dim, step: Dim) -> Value:
     b.require(dims.maximum(step, -step) - 1, "a step must not be 0")
-    n, step = x.shape[axis], dims.minimum(dims.maximum(step, -dims.LONGEST), dims.LONGEST)
+    start, stop = (_unbounded(b, position, x.shape[axis]) for position in (start, stop))
+    # Lengths that earlier guards keep from 0 stand in as positive symbols, with which `n - 1` needs no clamping.
+    symbols = dims.symbols_of(x.shape[axis], start, stop)
+    positive = {s: Symbol(s.name, 1, s.high) for s in symbols if s.low == 0 and b.proves(s.dim - 1)}
+    n, start, stop = (
+        dims.substitute(dim, {old: new.dim for old, new in positive.items()}) for dim in (x.shape[axis], start, stop)
+    )
+    step = dims.minimum(dims.maximum(step, -dims.LONGEST), dims.LONGEST)
     backward = dims.select(step, 0, 1)
-    first = _clamped(b, start, n, 0, n - backward)
-    span = _clamped(b, stop, n, -backward, n - backward) - first
+    first = _clamped(start, n, 0, n - backward)
+    span = _clamped(stop, n, -backward, n - backward) - first
     count = dims.ceildiv(dims.select(step, span, -span), dims.maximum(step, -step))
-    return b.slice(x, axis, first, dims.maximum(count, 0), step)
+    back = {new: old.dim for old, new in positive.items()}
+    return b.slice(x, axis, dims.substitute(first, back), dims.substitute(dims.maximum(count, 0), back), step)
 
 
 @converts("Slice")

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import gearline
+from tests.support import check, imported, one_node, run
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32) + 0.5
+
+
+def standardised(x, axes):
+    x = x.astype(np.float64)
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def test_layer_norm_of_halves_has_float32_statistics():
+    x = (noise(3, 4, 5) * 1000).astype(np.float16)
+    wide = x.astype(np.float32)
+    want = [
+        standardised(x, (1, 2)).astype(np.float16),
+        wide.mean((1, 2), keepdims=True),
+        1 / wide.std((1, 2), keepdims=True),
+    ]
+    check(*one_node("LayerNormalization", x, np.ones(5, np.float16), axis=1, outputs=3), want, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("opset", "count"), [(18, 2), (21, 6)])
+def test_group_norm_scales_groups_and_later_channels(opset, count):
+    x, scale, bias = noise(2, 6, 5), noise(count, seed=1), noise(count, seed=2)
+    y = standardised(x.reshape(2, 2, -1), 2).reshape(2, count, -1) * scale[:, None] + bias[:, None]
+    model = one_node("GroupNormalization", x, scale, bias, num_groups=2, opset=opset, symbolic=True, constants=[1, 2])
+    check(*model, [y.reshape(x.shape).astype(np.float32)])
+
+
+def test_inference_batch_norm_is_a_product_and_a_sum():
+    inputs = noise(2, 3, 4), *(noise(3, seed=i) for i in range(4))
+    model, feeds = one_node("BatchNormalization", *inputs, constants=[1, 2, 3, 4])
+    assert [node.op.kind for node in imported(model).nodes] == ["mul", "add"]
+    check(model, feeds)
+
+
+def test_batch_norm_per_activation():
+    x, (scale, bias, mean, variance) = noise(2, 3, 4), (noise(3, 4, seed=i) for i in range(4))
+    want = (x - mean) / np.sqrt(variance + np.float32(1e-5)) * scale + bias
+    check(*one_node("BatchNormalization", x, scale, bias, mean, variance, spatial=0, opset=7), [want])
+
+
+def test_parameters_must_match_the_channels():
+    with pytest.raises(gearline.InvalidInput, match="number of channels"):
+        run(*one_node("InstanceNormalization", noise(2, 3, 4), noise(2), noise(2), symbolic=True))
+
+
+def test_lrn_with_an_even_window():
+    x = noise(2, 5, 3)
+    sums = np.stack([(x[:, max(c - 1, 0) : c + 3] ** 2).sum(1) for c in range(5)], 1)
+    check(*one_node("LRN", x, size=4, alpha=2.0, symbolic=True), [x / (1 + sums / 2) ** 0.75])

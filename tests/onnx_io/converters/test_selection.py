@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+import gearline
+from tests.support import check, one_node, run
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 21), (2, 0, 3), (1, 1, 1)])
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_nonzero(shape, share):
+    x = np.where(np.random.default_rng(0).random(shape) < share, np.nan, -0.0)
+    check(*one_node("NonZero", x, symbolic=True), [np.array(np.nonzero(x))])
+
+
+def test_nonzero_of_a_scalar():
+    check(*one_node("NonZero", np.float32(2)), [np.zeros((0, 1), np.int64)])
+
+
+def test_compress_checks_a_long_condition():
+    x = np.arange(3)
+    check(*one_node("Compress", x, [False, True, False, False]), [x[1:2]])
+    with pytest.raises(gearline.InvalidInput, match="out of range"):
+        run(*one_node("Compress", x, [False, True, False, True]))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float16", "float64"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_is_stable(dtype, largest):
+    for n, k in [(1, 1), (2, 0), (37, 5), (64, 64), (1000, 333)]:
+        x = np.random.default_rng(n).integers(-9, 9, (n, 3)).astype(dtype)
+        order = np.argsort(x.astype(np.float64) * (-1 if largest else 1), 0, kind="stable")[:k]
+        model, feeds = one_node("TopK", x, [k], outputs=2, axis=0, largest=largest, symbolic=True)
+        check(model, feeds, [np.take_along_axis(x, order, 0), order])
+
+
+def test_top_k_orders_special_values():
+    x, order = np.float32([-0.0, np.inf, -np.nan, 0.0, -np.inf]), np.array([2, 1, 0, 3, 4])
+    check(*one_node("TopK", x, outputs=2, k=5, opset=7), [x[order], order])
+
+
+def test_top_k_checks_k():
+    with pytest.raises(gearline.InvalidInput, match="at most the length 3, but is 4"):
+        run(*one_node("TopK", np.zeros(3), [4], outputs=2))
+
+
+@pytest.mark.parametrize("op_type", ["ArgMax", "ArgMin"])
+def test_arg_extremes_find_nan_and_infinity(op_type):
+    x = np.float32([[1, np.nan, 3, np.nan], [-np.inf] * 4, [np.inf] * 4, [0, 5, 5, 0]])
+    check(*one_node(op_type, x, axis=1, keepdims=0, symbolic=True), [getattr(x, op_type.lower())(1)])
+    with pytest.raises(gearline.InvalidInput, match="must not be empty"):
+        run(*one_node(op_type, x[:, :0], axis=1, keepdims=0, symbolic=True))
+
+
+def test_hardmax_flattens_in_old_opsets():
+    check(*one_node("Hardmax", np.random.default_rng(0).random((2, 3, 4), np.float32), opset=11))
+
+
+@pytest.mark.parametrize("n", [0, 1, 50])
+@pytest.mark.parametrize("axis", [None, 0])
+@pytest.mark.parametrize("ascending", [0, 1])
+def test_unique(n, axis, ascending):
+    x = np.random.default_rng(0).integers(-1, 2, (n, 3)).astype(np.float32)
+    values, firsts, groups, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(firsts)) if ascending else np.argsort(firsts)
+    want = [values[order], firsts[order], np.argsort(order)[groups.ravel()], counts[order]]
+    check(*one_node("Unique", x, outputs=4, symbolic=True, axis=axis, sorted=ascending), want)
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize("most", [0, 3, 1000])
+def test_non_max_suppression(centred, most):
+    rng = np.random.default_rng(0)
+    inputs = rng.random((2, 90, 4), np.float32), rng.random((2, 3, 90), np.float32), most, *np.float32([0.4, 0.2])
+    check(*one_node("NonMaxSuppression", *inputs, center_point_box=centred, symbolic=True))
