@@ -103,6 +103,9 @@ class Indices(Function):
         """`0 <= index < length`."""
         return self.all_of(self.less(-1, index), self.less(index, length))
 
+    def negated(self, test: Val) -> Val:
+        return ~test if test.number is None else self.constant(not test.number, BOOL)
+
     def all_of(self, *tests: Val) -> Val:
         open_tests = [test for test in tests if test.number is None]
         if not open_tests or any(test.number == 0 for test in tests):
@@ -119,12 +122,15 @@ class Indices(Function):
         elif trips == 1:
             yield start
 
-    def vectors(self, start: Dim, stop: Dim | None = None) -> Iterator[Dim]:
-        """A loop whose index is varying. The body is built again, under a mask, for a last part vector."""
+    def vectors(self, start: Dim, stop: Dim | None = None, *, unroll: int = 1) -> Iterator[Dim]:
+        """A loop whose index is varying. The body is built again, under a mask, for a last part vector.
+
+        A loop that is known to have no more than `unroll` whole vectors is unrolled.
+        """
         start, stop = (0, start) if stop is None else (start, stop)
         lanes = self.target.lanes
         whole = (stop - start) // lanes
-        for i in self.loop(whole):
+        for i in range(whole) if isinstance(whole, int) and whole <= unroll else self.loop(whole):
             yield start + lanes * i + self.lane
         left = stop - start - lanes * whole
         for _ in self.where(self.less(0, left)):

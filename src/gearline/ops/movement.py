@@ -14,8 +14,21 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import Array
-from gearline.kernels.tensors import Index, Source, reshaped_index
+from gearline.kernels.tensors import Index, Source, reshape_groups, reshaped_index
 from gearline.ops.base import Indexed, Movement
+
+__all__ = [
+    "Concat",
+    "Expand",
+    "Pad",
+    "Reshape",
+    "Slice",
+    "Transpose",
+    "Windows",
+    "numbers",
+    "replaced",
+    "reshape_groups",
+]
 
 
 def numbers(shape: Sequence[Dim]) -> tuple[int, ...]:

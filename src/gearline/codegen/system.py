@@ -1,0 +1,87 @@
+"""What threads need of the processor and the C library."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from gearline.codegen.memory import Memory
+from gearline.codegen.values import Operand, Pointer, Val
+from gearline.graph.dtypes import BOOL, I32, I64
+from gearline.target import Target
+
+_PATIENCE = 512  # spins after which a waiting thread starts to offer its core to others
+
+
+def float_mode(target: Target, *, flush_denormals: bool) -> int:
+    """The control register's value for rounding to nearest without traps: MXCSR on x86-64, FPCR on AArch64."""
+    if target.architecture == "x86_64":
+        return 0x1F80 | 0x8040 * flush_denormals
+    return flush_denormals << 24
+
+
+class System(Memory):
+    """The builder for the task loop and the team. All atomic operations are on int64 words."""
+
+    def words(self, address: Val) -> Pointer:
+        return self.pointer(address, I64)
+
+    def acquire(self, word: Pointer) -> Val:
+        return self.emit(f"load atomic i64, {word} seq_cst, align 8", I64)
+
+    def release(self, word: Pointer, value: Operand) -> None:
+        self.do(f"store atomic {self.value(value, I64)}, {word} release, align 8")
+
+    def exchange(self, word: Pointer, value: Operand) -> Val:
+        return self.emit(f"atomicrmw xchg {word}, {self.value(value, I64)} seq_cst", I64)
+
+    def fetch_add(self, word: Pointer, value: Operand) -> Val:
+        return self.emit(f"atomicrmw add {word}, {self.value(value, I64)} seq_cst", I64)
+
+    def replace(self, word: Pointer, old: Operand, new: Operand) -> Val:
+        """Stores `new` if the word holds `old`, and says whether it did."""
+        pair = self.emit(f"cmpxchg {word}, {self.value(old, I64)}, {self.value(new, I64)} seq_cst seq_cst", I64)
+        return self.emit(f"extractvalue {{i64, i1}} {pair.ref}, 1", BOOL)
+
+    def overflowing(self, operation: str, a: Val, b: Val) -> tuple[Val, Val]:
+        """The result of "add" or "mul", and whether it overflowed."""
+        head = self.declare(f"llvm.s{operation}.with.overflow.i64", "{i64, i1}", ["i64", "i64"])
+        pair = self.emit(f"{head}({a}, {b})", I64).ref
+        result, overflowed = (self.emit(f"extractvalue {{i64, i1}} {pair}, {i}", t) for i, t in enumerate((I64, BOOL)))
+        return result, overflowed
+
+    def call_address(self, address: Val, args: Sequence[Val | Pointer]) -> None:
+        self.do(f"call void {self.words(address).ref}({', '.join(map(str, args))})")
+
+    def ask_address(self, address: Val, args: Sequence[Val | Pointer]) -> Val:
+        return self.emit(f"call i64 {self.words(address).ref}({', '.join(map(str, args))})", I64)
+
+    def now(self) -> Val:
+        """Nanoseconds."""
+        spec = self.local(I64, 2)
+        self.call("clock_gettime", I32, self.constant(time.CLOCK_MONOTONIC, I32), spec)
+        return spec[0] * 1_000_000_000 + spec[1]
+
+    def spin(self, spins: Val) -> None:
+        """One round of waiting, of which there have been `spins` already."""
+        if self.target.architecture == "x86_64":
+            self.call_void("llvm.x86.sse2.pause")
+        else:
+            self.call_void("llvm.aarch64.hint", self.constant(1, I32))
+        with self.when((spins > _PATIENCE) & (spins & 15).eq(0)):
+            self.call("sched_yield", I32)
+
+    def float_mode(self) -> Val:
+        if self.target.architecture != "x86_64":
+            return self.call("llvm.aarch64.get.fpcr", I64)
+        word = self.local(I32, 1)
+        self.call_void("llvm.x86.sse.stmxcsr", word)
+        return word[0].to(I64)
+
+    def set_float_mode(self, mode: Val) -> None:
+        if self.target.architecture != "x86_64":
+            self.call_void("llvm.aarch64.set.fpcr", mode)
+        else:
+            word = self.local(I32, 1)
+            word[0] = mode.to(I32)
+            self.call_void("llvm.x86.sse.ldmxcsr", word)

@@ -1,0 +1,89 @@
+"""The options of a compile, validated once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gearline.engines.native import SWITCHES
+from gearline.errors import InvalidOption
+from gearline.graph.dims import LONGEST
+from gearline.onnx_io.importer import ImportOptions
+from gearline.passes.pipeline import PASSES
+from gearline.target import Target, find_target
+
+ENGINES = ("native", "host")
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `gearline.compile`."""
+
+    shapes: Mapping[str, Sequence[int | str]] | None = None
+    dims: Mapping[str, int | tuple[int, int]] | None = None
+    outputs: Sequence[str] | None = None
+    target: str = "host"
+    engines: Sequence[str] = ENGINES
+    disable: Sequence[str] = ()
+    freeze: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_names("engines", self.engines, ENGINES, may_be_empty=False)
+        _check_names("disable", self.disable, (*PASSES, *SWITCHES), may_be_empty=True)
+        if self.outputs is not None:
+            _check_names("outputs", self.outputs, None, may_be_empty=False)
+        if self.seed is not None and not isinstance(self.seed, int):
+            raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
+        _ = self.processor, self.for_import
+
+    @cached_property
+    def processor(self) -> Target:
+        return find_target(str(self.target))
+
+    @cached_property
+    def for_import(self) -> ImportOptions:
+        shapes = {name: _shape(name, shape) for name, shape in _items("shapes", self.shapes)}
+        ranges = {name: _range(name, lengths) for name, lengths in _items("dims", self.dims)}
+        return ImportOptions(shapes, ranges, self.outputs, bool(self.freeze), tuple(self.engines))
+
+
+def _check_names(option: str, names: object, known: Sequence[str] | None, *, may_be_empty: bool) -> None:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InvalidOption(f"{option} must be a list of names, not {names!r}.")
+    if not (names or may_be_empty) or len(set(names)) < len(names):
+        raise InvalidOption(
+            f"{option} must be a list of distinct names, {'' if may_be_empty else 'at least one, '}not {names!r}."
+        )
+    for name in names:
+        if known is not None and name not in known:
+            raise InvalidOption(f"{option} has {name!r}, which is not one of: {', '.join(known)}.")
+
+
+def _items(option: str, mapping: object) -> list[tuple[str, Any]]:
+    if not isinstance(mapping, Mapping | None):
+        raise InvalidOption(f"{option} must be a dict with names as keys, not {mapping!r}.")
+    return [(str(name), value) for name, value in (mapping or {}).items()]
+
+
+def _shape(name: str, shape: Any) -> list[int | str]:
+    try:
+        lengths = [length if isinstance(length, str) else operator.index(length) for length in shape]
+        if not isinstance(shape, str) and all(isinstance(n, str) or -1 <= n <= LONGEST for n in lengths):
+            return lengths
+    except TypeError:
+        pass
+    raise InvalidOption(f"shapes[{name!r}] must list lengths, dim names, or -1 for any length; it is {shape!r}.")
+
+
+def _range(name: str, lengths: Any) -> tuple[int, int]:
+    try:
+        low, high = map(operator.index, lengths if isinstance(lengths, list | tuple) else (lengths, lengths))
+        if 0 <= low <= high <= LONGEST:
+            return low, high
+    except (TypeError, ValueError):
+        pass
+    raise InvalidOption(f"dims[{name!r}] must be a length, or a least and a greatest length; it is {lengths!r}.")

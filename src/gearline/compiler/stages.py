@@ -1,0 +1,74 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import onnx
+
+from gearline.codegen.cache import cached_objects
+from gearline.codegen.link import link
+from gearline.compiler.options import Options
+from gearline.compiler.progress import report
+from gearline.engines.native import Emitter
+from gearline.errors import OutOfMemory
+from gearline.onnx_io.importer import import_model
+from gearline.onnx_io.source import read_model
+from gearline.passes.pipeline import Settings, optimise
+from gearline.program.record import Default, Program
+
+
+def build(source: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Options) -> Program:
+    try:
+        return _build(source, options)
+    except MemoryError as error:
+        raise OutOfMemory(f"The compile needs more memory than there is. {error}") from None
+
+
+def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Options) -> Program:
+    target = options.processor
+    report("read")
+    source = read_model(given)
+    report("import")
+    imported = import_model(source, options.for_import)
+    optimise(imported.graph, Settings(target, frozenset(options.disable)), report)
+    report("plan")
+    emitter = Emitter(imported.graph, imported.output_names, target, options.disable)
+    defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
+    report("generate code")
+    image = link(cached_objects(emitter.modules(), target, functools.partial(report, "generate code")), target)
+    report("pack weights")
+    model = source.model
+    program = Program(
+        target=target.name,
+        architecture=target.architecture,
+        features=tuple(sorted(target.features)),
+        inputs=emitter.inputs,
+        outputs=emitter.outputs,
+        ranges={symbol.name: (int(symbol.low), int(symbol.high)) for symbol in emitter.input_symbols},
+        defaults=defaults,
+        metadata={entry.key: entry.value for entry in model.metadata_props},
+        about={
+            "producer_name": model.producer_name,
+            "graph_name": model.graph.name,
+            "domain": model.domain,
+            "description": model.doc_string,
+            "graph_description": model.graph.doc_string,
+            "version": str(model.model_version),
+        },
+        options={"engines": tuple(options.engines), "disable": tuple(options.disable)},
+        seed=options.seed,
+        regions=tuple(emitter.asm.regions),
+        results=tuple(emitter.results),
+        host_calls=tuple(emitter.host_calls),
+        faults=tuple(emitter.asm.faults),
+        tasks=tuple(emitter.tasks),
+        image=image,
+        context=emitter.asm.context.tobytes(),
+        plan=emitter.plan(image),
+        attachments=tuple(emitter.attachments),
+        weights=emitter.weights.blob(source.drop_pages),
+    )
+    report("done")
+    return program

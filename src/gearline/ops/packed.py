@@ -1,0 +1,170 @@
+"""Products in the forms that kernels compute. `passes/kernel_forms.py` makes them.
+
+Packed weights are `[..., panels, depth, tile.panel]`: the columns in panels, padded with zeros. For integers, the
+depth is in pairs, and there is a last axis of 2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.values import Val
+from gearline.graph import dims
+from gearline.graph.core import Type, Value
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import I16, Array
+from gearline.kernels.depthwise import depthwise
+from gearline.kernels.loops import nest
+from gearline.kernels.product import Product, product
+from gearline.kernels.tensors import broadcast_index
+from gearline.kernels.tiles import Tile
+from gearline.ops.base import Access, Anchor
+from gearline.ops.elementwise import broadcast_shapes
+from gearline.ops.products import Conv, MatMul
+
+__all__ = ["Depthwise", "PackedConv", "PackedMatMul", "Tile", "unpacked"]
+
+
+def _pair(dtype: object) -> int:
+    """The elements that a tile reads as one."""
+    return 2 if dtype == I16 else 1
+
+
+def unpacked(w: Array, like: Array, columns: Dim) -> Array:
+    """`[..., depth, columns]`."""
+    if like.dtype == I16:
+        w = np.swapaxes(w, -1, -2).reshape(*w.shape[:-3], w.shape[-3] * 2, w.shape[-2])
+    *batch, panels, depth, panel = w.shape
+    return np.swapaxes(w, -3, -2).reshape(*batch, depth, panels * panel)[..., : dims.static(columns)].astype(like.dtype)
+
+
+@dataclass(frozen=True)
+class _Packed(Anchor):
+    tile: Tile
+    columns: Dim
+
+    def access(self, position: int) -> Access:
+        return Access.DENSE if position else Access.ROWS
+
+    def _batch(self, a: Any, w: Any) -> Shape:
+        """The leading axes of the weights."""
+        return tuple(w.shape[: -2 - _pair(a.dtype)])
+
+
+@dataclass(frozen=True)
+class PackedMatMul(_Packed):
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    def infer(self, a: Value, w: Value) -> Sequence[Type]:
+        return [Type(self.tile.sums, (*broadcast_shapes(a.shape[:-2], self._batch(a, w)), a.shape[-2], self.columns))]
+
+    def evaluate(self, a: Array, w: Array) -> Sequence[Array]:
+        return MatMul().evaluate(a, unpacked(w, a, self.columns))
+
+    def flops(self, a: Value, w: Value) -> Dim:
+        return 2 * dims.product(self.infer(a, w)[0].shape) * a.shape[-1]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (a, w), (y,) = inputs, outputs
+        own = self._batch(a, w)
+        # Trailing batch axes along which the weights do not change are just more rows.
+        spread = (1,) * (len(y.shape) - 2 - len(own)) + own
+        cut = max((axis + 1 for axis, length in enumerate(spread) if length != 1), default=0)
+        batch, rows = y.shape[:cut], y.shape[cut:-1]
+
+        def place(index: Shape, row: Dim) -> Shape:
+            return *index, *dims.unravel(row, rows)
+
+        def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            yield 0, k.address(a.at(broadcast_index((*place(index, row), 0), a.shape)))
+
+        def weights(index: Shape) -> Any:
+            leading = broadcast_index(place(index, 0)[:-1], own)
+            return w.at((*leading, *[0] * (len(w.shape) - len(own)))).view(self.tile.weights)
+
+        def store(index: Shape, row: Dim, column: Dim, value: Val) -> None:
+            y.store((*place(index, row), column), value)
+
+        depth = a.shape[-1] // _pair(a.dtype)
+        product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, store))
+
+
+@dataclass(frozen=True)
+class PackedConv(_Packed):
+    """The weights have a leading axis for the groups, each of which has `columns` outputs."""
+
+    conv: Conv
+    kernel: tuple[int, ...]
+
+    @property
+    def kind(self) -> str:
+        return "conv"
+
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        image = self.conv.lengths(x.shape[1:-1], self.kernel)
+        return [Type(self.tile.sums, (x.shape[0], *image, self.columns * self.conv.groups))]
+
+    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
+        weights = np.moveaxis(unpacked(w, x, self.columns), 0, 1)
+        return self.conv.evaluate(x, weights.reshape(*self.kernel, x.shape[-1] // self.conv.groups, -1))
+
+    def flops(self, x: Value, w: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x, w)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (x, w), (y,), conv = inputs, outputs, self.conv
+        channels, pixels = x.shape[-1] // conv.groups, y.shape[:-1]
+        padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
+        zeros = k.scratch(x.dtype, dims.round_up(channels, k.target.lanes) if any(padded) else 0)
+        for i in k.vectors(dims.round_up(channels, k.target.lanes) if any(padded) else 0):
+            zeros[i] = 0
+
+        def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            n, *place = dims.unravel(row, pixels)
+            for tap in nest(k, self.kernel):
+                axes = zip(place, tap, conv.strides, conv.dilations, conv.before, strict=True)
+                source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
+                tests = [k.within(i, n) for i, n, pads in zip(source, x.shape[1:-1], padded, strict=True) if pads]
+                address = k.address(x.at((n, *source, group[0] * channels)))
+                yield (
+                    dims.dot(tap, dims.dense_strides(self.kernel)),
+                    k.select(k.all_of(*tests), address, k.address(zeros)),
+                )
+
+        def weights(group: Shape) -> Any:
+            return w.at((*group, *[0] * (len(w.shape) - 1))).view(self.tile.weights)
+
+        def store(group: Shape, row: Dim, column: Dim, value: Val) -> None:
+            y.store((*dims.unravel(row, pixels), group[0] * self.columns + column), value)
+
+        taps, depth, rows = dims.static(dims.product(self.kernel)), channels // _pair(x.dtype), dims.product(pixels)
+        product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, store))
+
+
+@dataclass(frozen=True)
+class Depthwise(Anchor):
+    """A float32 convolution with one channel in each group. Its weights are not packed."""
+
+    conv: Conv
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        return self.conv.infer(x, w)
+
+    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
+        return self.conv.evaluate(x, w)
+
+    def flops(self, x: Value, w: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[:-2]))
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        depthwise(k, inputs[0], inputs[1], outputs[0], self.conv.strides, self.conv.dilations, self.conv.before)

@@ -1,0 +1,96 @@
+"""Assigns layouts by pushing transposes toward the outputs, until they meet and cancel.
+
+The importer wraps each convolution and pool in transposes to and from channels last. After this pass a network stays
+channels last from its first such layer to its last. Conversions that remain are shared by `common_subexpressions`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from gearline.graph.core import Graph, Node, Value
+from gearline.ops.elementwise import Map
+from gearline.ops.gather import Gather
+from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose, reshape_groups
+from gearline.ops.reduce import Reduce
+from gearline.passes.rewrite import Rewriter, Settings, rewrite
+
+Item = TypeVar("Item")
+
+
+def layout(graph: Graph, settings: Settings) -> None:
+    rewrite(graph, _sink)
+
+
+def _transposed(b: Rewriter, x: Value, order: Sequence[int]) -> Value:
+    if x.rank and (inner := x.made_by(Transpose)):
+        return b.transpose(inner[1][0], [inner[0].order[axis] for axis in order])
+    if sum(length != 1 for length in x.shape) <= 1:
+        return b.reshape(x, [x.shape[axis] for axis in order])
+    return b.transpose(x, order)
+
+
+def _layout_of(x: Value) -> Transpose | None:
+    """The transpose that made `x`, if it moved the last axis. Others cost nothing, as views."""
+    made = x.made_by(Transpose)
+    return made[0] if made and made[0].order[-1] != x.rank - 1 else None
+
+
+def _sink(b: Rewriter, node: Node) -> Value | None:
+    op = node.op
+    if not isinstance(op, Transpose | Reshape | Map | Concat | Pad | Slice | Expand | Reduce | Gather):
+        return None
+    x, y = node.inputs[0], node.output
+    if isinstance(op, Transpose):
+        return _transposed(b, x, op.order) if x.made_by(Transpose) else None
+    deciding = (
+        [v for v in node.inputs if v.shape == y.shape or isinstance(op, Concat)]
+        if isinstance(op, Map | Concat)
+        else [x]
+    )
+    if (outer := next(filter(None, map(_layout_of, deciding)), None)) is None:
+        return None
+    if isinstance(op, Reshape):
+        return _sink_reshape(b, outer, x, y)
+    if len(outer.order) != y.rank:
+        return None
+
+    def moved(value: Value) -> Value:
+        if value.size == 1 and not isinstance(op, Concat) and value.rank < y.rank:
+            return value
+        return _transposed(b, b.unsqueeze(value, *range(y.rank - value.rank)), outer.inverse)
+
+    def inner(items: Sequence[Item]) -> tuple[Item, ...]:
+        return tuple(items[axis] for axis in outer.inverse)
+
+    if isinstance(op, Map):
+        result = b.emit(op, *map(moved, node.inputs))
+    elif isinstance(op, Concat):
+        result = b.emit(Concat(outer.order[op.axis]), *map(moved, node.inputs))
+    elif isinstance(op, Pad):
+        result = b.emit(Pad(inner(op.before), inner(op.after)), moved(x), node.inputs[1])
+    elif isinstance(op, Slice):
+        result = b.emit(Slice(inner(op.starts), inner(op.steps), inner(op.shape)), moved(x))
+    elif isinstance(op, Expand):
+        result = b.emit(Expand(inner(op.shape)), moved(x))
+    elif isinstance(op, Reduce):
+        result = b.reduce(op.function, moved(x), [outer.order[axis] for axis in op.axes])
+    else:
+        result = b.emit(Gather(outer.order[op.axis]), moved(x), node.inputs[1])
+    return b.emit(outer, result)
+
+
+def _sink_reshape(b: Rewriter, outer: Transpose, x: Value, y: Value) -> Value | None:
+    """Possible if the axes that the reshape merges are neighbours before the transpose too."""
+    assert x.producer
+    (source,) = x.producer.inputs
+    long_axes = [axis for axis, length in enumerate(source.shape) if length != 1]
+    places = []
+    for olds, news in reshape_groups(x.shape, y.shape):
+        ranks = [long_axes.index(axis) for axis in outer.order[olds] if axis in long_axes]
+        if ranks != list(range(ranks[0], ranks[0] + len(ranks)) if ranks else []):
+            return None
+        places += [(ranks[0] if ranks else -1, axis) for axis in range(news.start, news.stop)]
+    axes = [axis for _, axis in sorted(places)]
+    return b.transpose(b.emit(Reshape(tuple(y.shape[axis] for axis in axes)), source), Transpose(tuple(axes)).inverse)

@@ -1,0 +1,54 @@
+"""Joins reshapes, transposes and slices that follow each other, and removes those that move nothing."""
+
+from __future__ import annotations
+
+from gearline.graph import dims
+from gearline.graph.core import Graph, Node, Value
+from gearline.ops.gather import Gather
+from gearline.ops.movement import Concat, Expand, Reshape, Slice, Transpose
+from gearline.passes.rewrite import Rewriter, Settings, number, rewrite
+
+
+def movements(graph: Graph, settings: Settings) -> None:
+    rewrite(graph, _rule)
+
+
+def _rule(b: Rewriter, node: Node) -> Value | None:
+    op = node.op
+    if not isinstance(op, Reshape | Transpose | Slice | Expand | Gather | Concat):
+        return None
+    x, shape = node.inputs[0], node.output.shape
+    if isinstance(op, Reshape | Expand) and x.shape == shape:
+        return x
+    if isinstance(op, Reshape) and (inner := x.made_by(Reshape)):
+        source = inner[1][0]
+        return source if source.shape == shape else b.emit(op, source)
+    if isinstance(op, Transpose) and (earlier := x.made_by(Transpose)):
+        return b.transpose(earlier[1][0], [earlier[0].order[axis] for axis in op.order])
+    if isinstance(op, Slice):
+        return _slice(b, op, x)
+    if isinstance(op, Gather) and (index := number(node.inputs[1])) is not None:
+        start = int(index) if index >= 0 else x.shape[op.axis] + int(index)
+        if dims.at_most(0, start) and dims.at_most(start + 1, x.shape[op.axis]):
+            return b.reshape(b.slice(x, op.axis, start, 1), shape)
+    if isinstance(op, Concat) and 0 < len(parts := [x for x in node.inputs if x.shape[op.axis] != 0]) < len(
+        node.inputs
+    ):
+        return b.concat(parts, op.axis)
+    return None
+
+
+def _slice(b: Rewriter, op: Slice, x: Value) -> Value | None:
+    forward = all(step == 1 for step in op.steps)
+    if forward and op.shape == x.shape and all(start == 0 for start in op.starts):
+        return x
+    if inner := x.made_by(Slice):
+        steps = tuple(a * c for a, c in zip(inner[0].steps, op.steps, strict=True))
+        return b.emit(Slice(inner[0].source(op.starts, x.shape), steps, op.shape), inner[1][0])
+    if forward and (joined := x.made_by(Concat)):
+        concat, parts = joined
+        for part, start in zip(parts, concat.starts(parts), strict=False):
+            whole_part = tuple(start if axis == concat.axis else 0 for axis in range(x.rank))
+            if (op.starts, op.shape) == (whole_part, part.shape):
+                return part
+    return None

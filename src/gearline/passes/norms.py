@@ -1,0 +1,48 @@
+"""Recognises layer and RMS normalisation that an exporter has written out."""
+
+from __future__ import annotations
+
+from gearline.graph.core import Graph, Node, Value
+from gearline.graph.dtypes import F32, F64
+from gearline.ops.reduce import Norm, Reduce
+from gearline.passes.rewrite import Rewriter, Settings, either_way, number, operands, rewrite
+
+
+def norms(graph: Graph, settings: Settings) -> None:
+    rewrite(graph, _rule)
+
+
+def _averaged(mean: Value) -> Value | None:
+    """`x`, if this is its mean along the last axis."""
+    if (quotient := operands(mean, "div")) and (made := quotient[0].made_by(Reduce)):
+        op, (x,) = made
+        if op == Reduce("add", (x.rank - 1,)) and number(quotient[1]) == x.shape[-1] and mean.rank == x.rank:
+            return x
+    return None
+
+
+def _quotient(value: Value) -> tuple[Value, Value] | None:
+    """`a` and `b`, if this is `a / b` or `a * (1 / b)`."""
+    for a, inverse in either_way(value, "mul"):
+        if (pair := operands(inverse, "div")) and number(pair[0]) == 1:
+            return a, pair[1]
+    pair = operands(value, "div")
+    return (pair[0], pair[1]) if pair else None
+
+
+def _rule(b: Rewriter, node: Node) -> Value | None:
+    """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)`, or else anything."""
+    if len(node.outputs) != 1 or not (quotient := _quotient(node.output)):
+        return None
+    deviation, root = quotient
+    if deviation.type != node.output.type or deviation.dtype not in (F32, F64) or not (total := operands(root, "sqrt")):
+        return None
+    for variance, small in either_way(total[0], "add"):
+        square, epsilon = _averaged(variance), number(small)
+        if square and epsilon is not None and operands(square, "mul") == [deviation, deviation]:
+            b.absorb(square, variance, total[0], root)
+            if (pair := operands(deviation, "sub")) and _averaged(pair[1]) is pair[0]:
+                b.absorb(pair[1], deviation)
+                return b.emit(Norm(epsilon), pair[0])
+            return b.emit(Norm(epsilon, centred=False), deviation)
+    return None

@@ -1,0 +1,72 @@
+"""The passes in their order, and the driver that runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gearline.graph.checks import verify
+from gearline.graph.core import Graph, Node, Value
+from gearline.passes.arithmetic import arithmetic
+from gearline.passes.attention import attention
+from gearline.passes.batch_norm import batch_norm
+from gearline.passes.fold_constants import fold_constants
+from gearline.passes.gelu import gelu
+from gearline.passes.hoist import hoist_invariants
+from gearline.passes.kernel_forms import kernel_forms
+from gearline.passes.layout import layout
+from gearline.passes.merge_equals import common_subexpressions, equal_constants
+from gearline.passes.merge_products import merge_products
+from gearline.passes.movements import movements
+from gearline.passes.norms import norms
+from gearline.passes.rewrite import Settings, remove_dead_code
+from gearline.passes.winograd import winograd
+
+__all__ = ["PASSES", "Settings", "optimise"]
+
+Pass = Callable[[Graph, Settings], None]
+
+
+def dead_code(graph: Graph, settings: Settings) -> None:
+    remove_dead_code(graph)
+
+
+def hoist(graph: Graph, settings: Settings) -> None:
+    hoist_invariants(graph)
+
+
+_PIPELINE: tuple[Pass, ...] = (
+    dead_code,
+    hoist,
+    fold_constants,
+    equal_constants,
+    arithmetic,
+    movements,
+    layout,
+    movements,
+    fold_constants,  # the layout pass transposes constants
+    common_subexpressions,  # patterns compare values by identity
+    batch_norm,
+    norms,
+    gelu,
+    attention,
+    merge_products,
+    winograd,
+    kernel_forms,
+    movements,
+    fold_constants,  # packs the weights
+    common_subexpressions,
+    hoist,  # the packing of weights that are not constant
+)
+
+PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step is not kernel_forms), "narrow_weights")
+
+
+def optimise(graph: Graph, settings: Settings, report: Callable[[str], None] = lambda name: None) -> None:
+    """Runs the passes on a graph and its subgraphs, and verifies the result of each. `report` hears each name."""
+    sound: set[tuple[Node, tuple[Value, ...]]] = set()
+    for step in _PIPELINE:
+        if step.__name__ not in settings.disabled:
+            report(step.__name__)
+            for part in list(graph.walk()):
+                step(part, settings)
+            verify(graph, step.__name__, sound)

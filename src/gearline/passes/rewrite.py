@@ -1,0 +1,95 @@
+"""What passes share: their settings, and one sweep that offers each node to a rule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gearline.graph.core import Graph, Node, Op, Value
+from gearline.ops.build import GraphBuilder
+from gearline.ops.elementwise import Map
+from gearline.target import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    disabled: frozenset[str] = frozenset()
+
+
+Rule = Callable[["Rewriter", Node], "Value | Sequence[Value] | None"]
+
+
+class Rewriter(GraphBuilder):
+    """A builder for replacements. They go where the old node stood, so they come after its guards."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.uses: Counter[Value] = graph.uses()
+
+    def emit_all(self, op: Op, *inputs: Value) -> list[Value]:
+        self.uses.update(inputs)
+        return super().emit_all(op, *inputs)
+
+    def absorb(self, *values: Value) -> None:
+        """Credits the replacement with the nodes that made these values, for messages and profiles."""
+        names = [name for value in values if value.producer for name in value.producer.origin]
+        self.origin = tuple(dict.fromkeys([*names, *self.origin]))
+
+    def release(self, node: Node) -> None:
+        """Takes a dead node's reads off the counts, and those of the nodes that die with it."""
+        pending = [node]
+        while pending:
+            for value in pending.pop().inputs:
+                self.uses[value] -= 1
+                source = value.producer
+                if source and not source.op.effects and not any(self.uses[y] for y in source.outputs):
+                    pending.append(source)
+
+
+def rewrite(graph: Graph, rule: Rule) -> bool:
+    """Replaces each node for which the rule gives values of the same types. Says whether there was one."""
+    b, nodes, graph.nodes = Rewriter(graph), graph.nodes, []
+    replacements: dict[Value, Value] = {}
+    for node in nodes:
+        node.inputs = [replacements.get(value, value) for value in node.inputs]
+        b.origin = node.origin
+        if (result := rule(b, node)) is None:
+            graph.nodes.append(node)
+            continue
+        for old, new in zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True):
+            assert old.type == new.type, f"{node.op} of {node.origin} is {old.type}, and its replacement {new.type}"
+            replacements[old] = new
+            b.uses[new] += b.uses.pop(old, 0)
+        b.release(node)
+    graph.outputs = [replacements.get(value, value) for value in graph.outputs]
+    if replacements:
+        remove_dead_code(graph)
+    return bool(replacements)
+
+
+def remove_dead_code(graph: Graph) -> None:
+    live, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.op.effects or not live.isdisjoint(node.outputs):
+            kept.append(node)
+            live.update(node.inputs)
+    graph.nodes = kept[::-1]
+
+
+def operands(value: Value, function: str) -> list[Value]:
+    """The inputs of the `Map` with this function that made the value, or none."""
+    made = value.made_by(Map)
+    return made[1] if made and made[0].function == function else []
+
+
+def either_way(value: Value, function: str) -> list[tuple[Value, Value]]:
+    """The operands of a commutative function, in both orders."""
+    pair = operands(value, function)
+    return [(pair[0], pair[1]), (pair[1], pair[0])] if pair else []
+
+
+def number(value: Value) -> float | None:
+    """The element of a constant that has just one."""
+    return float(value.data.item()) if value.data is not None and value.data.size == 1 else None

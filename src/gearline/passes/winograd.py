@@ -1,0 +1,41 @@
+"""Uses Winograd's method for the 3 x 3 convolutions that it makes faster."""
+
+from __future__ import annotations
+
+from gearline.graph import dims
+from gearline.graph.core import Graph, Node, Value, constant
+from gearline.graph.dtypes import F32
+from gearline.ops.packed import Tile
+from gearline.ops.products import Conv
+from gearline.ops.winograd import WinogradInput, WinogradProduct, transformed_weights
+from gearline.passes.kernel_forms import pack
+from gearline.passes.rewrite import Rewriter, Settings, rewrite
+
+# Times are in multiply-adds.
+_READING_A_WEIGHT = 13  # from memory, which overlaps with the arithmetic
+_TRANSFORMING_A_POINT = 30
+
+
+def winograd(graph: Graph, settings: Settings) -> None:
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if not isinstance(op := node.op, Conv) or (op.strides, op.dilations, op.groups) != ((1, 1), (1, 1), 1):
+            return None
+        (x, w), y = node.inputs, node.output
+        if w.data is None or w.dtype != F32 or w.shape[:2] != (3, 3):
+            return None
+        channels, outputs = w.data.shape[2:]
+
+        def time(size: int) -> float:
+            patches = dims.typical(y.shape[0] * dims.ceildiv(y.shape[1], size) * dims.ceildiv(y.shape[2], size))
+            transforms = 0 if size == 1 else patches * (channels + outputs) * _TRANSFORMING_A_POINT
+            return (size + 2) ** 2 * (max(patches, _READING_A_WEIGHT) * channels * outputs + transforms)
+
+        size = min((2, 4), key=time)
+        if time(size) >= 0.85 * time(1):
+            return None
+        tile, image = Tile.choose(settings.target, outputs), y.shape[1:3]
+        points = b.emit(WinogradInput(size, op.before, image), x)
+        weights = pack(b, constant(transformed_weights(w.data, size)), tile)
+        return b.emit(WinogradProduct(size, tile, image, outputs), points, weights)
+
+    rewrite(graph, rule)

@@ -1,0 +1,132 @@
+"""Writes a plan: registers for dims, and the steps that compute them."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NewType
+
+from gearline.errors import OutOfMemory
+from gearline.graph import dims
+from gearline.graph.dims import Atom, Derived, Dim, Symbol
+from gearline.program.record import Fault, Region
+from gearline.program.steps import Private, Step
+
+Register = NewType("Register", int)
+
+_TOO_LARGE = "A tensor would be too large to address."
+_FOLDS: dict[Step, Callable[[int, int], int]] = {Step.ADD: int.__add__, Step.MUL: int.__mul__, Step.MAX: max}
+_ATOM_STEPS = {"floordiv": Step.FLOORDIV, "min": Step.MIN, "max": Step.MAX}
+
+
+class Assembler:
+    """A register that `compute` or `dim` gives is written by one step only, so equal computations share it."""
+
+    def __init__(self) -> None:
+        self.steps = array("i")
+        self.context = array("q", [0] * Private.REGISTERS)
+        self.regions: list[Region] = []
+        self.faults = [Fault(OutOfMemory.code, (_TOO_LARGE,))]
+        self.symbols: dict[Symbol, Register] = {}
+        self._constants: dict[int, Register] = {}
+        self._numbers: dict[Register, int] = {}
+        self._known: ChainMap[Hashable, Register] = ChainMap()
+
+    def emit(self, step: Step, *operands: int) -> None:
+        self.steps.extend((step, *operands))
+
+    def fresh(self) -> Register:
+        self.context.append(0)
+        return Register(len(self.context) - 1)
+
+    def constant(self, number: int) -> Register:
+        if number not in self._constants:
+            if not -(1 << 63) <= number < 1 << 63:
+                raise OutOfMemory(_TOO_LARGE)
+            register = self._constants[number] = self.fresh()
+            self.context[register] = self._numbers[register] = number
+        return self._constants[number]
+
+    def symbol(self, symbol: Symbol) -> Register:
+        if symbol not in self.symbols:
+            self.symbols[symbol] = self.fresh()
+        return self.symbols[symbol]
+
+    def compute(self, step: Step, *operands: Register) -> Register:
+        if step in _FOLDS:
+            a, b = operands = tuple(sorted(operands))
+            if a in self._numbers and b in self._numbers:
+                return self.constant(_FOLDS[step](self._numbers[a], self._numbers[b]))
+            if step == Step.MAX and a == b:
+                return a
+        if (key := (step, *operands)) not in self._known:
+            self._known[key] = self.fresh()
+            self.emit(step, self._known[key], *operands)
+        return self._known[key]
+
+    def add(self, a: Register, b: Register) -> Register:
+        """Only for registers that keep their values, as `compute` demands."""
+        zero = self.constant(0)
+        return b if a == zero else a if b == zero else self.compute(Step.ADD, a, b)
+
+    def largest(self, registers: Iterable[Register]) -> Register:
+        """0 if there are none."""
+        distinct = sorted(set(registers)) or [self.constant(0)]
+        return functools.reduce(functools.partial(self.compute, Step.MAX), distinct)
+
+    def set(self, result: Register, a: Register, b: Register | None = None) -> Register:
+        """`result = a + b`, for registers that change."""
+        self.emit(Step.ADD, result, a, self.constant(0) if b is None else b)
+        return result
+
+    def dim(self, dim: Dim) -> Register:
+        if not isinstance(dim, dims.Expr):
+            return self.constant(int(dim))
+        if dim not in self._known:
+            multiply = functools.partial(self.compute, Step.MUL)
+            terms = [
+                functools.reduce(multiply, [*map(self._atom, monomial), *[self.constant(c)] * (c != 1 or not monomial)])
+                for monomial, c in dims.ordered_terms(dim)
+            ]
+            self._known[dim] = functools.reduce(self.add, terms)
+        return self._known[dim]
+
+    def _atom(self, atom: Atom) -> Register:
+        if isinstance(atom, Symbol):
+            return self.symbols[atom]
+        assert isinstance(atom, Derived)
+        if atom.kind == "broadcast":
+            first, *rest = atom.args
+            return self.dim(dims.select(dims.equality(first, 1), dims.broadcast(*rest), first))
+        args = [self.dim(arg) for arg in atom.args]
+        if atom.kind == "select":
+            return self.compute(Step.SELECT, *args)
+        return functools.reduce(functools.partial(self.compute, _ATOM_STEPS[atom.kind]), args)
+
+    @contextmanager
+    def when(self, test: Register) -> Iterator[None]:
+        """Steps that run only if `test >= 0`. What they compute is forgotten afterwards."""
+        self.emit(Step.JUMP, test, 0)
+        hole = len(self.steps) - 1
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.steps[hole] = len(self.steps)
+
+    def require(self, test: Register, code: str, message: Sequence[str | int]) -> None:
+        self.faults.append(Fault(code, tuple(message)))
+        self.emit(Step.REQUIRE, test, len(self.faults) - 1)
+
+    def region(self, *, keep: bool = False, address: Register | None = None) -> int:
+        self.regions.append(Region(self.fresh(), address or self.fresh(), self.fresh(), keep))
+        return len(self.regions) - 1
+
+    def reserve(self, number: int, size: Register) -> Register:
+        """Makes a region hold at least `size` bytes, and gives the register with its address."""
+        region = self.regions[number]
+        self.set(Register(region.size), size)
+        self.emit(Step.RESERVE, region.size, region.capacity, number)
+        return Register(region.address)
