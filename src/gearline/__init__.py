@@ -32,8 +32,12 @@ __all__ = [
     "Timeout",
     "Unsupported",
     "ValueInfo",
+    "backend",
+    "check",
     "compile",
     "load",
+    "op",
+    "register_op",
 ]
 
 # These need NumPy, so they are imported on first use: `import gearline` and `gearline --help` stay instant.
@@ -41,14 +45,21 @@ _HOMES = {
     "Model": "gearline.api.model",
     "ModelInfo": "gearline.api.info",
     "ValueInfo": "gearline.api.info",
+    "backend": "gearline.api.backend",
+    "check": "gearline.api.check",
     "compile": "gearline.api.create",
     "load": "gearline.api.create",
+    "op": "gearline.api.operators",
+    "register_op": "gearline.api.operators",
 }
 
 if TYPE_CHECKING:
+    from gearline.api.backend import backend
+    from gearline.api.check import check
     from gearline.api.create import compile, load
     from gearline.api.info import ModelInfo, ValueInfo
     from gearline.api.model import Model
+    from gearline.api.operators import op, register_op
 else:
 
     def __getattr__(name: str) -> object:

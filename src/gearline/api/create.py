@@ -72,6 +72,10 @@ def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
     threads = _checked_threads(threads)
     program = file.load(source)
     check_processor(program)
+    if program.host_calls:
+        from gearline.compiler.host_calls import check_operators
+
+        check_operators(program)
     return Model(program, threads)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -18,7 +19,7 @@ class Model:
     """What `gearline.compile` and `gearline.load` return. Any number of threads may run it at once."""
 
     def __init__(self, program: Program, threads: int | None = None) -> None:
-        self._executor = Executor(program, _prepare_host_call, threads)
+        self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self.inputs = [ValueInfo.of(slot) for slot in program.inputs]
         self.outputs = [ValueInfo.of(slot) for slot in program.outputs]
         self.metadata = dict(program.metadata)
@@ -62,7 +63,7 @@ class Model:
         return f"<gearline.Model ({inputs}) -> ({outputs}) for {self.info.target}>"
 
 
-def _prepare_host_call(program: Program, call: HostCall) -> HostFunction:
+def _prepare_host_call(threads: int | None, program: Program, call: HostCall) -> HostFunction:
     from gearline.compiler.host_calls import prepare  # a wholly native model never needs the compiler
 
-    return prepare(program, call)
+    return prepare(program, call, lambda part: Model(part, threads))

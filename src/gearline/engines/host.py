@@ -14,6 +14,7 @@ from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dims import Dim, Symbol
 from gearline.ops.control import Host, If, Loop
 from gearline.ops.symbols import RUN_SEED, Bind, Require
+from gearline.program.deadline import time_left
 
 HostRunner = Callable[[Host, list[Any]], list[Any]]
 
@@ -61,7 +62,12 @@ class _Interpreter:
                 results = self._loop(node, op, inputs)
             else:
                 assert self.host is not None
-                results = self.host(op, inputs)
+                pairs = zip(
+                    node.outputs,
+                    self.host(op, [np.asarray(x) if isinstance(x, np.generic) else x for x in inputs]),
+                    strict=True,
+                )
+                results = [x if value.opaque else np.asarray(x, value.dtype) for value, x in pairs]
             self.bind(node.outputs, results, op.binds)
             return results
         try:
@@ -80,12 +86,14 @@ class _Interpreter:
     def _loop(self, node: Node, op: Loop, inputs: list[Any]) -> list[Any]:
         carried, rounds = inputs[: op.carried], []
         for index in range(self.number(op.trips)):
+            time_left()
             self.symbols[op.index] = index
             self.bind(op.body.inputs[: op.carried], carried, op.binds)
             results = self.run(op.body, [*carried, *inputs[op.carried :]])
             carried = results[: op.carried]
-            rounds.append(results[op.carried :])
-            if [x.shape for x in rounds[-1]] != [x.shape for x in rounds[0]]:
+            if results[op.carried :]:
+                rounds.append(results[op.carried :])
+            if rounds and [x.shape for x in rounds[-1]] != [x.shape for x in rounds[0]]:
                 raise InvalidInput(f"Node {node.origin[0]!r}: a stacked output must have one shape in all rounds.")
             if self.number(op.again) < 0:
                 break

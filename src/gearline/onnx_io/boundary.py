@@ -1,17 +1,18 @@
-"""The inputs of a model: their types, and the symbols for their dims."""
+"""Types as ONNX writes them and as the graph has them, and the symbols for the dims of a model's inputs."""
 
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from gearline.errors import InvalidModel, InvalidOption
-from gearline.graph.core import Opaque, Type
+from gearline.graph.core import Opaque, Type, Value, constant
 from gearline.graph.dims import LONGEST, Dim, Symbol
-from gearline.graph.dtypes import DType, is_storable
+from gearline.graph.dtypes import Array, DType, is_storable
 
 _MEANINGLESS = {"", "None", "?", "-1"}  # exporters give these names to axes that have nothing in common
 
@@ -29,9 +30,9 @@ def element_type(type_: onnx.TypeProto) -> DType | None:
 def type_text(type_: onnx.TypeProto) -> str:
     """As in ONNX's operator documents, such as "seq(tensor(float))"."""
     kind = type_.WhichOneof("value")
-    if kind == "tensor_type":
+    if kind == "tensor_type" and element_type(type_) is not None:
         return f"tensor({onnx.TensorProto.DataType.Name(type_.tensor_type.elem_type).lower()})"
-    if kind == "map_type":
+    if kind == "map_type" and type_.map_type.key_type in onnx.helper.get_all_tensor_dtypes():
         key = onnx.TensorProto.DataType.Name(type_.map_type.key_type).lower()
         return f"map({key},{type_text(type_.map_type.value_type)})"
     if kind in ("sequence_type", "optional_type"):
@@ -39,6 +40,7 @@ def type_text(type_: onnx.TypeProto) -> str:
     return "unknown"
 
 
+@functools.cache
 def tensor_text(dtype: DType) -> str:
     return type_text(onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None))
 
@@ -48,6 +50,52 @@ def declared_shape(type_: onnx.TypeProto) -> list[int | str] | None:
         return None
     axes = type_.tensor_type.shape.dim
     return [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param for axis in axes]
+
+
+def tensor_proto(dtype: DType, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def opaque(type_: onnx.TypeProto) -> Opaque:
+    return Opaque(type_.SerializeToString(), type_text(type_), element_type(type_))
+
+
+def as_value(data: Array, name: str = "") -> Value:
+    """A constant, which is opaque if machine code cannot hold its elements."""
+    if is_storable(data.dtype):
+        return constant(data, name)
+    data = data.astype(object) if data.dtype.kind in "US" else data
+    return Value(opaque(tensor_proto(data.dtype, data.shape)), name, data)
+
+
+def lacks_rank(x: Value) -> bool:
+    """Whether it is opaque only for want of knowledge, which a run will bring."""
+    if not isinstance(x.type, Opaque):
+        return False
+    return x.type.text == "unknown" if x.type.dtype is None else is_storable(x.type.dtype)
+
+
+class OnnxTypes:
+    """Writes the types of values for ONNX, so that two lengths have one name just when they are equal."""
+
+    def __init__(self) -> None:
+        self._names: dict[Dim, str] = {}
+        self._taken: set[str] = set()
+
+    def of(self, x: Value) -> onnx.TypeProto:
+        if isinstance(x.type, Type):
+            return tensor_proto(x.dtype, [n if isinstance(n, int) else self._name(n) for n in x.shape])
+        if x.type.dtype is not None and x.type.shape is not None:
+            return tensor_proto(x.type.dtype, [None] * len(x.type.shape))
+        type_ = onnx.TypeProto()
+        type_.ParseFromString(x.type.onnx_type)
+        return type_
+
+    def _name(self, dim: Dim) -> str:
+        if dim not in self._names:
+            self._names[dim] = f"{dim}#{len(self._names)}" if str(dim) in self._taken else str(dim)
+            self._taken.add(self._names[dim])
+        return self._names[dim]
 
 
 class InputTypes:

@@ -1,21 +1,26 @@
-"""Walks an ONNX graph and converts node after node."""
+"""Turns a whole ONNX model into a graph of core operators."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import onnx
 
-from gearline.errors import InvalidModel, Unsupported
-from gearline.graph.core import Graph, ShapeError, Value, constant
+from gearline.errors import InvalidModel
+from gearline.graph.core import Graph, Value
 from gearline.graph.dtypes import Array
-from gearline.onnx_io import converters  # noqa: F401  (fills the registry)
-from gearline.onnx_io.boundary import InputTypes, unknown_name
-from gearline.onnx_io.order import needed_nodes, node_name
-from gearline.onnx_io.registry import CONVERTERS, Context
+from gearline.onnx_io.boundary import InputTypes, OnnxTypes, unknown_name
+from gearline.onnx_io.constants import initializers
+from gearline.onnx_io.containers import Container
+from gearline.onnx_io.fallback import call_host, without_shapes
+from gearline.onnx_io.functions import opsets_of, without_functions
+from gearline.onnx_io.order import needed_nodes, node_name, reads, walk
+from gearline.onnx_io.placement import Placements, refusal
+from gearline.onnx_io.registry import Context
 from gearline.onnx_io.source import Source
+from gearline.onnx_io.stored import cut_out
+from gearline.onnx_io.walker import Walker
 
 
 @dataclass(frozen=True)
@@ -34,56 +39,117 @@ class Imported:
     defaults: dict[str, Array]
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What an import finds out, even of a model that cannot run."""
+
+    placements: Placements
+    values: Mapping[str, Value]  # by their names in the model's own graph
+
+
 def import_model(source: Source, options: ImportOptions) -> Imported:
-    model = source.model
-    scope = {tensor.name: constant(source.array(tensor), tensor.name) for tensor in model.graph.initializer}
-    graph, types, defaults = Graph([]), InputTypes(options.shapes, options.ranges), {}
-    for declared in model.graph.input:
-        if (default := scope.get(declared.name)) is not None:
-            if options.freeze or model.ir_version < 4:
+    job = _Import(source, options)
+    if job.walker.placements.blockers:
+        raise refusal(job.walker.placements.blockers)
+    graph = job.interpreted() if options.engines[0] == "host" else job.compiled()
+    return Imported(graph, job.outputs, job.defaults)
+
+
+def survey(source: Source, options: ImportOptions) -> Survey:
+    job = _Import(source, options)
+    return Survey(job.walker.placements, job.scope)
+
+
+class _Import:
+    """Converts all that can be converted before a run."""
+
+    def __init__(self, source: Source, options: ImportOptions) -> None:
+        self._source, model = source, source.model
+        self.outputs = tuple(options.outputs or [value.name for value in model.graph.output])
+        self.scope = initializers(source, model.graph)
+        self.defaults: dict[str, Array] = {}
+        self._inputs = self._declare_inputs(options)
+        self._given = dict(self.scope)
+
+        for owner in (model.graph, *model.functions):
+            for _ in walk(owner.node):  # refuses deep nesting before anything recurses into it
+                pass
+        if options.outputs:
+            known = {*self.scope, *(name for node in model.graph.node for name in node.output if name)}
+            if unknown := [name for name in options.outputs if name not in known]:
+                raise unknown_name("outputs", unknown[0], known)
+        self._nodes = needed_nodes(without_functions(model), self.outputs, self.scope)
+        for node in self._nodes:
+            if taken := [name for name in node.output if name in self.scope]:
+                raise InvalidModel(f"Node {node_name(node)!r} writes {taken[0]!r}, which is an input or initializer.")
+        if options.outputs:
+            used = {*self.outputs, *(name for node in self._nodes for name in reads(node))}
+            self._inputs = [x for x in self._inputs if x.name in used]
+            self.defaults = {name: data for name, data in self.defaults.items() if name in used}
+
+        opsets = {
+            domain: version for owner in (*model.functions, model) for domain, version in opsets_of(owner).items()
+        }
+        self.walker = Walker(source, opsets, "host" in options.engines)
+        self._b = Context(Graph(list(self._inputs)))
+        self.walker.convert(self._b, self._nodes, self.scope)
+        self._hand_over()
+
+    def _declare_inputs(self, options: ImportOptions) -> list[Value]:
+        model, types, inputs = self._source.model, InputTypes(options.shapes, options.ranges), dict[str, Value]()
+        for declared in model.graph.input:
+            if declared.name in inputs:
+                raise InvalidModel(f"The model has two inputs named {declared.name!r}.")
+            default = self.scope.get(declared.name)
+            if default is not None and (options.freeze or model.ir_version < 4 or default.opaque):
                 continue
-            assert default.data is not None
-            defaults[declared.name] = default.data
-        graph.inputs.append(Value(types.of(declared), declared.name))
-        scope[declared.name] = graph.inputs[-1]
-    types.check_options()
-    names = tuple(options.outputs or [value.name for value in model.graph.output])
-    known = {*scope, *(name for node in model.graph.node for name in node.output if name)}
-    for name in options.outputs or ():
-        if name not in known:
-            raise unknown_name("outputs", name, known)
-    opsets = {
-        entry.domain.replace("ai.onnx", "", entry.domain == "ai.onnx"): entry.version for entry in model.opset_import
-    }
-    importer, b = _Importer(source, opsets), Context(graph)
-    for node in needed_nodes(model.graph.node, names, scope):
-        importer.convert(b, node, scope)
-    graph.outputs = [scope[name] for name in names]
-    return Imported(graph, names, defaults)
+            x = inputs[declared.name] = self.scope[declared.name] = Value(types.of(declared), declared.name)
+            if default is not None and default.data is not None:
+                if x.type.dtype != default.dtype:
+                    raise InvalidModel(f"Input {x.name!r} is a {x.type}, but its default value is a {default.type}.")
+                self.defaults[x.name] = default.data
+        types.check_options()
+        return list(inputs.values())
 
+    def _hand_over(self) -> None:
+        """Outputs that exist only at import, such as a known sequence or constant strings, are made on the host."""
+        walker, b = self.walker, self._b
+        writers = {name: node for node in self._nodes for name in node.output if name in self.outputs}
+        for name in self.outputs:
+            x = self.scope.get(name)
+            if x is None or not (isinstance(x, Container) or (x.opaque and x.data is not None)):
+                continue
+            writer = writers.get(name) or onnx.helper.make_node("Constant", [], [name])
+            reason = f"it gives the output {name!r}, a {x.type}, which machine code cannot hold"
+            walker.placements.record(writer, "host" if walker.host_allowed else None, reason)
+            b.origin = (node_name(writer),)
+            stored = cut_out(self._source, walker.opsets, [], [name], self.scope)
+            (self.scope[name],) = call_host(b, "reference", stored, [OnnxTypes().of(x)])
 
-@dataclass
-class _Importer:
-    source: Source
-    opsets: dict[str, int]
+    def compiled(self) -> Graph:
+        """The graph so far, and then one node that compiles and runs all deferred nodes."""
+        b, walker = self._b, self.walker
+        results = dict(self.scope)
+        if names := [name for name in dict.fromkeys(self.outputs) if name not in results]:
+            stored = cut_out(self._source, walker.opsets, walker.deferred, names, self.scope, walker.demand.shapes)
+            constants = [name for name, x in stored.inputs.items() if x in walker.demand.values]
+            b.origin = tuple(dict.fromkeys(map(node_name, walker.deferred)))
+            values = call_host(b, "specialise", stored, [self._declared(name) for name in names], constants)
+            results.update(zip(names, values, strict=True))
+        b.graph.outputs = [results[name] for name in self.outputs]
+        return b.graph
 
-    def convert(self, b: Context, node: onnx.NodeProto, scope: MutableMapping[str, Value]) -> None:
-        domain = "" if node.domain == "ai.onnx" else node.domain
-        if (converter := CONVERTERS.get((domain, node.op_type))) is None:
-            raise Unsupported(f"Node {node_name(node)!r}: no engine has the operator {node.op_type}.")
-        b.origin, b.op_type, b.opset = (node_name(node),), node.op_type, self.opsets[domain]
-        b.wanted = tuple(map(bool, node.output))
-        inputs = [scope[name] if name else None for name in node.input]
-        try:
-            results = converter(b, *inputs, **{a.name: self._attribute(a) for a in node.attribute})
-        except ShapeError as error:
-            raise InvalidModel(f"Node {node_name(node)!r} ({node.op_type}): {error}.") from None
-        for name, value in zip(node.output, [results] if isinstance(results, Value) else results, strict=False):
-            if name and value is not None:
-                scope[name], value.name = value, value.name or name
+    def interpreted(self) -> Graph:
+        """A graph of one node, which runs the whole model by the NumPy meaning of the core operators."""
+        b, names, types = Context(Graph(list(self._inputs))), list(dict.fromkeys(self.outputs)), OnnxTypes()
+        b.origin = tuple(dict.fromkeys(map(node_name, self._nodes))) or ("the model",)
+        stored = cut_out(self._source, self.walker.opsets, self._nodes, names, self._given)
+        known = [types.of(self.scope[name]) if name in self.scope else self._declared(name) for name in names]
+        results = dict(zip(names, call_host(b, "interpret", stored, known), strict=True))
+        b.graph.outputs = [results[name] for name in self.outputs]
+        return b.graph
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return self.source.array(value)
-        return value.decode() if isinstance(value, bytes) else value
+    def _declared(self, name: str) -> onnx.TypeProto:
+        """The kind of a deferred output, for users to read. Nothing relies on it."""
+        outputs = self._source.model.graph.output
+        return without_shapes(next((value.type for value in outputs if value.name == name), onnx.TypeProto()))

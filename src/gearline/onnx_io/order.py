@@ -6,22 +6,48 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
 
-from gearline.errors import InvalidModel
+from gearline.errors import InvalidModel, Unsupported
+
+MAX_NESTING = 24  # of subgraphs, and of calls to functions
 
 
 def node_name(node: onnx.NodeProto) -> str:
     return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
 
 
+def domain_of(owner: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if owner.domain == "ai.onnx" else str(owner.domain)
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
+
+
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs at any depth."""
+    stack = [iter(nodes)]
+    while stack:
+        if (node := next(stack[-1], None)) is None:
+            stack.pop()
+            continue
+        if len(stack) > MAX_NESTING + 1:
+            raise Unsupported(f"Node {node_name(node)!r} lies in subgraphs nested more than {MAX_NESTING} deep.")
+        yield node
+        if node.attribute:
+            stack.append(inner for graph in subgraphs(node) for inner in graph.node)
+
+
+def defined_in(graph: onnx.GraphProto) -> set[str]:
+    """The names that a graph gives to values, not counting its subgraphs."""
+    given = (*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+    return {value.name for value in given} | {name for node in graph.node for name in node.output if name}
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
     """The names that a node reads, those that its subgraphs take from outside included."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+        own = defined_in(graph)
         used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(names))

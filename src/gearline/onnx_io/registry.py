@@ -73,6 +73,14 @@ class Context(GraphBuilder):
         inner.graph, inner._required, inner._bound = graph, set(self._required), dict(self._bound)
         return inner
 
+    def assume(self, test: Dim) -> None:
+        """Notes that `test >= 0` wherever this graph runs."""
+        self._required.add(test)
+
+    def proves(self, test: Dim) -> bool:
+        """Whether `test >= 0` is known, by itself or by a guard."""
+        return dims.at_most(0, test) or test in self._required
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """If the block raises, takes back the nodes that it added, and forgets their guards and symbols."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from gearline.errors import InternalError, OutOfMemory, Timeout
 from gearline.program.abi import Context, Status
+from gearline.program.deadline import limited
 from gearline.program.record import Program, Results
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
@@ -63,6 +64,8 @@ class _Run:
     out: Mapping[str, Array]
     results: dict[str, Array]
     shortcut: _Shortcut | None
+    timeout: float | None
+    started: float = field(default_factory=time.monotonic)
     host_results: dict[int, list[Array]] = field(default_factory=dict)  # each site's latest, only to keep them alive
 
 
@@ -109,8 +112,8 @@ class Instance:
 
             status = loaded.image.run(context.pointer) if timeout is None else Status.SLICE_OVER
             if status != _DONE or shortcut is None or not shortcut.has_all_outputs:
-                run = _Run(shapes, objects, out or {}, results, shortcut)
-                self._finish(run, status, timeout)
+                run = _Run(shapes, objects, out or {}, results, shortcut, timeout)
+                self._finish(run, status)
                 results, shortcut = self._collect(run), run.shortcut
         except MemoryError as error:
             raise OutOfMemory(f"The run needs more memory than there is. {error}") from None
@@ -125,15 +128,14 @@ class Instance:
             words[register] = length
         words[_POSITION] = 0
 
-    def _finish(self, run: _Run, status: int, timeout: float | None) -> None:
+    def _finish(self, run: _Run, status: int) -> None:
         """Answers `status`, and carries on to the end. Python handles Ctrl-C each time round."""
-        words = self._context.words
-        started = time.monotonic()
+        words, timeout = self._context.words, run.timeout
         try:
             while status != _DONE:
                 self._answer(run, status)
                 if timeout is not None:
-                    left = timeout - (time.monotonic() - started)
+                    left = timeout - (time.monotonic() - run.started)
                     if left <= 0:
                         raise Timeout(f"The run was stopped at its time limit of {timeout} s.")
                     words[Context.SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
@@ -150,7 +152,8 @@ class Instance:
             run.shortcut = None  # the part it skips may have worked out addresses in memory that now moves
             self._regions.provide(program.regions[detail])
         elif status == Status.HOST_CALL:
-            run.host_results[detail] = self._loaded.host_calls.answer(detail, words, run.objects)
+            with limited(run.started, run.timeout):
+                run.host_results[detail] = self._loaded.host_calls.answer(detail, words, run.objects)
         elif status == Status.FAULT:
             raise self._context.fault()
         elif status != Status.SLICE_OVER:

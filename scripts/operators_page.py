@@ -1,0 +1,77 @@
+"""Writes docs/operators.md from the registry. Run it after adding a converter."""
+
+from __future__ import annotations
+
+import textwrap
+from pathlib import Path
+
+import onnx
+
+from gearline.engines.specialise import MOST_VERSIONS
+from gearline.graph.core import MAX_RANK
+from gearline.onnx_io import converters
+from gearline.onnx_io.containers import CONTAINER_CONVERTERS
+from gearline.onnx_io.control import CONTROL_CONVERTERS
+from gearline.onnx_io.order import MAX_NESTING
+from gearline.onnx_io.placement import lacks_native_form
+from gearline.onnx_io.registry import CONVERTERS
+from gearline.onnx_io.schemas import OLDEST_OPSET, rules_for
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+_INTRODUCTION = f"""\
+# Operators
+
+`scripts/operators_page.py` writes this page from the registry, for onnx {onnx.__version__}. `gearline.check(model)`
+gives the engine of each node in a model. [Adding an operator](extending.md) covers those that are not here.
+
+## Where a node runs
+
+| Case | What happens |
+|---|---|
+| Numeric tensors of known rank | Machine code. Lengths may be symbolic or depend on values |
+| An axis or a rank depends on a value, or an input's rank is unknown | The node and those that depend on it are compiled on first use, for the values and ranks at hand. The last {MOST_VERSIONS} versions are kept. This counts as `native`, but needs the compiler at run time |
+| Sequences and optionals whose contents are known at compile time | They dissolve into their tensors. Only one that is a model's output is built on the host engine |
+| Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node, mostly with `onnx.reference`. Its numeric results return to machine code |
+| If, Loop and Scan on numeric tensors | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |
+| An If whose branches differ in rank, or pass other values | The branch is compiled when it is first taken |
+| A Loop that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
+
+A Loop without a condition input ignores the condition that its body gives, as the specification says.
+
+## Limits
+
+| What | Limit |
+|---|---|
+| Opset | {OLDEST_OPSET} or later. An earlier one works for operators whose definition was still current in {OLDEST_OPSET} |
+| Rank | {MAX_RANK} |
+| Nesting of subgraphs and local functions | {MAX_NESTING} |
+| Weights of a part that is compiled on first use or runs on the host engine | 2 GB |
+"""  # noqa: E501
+
+
+def _kind(domain: str, op_type: str) -> str:
+    if (domain, op_type) in CONVERTERS or (not domain and op_type in {"Identity", *CONTROL_CONVERTERS}):
+        return "Native"
+    if not domain and op_type in CONTAINER_CONVERTERS:
+        return "Native where the contents are known at compile time"
+    if lacks_native_form((domain, op_type), rules_for(domain, op_type, onnx.defs.onnx_opset_version())):
+        return "Host engine"
+    return "Through ONNX's definition, native where all of that is"
+
+
+def page() -> str:
+    built_in = {key for key, converter in CONVERTERS.items() if converter.__module__.startswith(converters.__name__)}
+    groups: dict[str, dict[str, list[str]]] = {}
+    for domain, op_type in sorted(built_in | {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}):
+        groups.setdefault(domain or "ai.onnx", {}).setdefault(_kind(domain, op_type), []).append(op_type)
+    parts = [_INTRODUCTION]
+    for domain, kinds in groups.items():
+        parts.append(f"## {domain}\n")
+        for kind, names in sorted(kinds.items(), key=lambda item: -len(item[1])):
+            parts.append(textwrap.fill(f"**{kind} ({len(names)}):** {', '.join(names)}.", 120) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,59 @@
+"""Makes the Python functions that answer a program's host calls."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import onnx
+
+from gearline.compiler.options import Options
+from gearline.compiler.stages import build
+from gearline.engines.specialise import Function
+from gearline.engines.stored import function_for, interpreter
+from gearline.errors import Unsupported
+from gearline.onnx_io.order import domain_of, node_name, walk
+from gearline.onnx_io.placement import is_known
+from gearline.program.deadline import time_left
+from gearline.program.record import HostCall, Program
+
+
+class Runnable(Protocol):
+    def run(self, feeds: dict[str, Any], *, timeout: float | None) -> dict[str, Any]: ...
+
+
+def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnable]) -> Function:
+    """`start` loads a program that is compiled here, since the compiler knows nothing of the runtime."""
+    stored = program.attachments[call.model]
+    if call.mode == "interpret":
+        return function_for(call.mode, stored, (), interpreter(random.Random(program.seed)))
+    seeds = random.Random(None if program.seed is None else f"{program.seed} {call.model}")
+
+    def compiler(model: onnx.ModelProto) -> Function:
+        seed = None if program.seed is None else seeds.getrandbits(63)
+        options = Options(engines=program.options["engines"], disable=program.options["disable"], seed=seed)
+        runnable = start(build(model, options))
+        inputs, outputs = ([value.name for value in values] for values in (model.graph.input, model.graph.output))
+
+        def run(values: list[Any]) -> list[Any]:
+            results = runnable.run(dict(zip(inputs, values, strict=True)), timeout=time_left())
+            return [results[name] for name in outputs]
+
+        return run
+
+    return function_for(call.mode, stored, call.constants, compiler)
+
+
+def check_operators(program: Program) -> None:
+    """Raises unless this process has every operator in the program's stored ONNX."""
+    missing: dict[str, str] = {}
+    for call in program.host_calls:
+        for node in walk(onnx.ModelProto.FromString(program.attachments[call.model]).graph.node):
+            if not is_known(domain_of(node), node.op_type):
+                missing.setdefault(f"{node.op_type} of the domain {node.domain!r}", node_name(node))
+    if missing:
+        listed = "; ".join(f"{operator}, for node {name!r}" for operator, name in missing.items())
+        raise Unsupported(
+            f"The file needs operators that are not registered: {listed}. Call gearline.register_op first."
+        )

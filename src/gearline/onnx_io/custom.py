@@ -1,0 +1,128 @@
+"""The operators that users register. One with a kernel is an ordinary converter; the others run on the host."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gearline.errors import InvalidInput, InvalidOption
+from gearline.graph.core import ShapeError, Value
+from gearline.graph.dims import Dim, Expr
+from gearline.graph.dtypes import Array, DType, is_storable
+from gearline.onnx_io.boundary import tensor_proto
+from gearline.onnx_io.fallback import call_host
+from gearline.onnx_io.registry import CONVERTERS, Context
+from gearline.onnx_io.stored import Stored
+from gearline.ops.custom import Custom
+
+ShapeRule = Callable[..., Any]
+Declared = tuple[DType, list["Dim | None"]]  # None for a length that depends on values
+
+
+@dataclass(frozen=True)
+class HostOperator:
+    rule: ShapeRule
+    function: Callable[..., Any]
+
+
+HOST_OPERATORS: dict[tuple[str, str], HostOperator] = {}
+_registered: set[tuple[str, str]] = set()
+
+
+def register(
+    key: tuple[str, str], rule: ShapeRule, function: Callable[..., Any] | None, kernel: Callable[..., None] | None
+) -> None:
+    domain, op_type = key
+    if key not in _registered and (key in CONVERTERS or onnx.defs.has(op_type, domain)):
+        raise InvalidOption(f"{op_type} of the domain {domain!r} is built in. Give your operator a domain of its own.")
+    _registered.add(key)
+    CONVERTERS.pop(key, None)
+    HOST_OPERATORS.pop(key, None)
+    if kernel is not None:
+        CONVERTERS[key] = functools.partial(_call_kernel, rule, function, kernel)
+    elif function is not None:
+        HOST_OPERATORS[key] = HostOperator(rule, function)
+
+
+def _call_kernel(
+    rule: ShapeRule,
+    function: Callable[..., Any] | None,
+    kernel: Callable[..., None],
+    b: Context,
+    /,
+    *inputs: Value | None,
+    **attributes: Any,
+) -> list[Value]:
+    declared = apply_rule(b, rule, inputs, attributes)
+    if any(None in shape for _, shape in declared):
+        raise ShapeError("a kernel needs all lengths of its outputs in advance, but the shape rule gives None")
+    name = b.op_type
+
+    def with_gaps(given: Sequence[Any]) -> list[Any]:
+        remaining = iter(given)
+        return [None if x is None else next(remaining) for x in inputs]
+
+    def lower(k: Any, sources: Sequence[Any], outputs: Sequence[Any]) -> None:
+        kernel(k, *with_gaps(sources), *outputs, **attributes)
+
+    def evaluate(*arrays: Array) -> list[Array]:
+        assert function is not None
+        try:
+            results = as_results(function(*with_gaps(arrays), **attributes))
+            return [x.astype(dtype) for x, (dtype, _) in zip(results, declared, strict=True)]
+        except Exception as error:
+            raise InvalidInput(f"the function of {name} failed: {error!r}") from error
+
+    dtypes = tuple(dtype for dtype, _ in declared)
+    shapes = tuple(tuple(n for n in shape if n is not None) for _, shape in declared)
+    op = Custom(name, dtypes, shapes, lower, evaluate if function else None)
+    return b.emit_all(op, *(x for x in inputs if x is not None))
+
+
+def as_results(answer: Any) -> list[Array]:
+    """What a user's function returned: one array, or several."""
+    return [np.asarray(x) for x in (answer if isinstance(answer, tuple | list) else [answer])]
+
+
+def call_function(
+    b: Context, operator: HostOperator, stored: Stored, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> list[Value]:
+    """The outputs that have names, guarded to have the shapes that the rule promises."""
+    declared = list(itertools.compress(apply_rule(b, operator.rule, inputs, attributes), b.wanted))
+    types = [tensor_proto(dtype, [None] * len(shape)) for dtype, shape in declared]
+    results = []
+    for x, (_, shape) in zip(call_host(b, "reference", stored, types), declared, strict=True):
+        lengths = [have if want is None else want for have, want in zip(x.shape, shape, strict=True)]
+        results.append(b.fit(x, lengths, "the lengths that the function and its shape rule give"))
+    return results
+
+
+def apply_rule(
+    b: Context, rule: ShapeRule, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> list[Declared]:
+    """The element type and the shape of each output, by a user's rule."""
+    if opaque := [x for x in inputs if x is not None and x.opaque]:
+        raise ShapeError(f"a registered operator takes only numeric tensors, not a {opaque[0].type}")
+    try:
+        answer = rule(*(x and x.tensor for x in inputs), **attributes)
+        pairs = answer if isinstance(answer, list) else [answer]
+        declared = [(np.dtype(dtype), [_length(b, n) for n in shape]) for dtype, shape in pairs]
+    except ShapeError:
+        raise
+    except Exception as error:
+        raise ShapeError(f"its shape rule failed with {type(error).__name__}: {error}") from error
+    if len(declared) < len(b.wanted):
+        raise ShapeError(f"the node has {len(b.wanted)} outputs, but its shape rule gives {len(declared)}")
+    if wrong := [dtype for dtype, _ in declared if not is_storable(dtype)]:
+        raise ShapeError(f"its shape rule gives the element type {wrong[0]}, which machine code cannot hold")
+    return declared
+
+
+def _length(b: Context, length: Any) -> Dim | None:
+    return None if length is None else b.length(length if isinstance(length, Expr) else length.__index__())

@@ -1,0 +1,10 @@
+import onnx
+import pytest
+
+from scripts.operators_page import PAGE, page
+
+
+def test_the_page_is_current():
+    if f"for onnx {onnx.__version__}." not in PAGE.read_text():
+        pytest.skip("the page lists the operators of another release of onnx")
+    assert PAGE.read_text() == page(), "Run python scripts/operators_page.py"
