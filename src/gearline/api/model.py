@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
 
 from gearline.api.info import ModelInfo, ValueInfo
+from gearline.errors import Error
 from gearline.program import file
 from gearline.program.record import HostCall, Program
 from gearline.runtime.arrays import Array
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
+
+if TYPE_CHECKING:
+    from gearline.api.profile import Profile
 
 
 class Model:
@@ -20,6 +25,7 @@ class Model:
 
     def __init__(self, program: Program, threads: int | None = None) -> None:
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
+        self._run: Callable[..., dict[str, Any]] = self._executor.run
         self.inputs = [ValueInfo.of(slot) for slot in program.inputs]
         self.outputs = [ValueInfo.of(slot) for slot in program.outputs]
         self.metadata = dict(program.metadata)
@@ -42,7 +48,22 @@ class Model:
                 output's dtype and shape, and share no memory with an input.
             timeout: Seconds after which the run stops with `Timeout`, at the end of the task then in hand.
         """
-        return self._executor.run(feeds, out, timeout)
+        return self._run(feeds, out, timeout)
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Times each task of the runs that any thread makes inside the `with` block."""
+        from gearline.api.profile import Profile
+        from gearline.runtime.trace import Tracer
+
+        if self._run != self._executor.run:
+            raise Error("The model is being profiled already. End that `with` block first.")
+        profile = Profile(self.program)
+        self._run = Tracer(self._executor, profile.runs.append).run
+        try:
+            yield profile
+        finally:
+            self._run = self._executor.run
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gear` file. If that fails, any file already at `path` stays whole."""

@@ -6,7 +6,8 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from gearline.errors import Error, InvalidOption
@@ -61,6 +62,23 @@ class Executor:
                 if self._program is None:
                     raise Error(_CLOSED)
                 return instance.run(feeds, out, timeout)
+        finally:
+            idle.append(instance)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Instance]:
+        """An instance for the caller alone. `run` does the same in line, where each microsecond counts."""
+        with self._lock:
+            idle = self._idle
+            try:
+                instance = idle.pop()
+            except IndexError:
+                instance = self._new_instance()
+        try:
+            with instance.in_use:
+                if self._program is None:
+                    raise Error(_CLOSED)
+                yield instance
         finally:
             idle.append(instance)
 

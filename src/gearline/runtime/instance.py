@@ -79,6 +79,8 @@ class Instance:
         self._regions = Regions(loaded.program.regions, self._context.words)
         self._input_addresses = list(enumerate(slot.address for slot in loaded.inputs.tensors))
         self._shortcut: _Shortcut | None = None
+        self.words = self._context.words
+        self.host_log: list[tuple[int, int, int]] | None = None  # in a traced run: each call's site, start and end
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None) -> dict[str, Any]:
         """Written for the commonest run: shapes as before, one native call, and nothing more to answer."""
@@ -152,8 +154,11 @@ class Instance:
             run.shortcut = None  # the part it skips may have worked out addresses in memory that now moves
             self._regions.provide(program.regions[detail])
         elif status == Status.HOST_CALL:
+            start = time.monotonic_ns()
             with limited(run.started, run.timeout):
                 run.host_results[detail] = self._loaded.host_calls.answer(detail, words, run.objects)
+            if self.host_log is not None:
+                self.host_log.append((detail, start, time.monotonic_ns()))
         elif status == Status.FAULT:
             raise self._context.fault()
         elif status != Status.SLICE_OVER:
