@@ -2,30 +2,68 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
 from gearline.errors import InvalidInput
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
+from gearline.graph.dtypes import Array
 from gearline.ops.movement import Pad
-from gearline.passes.rewrite import Rewriter, Settings, rewrite
+from gearline.passes.rewrite import Settings, rewrite
 
 # A result with more elements than this is folded only if its inputs have at least half as many. Larger ones, such
 # as broadcasts, are cheaper to compute in the kernel that reads them than to store.
 MOST_NEW_ELEMENTS = 1 << 20
+_MOST_STEPS = 32
+
+
+@dataclass(frozen=True)
+class _Unfolded:
+    """A result of constants that is too large to keep. It may still be a step towards one that is not.
+
+    The scales of blocks of weights are such: repeated they are a broadcast, but applied they are the weights.
+    """
+
+    node: Node
+    sources: frozenset[Value]  # the constants that it comes from
+    largest: int  # the most elements of any step towards it
+    steps: int
 
 
 def fold_constants(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _fold)
+    unfolded: dict[Value, _Unfolded] = {}
+    rewrite(graph, lambda b, node: _fold(node, unfolded))
 
 
-def _fold(b: Rewriter, node: Node) -> list[Value] | None:
-    op, arrays = node.op, [x.data for x in node.inputs if x.data is not None]
-    if len(arrays) < len(node.inputs) or not op.pure or not node.outputs or not op.is_static:
+def _fold(node: Node, unfolded: dict[Value, _Unfolded]) -> list[Value] | None:
+    op = node.op
+    known = all(x.data is not None or x in unfolded for x in node.inputs)
+    if not known or not op.pure or not node.outputs or not op.is_static:
         return None
-    size = dims.static(sum((y.size for y in node.outputs), 0))
+    earlier = [unfolded[x] for x in node.inputs if x in unfolded]
+    sources = frozenset(x for x in node.inputs if x.data is not None).union(*(step.sources for step in earlier))
+    largest = max([_elements(node.outputs), *(step.largest for step in earlier)])
     growth = 64 if isinstance(op, Pad) else 2  # packing pads narrow weights to a whole panel
-    if size > max(MOST_NEW_ELEMENTS, growth * sum(array.size for array in arrays)):
+    if largest > max(MOST_NEW_ELEMENTS, growth * _elements(sources)):
+        if (steps := 1 + sum(step.steps for step in earlier)) <= _MOST_STEPS:
+            unfolded.update(dict.fromkeys(node.outputs, _Unfolded(node, sources, largest, steps)))
         return None
     try:
-        return [constant(data, y.name) for data, y in zip(op.evaluate(*arrays), node.outputs, strict=True)]
+        return [constant(data, y.name) for data, y in zip(_evaluate(node, unfolded), node.outputs, strict=True)]
     except InvalidInput:  # an index out of range, which is an error only if this node ever runs
         return None
+
+
+def _elements(values: Iterable[Value]) -> int:
+    return dims.static(sum((value.size for value in values), 0))
+
+
+def _evaluate(node: Node, unfolded: dict[Value, _Unfolded]) -> Sequence[Array]:
+    def array(x: Value) -> Array:
+        if x.data is not None:
+            return x.data
+        step = unfolded[x].node
+        return _evaluate(step, unfolded)[step.outputs.index(x)]
+
+    return node.op.evaluate(*map(array, node.inputs))
