@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 
+from gearline.passes.fold_constants import fold_constants
+from gearline.passes.rewrite import Settings
+from gearline.target import find_target
 from tests.onnx_io.converters.neural import agrees, codes, floats, refused
+from tests.support import imported, one_node
 
 SCALES = np.float32([0.01, 0.02, 0.04])
 
@@ -53,3 +57,11 @@ def test_bad_quantisation():
     refused("broadcast", "QuantizeLinear", floats(2, 4), SCALES)
     refused("a length of a scale", "DequantizeLinear", codes(2, 7), floats(2, 2), block_size=3)
     refused("output_dtype is int8", "QuantizeLinear", floats(2), np.float32(1), np.uint8(0), output_dtype=3)
+
+
+def test_large_blocked_weights_are_dequantised_at_compile_time():
+    x, scales = codes(1100, 1024), floats(1100, 32)
+    graph = imported(one_node("DequantizeLinear", x, scales, block_size=32, constants=[0, 1])[0])
+    fold_constants(graph, Settings(find_target("host")))
+    assert not graph.nodes
+    np.testing.assert_array_equal(graph.outputs[0].data, x * scales.repeat(32, 1))

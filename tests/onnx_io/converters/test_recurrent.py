@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 import gearline
+from gearline.ops.packed import PackedMatMul
+from gearline.passes.pipeline import Settings, optimise
+from gearline.target import find_target
 from tests.onnx_io.converters.neural import agrees, codes, floats, ints, refused
-from tests.support import one_node, onnxruntime_outputs, run
+from tests.support import imported, one_node, onnxruntime_outputs, run
 
 X, LENGTHS, HIDDEN = floats(4, 3, 5), ints(4, 1, 3, dtype=np.int32), 6
 STATE = floats(2, 3, HIDDEN)
@@ -59,3 +62,13 @@ def test_quantised_lstm():
 def test_bad_recurrences():
     refused("a length of the transposed W", "LSTM", X, *weights(3), **BOTH_WAYS)
     refused("an activation must be one of", "RNN", X, *weights(1), activations=["Tanh", "Cube"], **BOTH_WAYS)
+
+
+def test_constant_weights_are_not_packed_again_in_each_round():
+    rows = 4 * 32
+    inputs = floats(3, 1, 32), floats(1, rows, 32), floats(1, rows, 32) + 1
+    graph = imported(one_node("LSTM", *inputs, hidden_size=32, constants=[1, 2])[0])
+    optimise(graph, Settings(find_target("host")))
+    body, _ = graph.walk()
+    (product,) = (node for node in body.nodes if isinstance(node.op, PackedMatMul))
+    assert product.inputs[1].data is not None

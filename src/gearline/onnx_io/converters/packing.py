@@ -17,6 +17,9 @@ def _digits(b: Context, x: Value, radix: int, count: int) -> Value:
     """Each number of the last axis as `count` digits, the lowest first."""
     if count == 1:
         return x
+    if radix.bit_count() == 1 and count > 2 and count % 2 == 0:
+        # By halves, because constants fold only while each step at most doubles them.
+        return _digits(b, _digits(b, x, radix ** (count // 2), 2), radix, count // 2)
     x = b.unsqueeze(x, -1)
     if radix.bit_count() == 1:
         shifts = b.constant([i * (radix.bit_length() - 1) for i in range(count)], x.dtype)
