@@ -35,6 +35,10 @@ HOST_OPERATORS: dict[tuple[str, str], HostOperator] = {}
 _registered: set[tuple[str, str]] = set()
 
 
+def is_registered(domain: str, op_type: str) -> bool:
+    return (domain, op_type) in _registered
+
+
 def register(
     key: tuple[str, str], rule: ShapeRule, function: Callable[..., Any] | None, kernel: Callable[..., None] | None
 ) -> None:

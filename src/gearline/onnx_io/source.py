@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from onnx import helper, numpy_helper
 from gearline.errors import InvalidModel
 from gearline.onnx_io import hub
 from gearline.onnx_io.files import ModelFiles, map_file, refuse_lfs_pointer
-from gearline.onnx_io.wire import parse_without_weights
+from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
 
 _COMPILED = b"GEARLINE"  # how a .gear file starts
 
@@ -51,6 +52,11 @@ class Source:
             ) from None
         array.flags.writeable = False
         return array
+
+    def external_files(self, tensors: Iterable[onnx.TensorProto]) -> list[memoryview]:
+        """The contents of each file, other than the model's own, that these tensors refer to."""
+        locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+        return [self._files.contents(location) for location in sorted(locations - {OWN_BYTES})]
 
     def drop_pages(self) -> None:
         """Takes what has been read of mapped files out of this process's resident memory. Arrays stay valid."""

@@ -73,6 +73,11 @@ def cut_out(
 
 def embed_data(source: Source, model: onnx.ModelProto) -> None:
     """Puts the values into each tensor of `model` that refers to `source`'s files."""
+    for tensor in external_tensors(model):
+        tensor.CopyFrom(numpy_helper.from_array(source.array(tensor), tensor.name))
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     nodes = [node for owner in (model.graph, *model.functions) for node in walk(owner.node)]
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
@@ -81,6 +86,4 @@ def embed_data(source: Source, model: onnx.ModelProto) -> None:
         tensors += attribute.t, *attribute.tensors
         sparse += attribute.sparse_tensor, *attribute.sparse_tensors
     tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
-    for tensor in tensors:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(numpy_helper.from_array(source.array(tensor), tensor.name))
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
