@@ -5,11 +5,12 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
 from gearline.errors import InvalidOption
 from gearline.program import file
+from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def compile(
     disable: Sequence[str] = (),
     freeze: bool = False,
     seed: int | None = None,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles an ONNX model to machine code.
 
@@ -42,23 +44,32 @@ def compile(
         disable: Passes and fusions to turn off.
         freeze: Treat inputs that have default values as constants.
         seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
+        cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
     threads = _checked_threads(threads)
-    # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
-    from gearline.compiler.options import Options
-    from gearline.compiler.stages import build
+    options: dict[str, Any] = {
+        "shapes": shapes,
+        "dims": dims,
+        "outputs": outputs,
+        "target": target,
+        "engines": engines,
+        "disable": disable,
+        "freeze": freeze,
+        "seed": seed,
+    }
 
-    options = Options(
-        shapes=shapes,
-        dims=dims,
-        outputs=outputs,
-        target=target,
-        engines=engines,
-        disable=disable,
-        freeze=freeze,
-        seed=seed,
-    )
-    return Model(build(source, options), threads)
+    def compiled() -> Program:
+        # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
+        from gearline.compiler.options import Options
+        from gearline.compiler.stages import build
+
+        return build(source, Options(**options))
+
+    if cache is None:
+        return Model(compiled(), threads)
+    from gearline.compiler.model_cache import cached_program
+
+    return Model(cached_program(cache, source, options, compiled), threads)
 
 
 def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
