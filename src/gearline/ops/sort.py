@@ -8,13 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from gearline.codegen.builder import Builder
-from gearline.codegen.values import Pointer, Val
+from gearline.codegen.values import Pointer, Val, Variable
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, I64, Array, is_integer
 from gearline.kernels.tensors import Sink, Stored
 from gearline.ops.base import Access, Anchor
+
+_Less = Callable[[Val, Val], Val]
+
+_SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,16 @@ class Argsort(Anchor):
     def lower(self, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
         (keys,), (y,) = inputs, outputs
         n = keys.shape[-2]
-        room = k.scratch(I64, 2 * n)
-        for outer in k.grid(keys.shape[:-2], 64 * n):
-            order = _merge_sort(k, room, n, self.count, _comparison(k, keys, outer))
-            for i in k.vectors(self.count):
-                y.store((*outer, i), order[i])
+        capacity = dims.minimum(n, 2 * self.count + _SPARE)
+        room = k.scratch(I64, 2 * capacity)
+        for outer in k.grid(keys.shape[:-2], 4 * n + 64 * capacity):
+            for _ in k.where(k.less(0, self.count)):
+                order = _least(k, room, n, self.count, capacity, _comparison(k, keys, outer))
+                for i in k.vectors(self.count):
+                    y.store((*outer, i), order[i])
 
 
-def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> Callable[[Val, Val], Val]:
+def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:
     """A test of whether the row at one position is less than the row at another."""
 
     def less(a: Val, b: Val) -> Val:
@@ -71,21 +77,45 @@ def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> Callable[[Val, V
     return less
 
 
-def _merge_sort(k: Builder, room: Pointer, n: Dim, count: Dim, less: Callable[[Val, Val], Val]) -> Pointer:
-    """Sorts `range(n)` from the bottom up, between the two halves of `room`. Each run keeps only its first `count`."""
-    for i in k.vectors(n):
-        room[i] = k.integer(i)
-    total, width, half = k.integer(n), k.variable(k.constant(1, I64)), k.variable(k.constant(0, I64))
+def _least(k: Builder, room: Pointer, n: Dim, count: Dim, capacity: Dim, less: _Less) -> Pointer:
+    """The first `count` of `range(n)` in sorted order, in one of the two halves of `room`.
+
+    Candidates collect until a half is full, and are then sorted and cut down to `count`. The last of those is the bar
+    that later ones must beat, so for a small `count` most rows cost one comparison.
+    """
+    seen, held, half, bar = (k.variable(k.constant(0, I64)) for _ in range(4))
+    total, limit = k.integer(n), k.integer(capacity)
+    with k.forever() as done:
+        candidates, opening, rival = room + k.index(half.get(), 0), seen.get().eq(0), bar.get()
+        with k.forever() as full:
+            row = seen.get()
+            with k.when((row >= total) | (held.get() >= limit)):
+                full()
+            with k.when(opening | less(row, rival)):
+                candidates[k.index(held.get(), 0)] = row
+                held += 1
+            seen += 1
+        _merge_sort(k, room, half, limit, held.get(), less)
+        held.set(k.integer(count))
+        bar.set(room[k.index(half.get(), 0) + count - 1])
+        with k.when(seen.get() >= total):
+            done()
+    return room + k.index(half.get(), 0)
+
+
+def _merge_sort(k: Builder, room: Pointer, half: Variable, capacity: Val, total: Val, less: _Less) -> None:
+    """Sorts `total` positions from the bottom up. They move between the offsets 0 and `capacity`, as `half` says."""
+    width = k.variable(k.constant(1, I64))
     with k.forever() as stop:
         run, offset = width.get(), half.get()
         with k.when(run >= total):
             stop()
-        source, target = room + k.index(offset, 0), room + k.index(total - offset, 0)
+        source, target = room + k.index(offset, 0), room + k.index(capacity - offset, 0)
         with k.count((total + 2 * run - 1) / (2 * run)) as pair:
             start = pair * 2 * run
             middle, end = k.smaller(start + run, total), k.smaller(start + 2 * run, total)
             left, right = k.variable(start), k.variable(middle)
-            with k.count(k.smaller(end - start, k.integer(count))) as step:
+            with k.count(end - start) as step:
                 # No branch depends on the keys. For a run that is used up, an element is read and ignored.
                 at_left, at_right = left.get(), right.get()
                 a = source[k.index(k.select(at_left < middle, at_left, start), 0)]
@@ -95,5 +125,4 @@ def _merge_sort(k: Builder, room: Pointer, n: Dim, count: Dim, less: Callable[[V
                 left += (~take_right).to(I64)
                 right += take_right.to(I64)
         width.set(2 * run)
-        half.set(total - offset)
-    return room + k.index(half.get(), 0)
+        half.set(capacity - offset)

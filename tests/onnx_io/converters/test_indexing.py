@@ -41,9 +41,9 @@ def test_scatter_checks_its_indices(index):
         run(*one_node("ScatterND", np.zeros(3), [[1], [index]], np.ones(2)))
 
 
-@pytest.mark.parametrize("start", [-1, 3])
-def test_a_linear_cache_is_not_overrun(start):
-    with pytest.raises(gearline.InvalidInput, match="out of range"):
+@pytest.mark.parametrize(("start", "message"), [(-1, "negative, but is -1"), (3, "out of range")])
+def test_a_linear_cache_is_not_overrun(start, message):
+    with pytest.raises(gearline.InvalidInput, match=message):
         run(*one_node("TensorScatter", np.zeros((1, 4, 2)), np.ones((1, 2, 2)), [start], opset=24))
 
 

@@ -33,6 +33,11 @@ def test_top_k_is_stable(dtype, largest):
         check(model, feeds, [np.take_along_axis(x, order, 0), order])
 
 
+def test_top_k_when_every_element_beats_those_before():
+    order = np.arange(499, 492, -1)
+    check(*one_node("TopK", np.arange(500), [7], outputs=2, constants=[1]), [order, order])
+
+
 def test_top_k_orders_special_values():
     x, order = np.float32([-0.0, np.inf, -np.nan, 0.0, -np.inf]), np.array([2, 1, 0, 3, 4])
     check(*one_node("TopK", x, outputs=2, k=5, opset=7), [x[order], order])

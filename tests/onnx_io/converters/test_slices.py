@@ -90,7 +90,7 @@ def test_trilu_selects_rather_than_multiplies():
     check(*one_node("Trilu", x, np.array(1), symbolic=True), [np.triu(x, 1)])
 
 
-@pytest.mark.parametrize("length", [-1, 4])
-def test_reverse_sequence_checks_its_lengths(length):
-    with pytest.raises(gearline.InvalidInput, match="out of range"):
+@pytest.mark.parametrize(("length", "message"), [(-1, "negative, but is -1"), (4, "out of range")])
+def test_reverse_sequence_checks_its_lengths(length, message):
+    with pytest.raises(gearline.InvalidInput, match=message):
         run(*one_node("ReverseSequence", np.zeros((3, 2), np.float32), np.array([2, length])))

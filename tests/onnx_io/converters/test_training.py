@@ -12,9 +12,9 @@ def test_an_ignored_sample_adds_nothing():
     check(*model, [np.float32(2.5)])
 
 
-@pytest.mark.parametrize("label", [-1, 2])
-def test_labels_are_checked(label):
-    with pytest.raises(gearline.InvalidInput, match="out of range"):
+@pytest.mark.parametrize(("label", "message"), [(-1, "negative, but is -1"), (2, "out of range")])
+def test_labels_are_checked(label, message):
+    with pytest.raises(gearline.InvalidInput, match=message):
         run(*one_node("SoftmaxCrossEntropyLoss", LOGS, [1, label, 0]))
 
 

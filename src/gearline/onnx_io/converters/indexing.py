@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import BOOL, F64, I64, U64, is_float, is_integer
 from gearline.onnx_io.converters.casts import widened
@@ -22,6 +21,12 @@ def along_axis(b: Context, x: Value, indices: Value, axis: int) -> list[Value]:
     if indices.rank != x.rank:
         raise ShapeError(f"the data and the indices must have one rank, but are {x.type} and {indices.type}")
     return [indices if a == axis else b.iota(n, a, x.rank) for a, n in enumerate(indices.shape)]
+
+
+def require_nonnegative(b: Context, indices: Value, what: str) -> None:
+    """For indices that do not count from the end, as those of the core operators do."""
+    (least,) = b.dims(b.reduce("min", indices, range(indices.rank)))
+    b.require(least, f"{what} must not be negative, but is ", least)
 
 
 def components(b: Context, tuples: Value, most: int) -> list[Value]:
@@ -124,6 +129,6 @@ def tensor_scatter(
         position = b.add(b.reshape(first, (*first.shape, *[1] * axis)), position)
     if mode == "circular":
         position = b.map("mod", position, room)
-    else:  # a negative position is out of range, and does not count from the end
-        position = b.where(b.less(position, 0), b.sub(b.map("max", position, -dims.LONGEST), room), position)
+    elif starts is not None:
+        require_nonnegative(b, starts, "a write index")
     return _scatter(b, cache, update, [position], "none", axis)

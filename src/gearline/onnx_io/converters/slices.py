@@ -10,6 +10,7 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim, Symbol
 from gearline.graph.dtypes import I64
+from gearline.onnx_io.converters.indexing import require_nonnegative
 from gearline.onnx_io.converters.shapes import distinct_axes
 from gearline.onnx_io.registry import Context, Ints, converts
 from gearline.ops.movement import replaced
@@ -167,8 +168,7 @@ def reverse_sequence(b: Context, x: Value, lengths: Value, *, batch_axis: int = 
         raise ShapeError(f"the input must have at least two axes, but is {x.type}")
     count = b.fit(b.cast(lengths, I64), [x.shape[batch_axis]], "the number of lengths and the batch size")
     count, time = b.unsqueeze(count, time_axis), b.iota(x.shape[time_axis], time_axis, 2)
-    # A length that is too large gives an index that is out of range. So is a negative one made to.
-    forward = b.where(b.less(count, 0), b.sub(b.map("max", count, -dims.LONGEST), x.shape[time_axis]), time)
-    source = b.where(b.less(time, count), b.sub(b.sub(count, 1), time), forward)
+    require_nonnegative(b, count, "a sequence's length")  # one that is too large gives an index that is out of range
+    source = b.where(b.less(time, count), b.sub(b.sub(count, 1), time), time)
     batch = b.iota(x.shape[batch_axis], batch_axis, 2)
     return b.pick(x, *((batch, source) if time_axis else (source, batch)))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F64, I64
 from gearline.onnx_io.converters.casts import widened
-from gearline.onnx_io.converters.indexing import along_axis
+from gearline.onnx_io.converters.indexing import along_axis, require_nonnegative
 from gearline.onnx_io.converters.reductions import softmax_along
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.movement import replaced
@@ -33,9 +32,8 @@ def likelihood_loss(
     wide, classes = widened(b, x), x.shape[1]
     labels = b.fit(b.cast(labels, I64), replaced(x.shape, 1), "the lengths of the labels and the input")
     ignored = b.constant(False) if ignore_index is None else b.equal(labels, ignore_index)
-    # A negative label is out of range, and does not count from the end.
-    labels = b.where(b.less(labels, 0), b.sub(b.map("max", labels, -dims.LONGEST), classes), labels)
     labels = b.where(ignored, 0, labels)
+    require_nonnegative(b, labels, "a label")
     if weights is None:
         weight = b.full(labels.shape, 1, wide.dtype)
     else:
