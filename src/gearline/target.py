@@ -30,6 +30,10 @@ class Target:
         return self.lanes * self.tile_vectors
 
     @property
+    def register_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+
+    @property
     def triple(self) -> str:
         return f"{self.architecture}-unknown-linux-gnu"
 
@@ -51,7 +55,10 @@ _LEVELS = {
 }
 
 # Instructions that kernels use beyond a level: Linux's name, LLVM's name, and the level they extend.
-_EXTENSIONS = {"avx_vnni": ("+avxvnni", "x86-64-v3"), "avx512_vnni": ("+avx512vnni", "x86-64-v4")}
+_EXTENSIONS = {
+    "avx_vnni": ("+avxvnni,+fast-dpwssd", "x86-64-v3"),
+    "avx512_vnni": ("+avx512vnni,+fast-dpwssd", "x86-64-v4"),
+}
 
 # LLVM ends the process on a name it does not know, so names are looked up here and never handed to it.
 _PROCESSORS = {

@@ -130,6 +130,15 @@ class Function:
         a, b = self.alike(left, right)
         return self.select(a < b, a, b) if a.dtype.kind in "fb" else self.intrinsic(_SIGNS[a.dtype.kind] + "min", a, b)
 
+    def pin(self, x: Val) -> Val:
+        """The same vector, computed here and held in a register.
+
+        LLVM otherwise moves loads up, on AArch64, until a tile no longer fits the registers.
+        """
+        if self.target.architecture != "aarch64":
+            return x
+        return self.emit(f'call {x.type} asm sideeffect "", "=w,0"({x})', x.dtype, x.lanes)
+
     # Across lanes
 
     def shuffle(self, a: Val, b: Val, picks: Sequence[int]) -> Val:

@@ -9,6 +9,7 @@ from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, F64, working
+from gearline.kernels.rows import fold_lanes
 from gearline.kernels.tensors import Shaped, Sink, Source
 
 _BLOCK = 256  # vectors of a long row that one chunk takes at least
@@ -93,9 +94,10 @@ def reduce(
         for index in k.grid(y.shape, count // 2 + 16):
             total = k.variable(k.spread(k.constant(neutral, wide)))
             for outer in nest(k, reduced[: run.start]):
-                for i in k.vectors(dims.product(reduced[run])):
-                    value = element(index, (*outer, *dims.unravel(i, reduced[run.start :])))
-                    total.set(combine(total.get(), k.or_else(k.spread(value), neutral)))
+                total.set(combine(total.get(), fold_lanes(
+                    k, dims.product(reduced[run]), wide, neutral, combine,
+                    lambda i: element(index, (*outer, *dims.unravel(i, reduced[run.start :]))),
+                )))  # fmt: skip
             y.store(index, k.across(total.get(), combine).to(dtype))
     else:
         for index in elements(k, y.shape, [x, y], 4 * count + 4):

@@ -10,12 +10,14 @@ from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import I64, U8
-from gearline.kernels.tiles import UNROLL, RowTiles, Tile, prefetch_pace, tile_routine
+from gearline.kernels.tiles import UNROLL, RowTiles, Tile, multiply, prefetch_pace, tile_routine
 
 _CHUNK_WORK = 60_000  # vector multiply-adds in a chunk, where the sizes leave a choice
 _FEWEST_CHUNKS = 16
 _TALLEST_BLOCK = 40  # tiles
 _LOWEST_BLOCK = 16
+_SHORT_SUM = 128
+_MANY_TILES = 64
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,37 @@ class Product:
     store: Callable[[Shape, Dim, Dim, Val], None]  # takes the batch, the row and a varying column
 
 
-def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim) -> Iterator[Dim]:
+def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
     """The varying indices within a panel of the columns that exist."""
     if columns % tile.panel == 0:
-        yield from (v * tile.lanes + k.lane for v in range(tile.vectors))
+        count: Dim = tile.panel
     elif columns % tile.lanes == 0:
-        yield from k.vectors(dims.minimum(columns // tile.lanes - number * tile.vectors, tile.vectors) * tile.lanes)
+        count = dims.minimum(columns // tile.lanes - number * tile.vectors, tile.vectors) * tile.lanes
     else:
-        yield from k.vectors(dims.minimum(columns - number * tile.panel, tile.panel))
+        count = dims.minimum(columns - number * tile.panel, tile.panel)
+    return k.vectors(count, unroll=tile.vectors if unroll else 1)
+
+
+def tile_results(
+    k: Builder, tile: Tile, height: Dim, table: Pointer, taps: int, depth: Dim, panel: Pointer, number: Dim, columns: Dim,
+    ahead: tuple[Pointer, Dim] | None = None, *, inline: bool = False,
+) -> Iterator[tuple[Dim, Dim, Val]]:  # fmt: skip
+    """Multiplies one tile, and loops over its results: each with its row, and its varying column within the panel.
+
+    The tile is a shared routine, which keeps kernels small. For short sums, whose time would go into the call and
+    the results' way through memory, `inline` gives whole tiles code of their own.
+    """
+    whole = k.less(tile.rows - 1, height) if inline and columns % tile.panel == 0 else k.less(0, 0)
+    for _ in k.where(whole):
+        for r, totals in enumerate(multiply(k, tile, tile.rows, table, taps, depth, panel, ahead)):
+            for v, total in enumerate(totals):
+                yield r, v * tile.lanes + k.lane, total
+    for _ in k.where(k.negated(whole)):
+        sums = k.local(tile.sums, tile.rows * tile.panel)
+        k.run(tile_routine(k.target, tile), height, table, taps, depth, panel, sums, tile.panel, *ahead or (panel, 0))
+        for row in k.loop(height):
+            for column in panel_columns(k, tile, number, columns):
+                yield row, column, sums[row * tile.panel + column]
 
 
 def product(k: Builder, p: Product) -> None:
@@ -70,24 +95,24 @@ def product(k: Builder, p: Product) -> None:
     batch = tuple(indices)
     first_tile, last_tile = k.part(tiles.count, blocks, block_number)
     first_row, last_row = (k.index(k.integer(tiles.start(t)), 0) for t in (first_tile, last_tile))
-    table, sums = k.scratch(I64, block * tile.rows * p.taps), k.local(tile.sums, tile.rows * tile.panel)
+    table = k.scratch(I64, block * tile.rows * p.taps)
     for row in k.loop(first_row, last_row):
         for tap, address in p.addresses(batch, row):
             table[(row - first_row) * p.taps + tap] = address
 
-    weights, shared = p.weights(batch), tile_routine(k.target, tile)
-    pace = 0 if resident else k.index(k.integer(prefetch_pace(tile, last_tile - first_tile)), 0)
+    weights, pace = p.weights(batch), k.index(k.integer(prefetch_pace(tile, last_tile - first_tile)), 0)
+    inline = dims.at_most(length, _SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
 
     def compute(t: Dim, number: Dim) -> None:
-        start, height = k.index(k.integer(tiles.start(t)), 0), tiles.height(t)
-        panel = weights + number * length * tile.panel
-        ahead = panel.view(U8) + (0 if resident else panel_bytes + (t - first_tile) * pace * (length // UNROLL))
-        k.run(
-            shared, height, table + (start - first_row) * p.taps, p.taps, p.depth, panel, sums, tile.panel, ahead, pace
-        )
-        for r in k.loop(height):
-            for column in panel_columns(k, tile, number, p.columns):
-                p.store(batch, start + r, number * tile.panel + column, sums[r * tile.panel + column])
+        start = k.index(k.integer(tiles.start(t)), 0)
+        panel, rows = weights + number * length * tile.panel, table + (start - first_row) * p.taps
+        share = panel.view(U8) + (panel_bytes + (t - first_tile) * pace * (length // UNROLL))
+        results = tile_results(
+            k, tile, tiles.height(t), rows, p.taps, p.depth, panel, number, p.columns,
+            None if resident else (share, pace), inline=inline,
+        )  # fmt: skip
+        for r, column, value in results:
+            p.store(batch, start + r, number * tile.panel + column, value)
 
     own_panels = k.part(panels, runs, run_number)
     if resident:

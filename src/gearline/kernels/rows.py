@@ -16,7 +16,7 @@ from gearline.kernels.tensors import Sink, Source
 _CHAINS = 4  # sums that run side by side, so that none waits for its last addition
 
 
-def fold_row(
+def fold_lanes(
     k: Builder,
     length: Dim,
     dtype: DType,
@@ -24,7 +24,7 @@ def fold_row(
     combine: Callable[[Val, Val], Val],
     term: Callable[[Dim], Val],
 ) -> Val:
-    """Combines `term(i)` for all `i` in `range(length)`."""
+    """Combines `term(i)` for all `i` in `range(length)`, each lane for itself."""
     start = k.spread(k.constant(neutral, dtype))
     totals = [k.variable(start) for _ in range(_CHAINS)]
     for i in k.vectors(length):
@@ -33,7 +33,18 @@ def fold_row(
         for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
             total.set(following)
     a, b, c, d = (total.get() for total in totals)
-    return k.across(combine(combine(a, b), combine(c, d)), combine)
+    return combine(combine(a, b), combine(c, d))
+
+
+def fold_row(
+    k: Builder,
+    length: Dim,
+    dtype: DType,
+    neutral: float,
+    combine: Callable[[Val, Val], Val],
+    term: Callable[[Dim], Val],
+) -> Val:
+    return k.across(fold_lanes(k, length, dtype, neutral, combine, term), combine)
 
 
 def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointer, Callable[[Dim], Val]]]:

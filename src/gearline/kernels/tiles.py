@@ -10,11 +10,12 @@ import functools
 from dataclasses import dataclass
 
 from gearline.codegen.builder import CACHE_LINE, Routine, routine
+from gearline.codegen.dot import dot_pairs
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, I16, I32, I64, U8, DType
+from gearline.graph.dtypes import F32, I8, I16, I32, I64, U8, DType
 from gearline.target import Target
 
 UNROLL = 4
@@ -24,7 +25,7 @@ _BUSY = 8  # sums in flight that it takes to hide the latency of a multiply-add
 
 @dataclass(frozen=True)
 class Tile:
-    """Weights are float32, or 16-bit floats that are widened on the way, or int32 that hold pairs of int16."""
+    """Weights are floats, or integers that hold a pair: two int16 or two int8. Narrow ones are widened on the way."""
 
     rows: int
     vectors: int
@@ -51,7 +52,7 @@ class Tile:
     @property
     def sums(self) -> DType:
         """The type of the sums, and of the rows' elements as the tile reads them."""
-        return I32 if self.weights == I32 else F32
+        return I32 if self.weights in (I16, I32) else F32
 
     @property
     def step_bytes(self) -> int:
@@ -59,22 +60,21 @@ class Tile:
         return UNROLL * self.panel * self.weights.itemsize
 
 
-def dot_pairs(total: Val, a: Val, b: Val) -> Val:
-    """Adds to each int32 lane the two products of the int16 halves of `a` and `b`."""
-    k, lanes = total.k, total.lanes
-    x, y = k.spread(a).view(I16), b.view(I16)
-    if k.target.architecture == "x86_64":  # with VNNI, LLVM merges the addition into the product
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        return total + k.call(f"llvm.x86.{name}", I32, x, y, lanes=lanes, pure=True)
-    products = x.to(I32) * y.to(I32)
-    even, odd = (k.shuffle(products, products, range(first, 2 * lanes, 2)) for first in (0, 1))
-    return total + (even + odd)
+def _widened(weights: Val) -> Val:
+    return weights.view(I8).to(I16).view(I32) if weights.dtype == I16 else weights
 
 
 def multiply(
-    k: Memory, tile: Tile, height: int, table: Pointer, taps: Dim, depth: Dim, panel: Pointer, ahead: Pointer, pace: Dim
+    k: Memory,
+    tile: Tile,
+    height: int,
+    table: Pointer,
+    taps: Dim,
+    depth: Dim,
+    panel: Pointer,
+    ahead: tuple[Pointer, Dim] | None,
 ) -> list[list[Val]]:
-    """The sums for `height` rows. Each round also prefetches a line at `ahead`, which moves by `pace` bytes."""
+    """The sums for `height` rows. `ahead` is a line to prefetch, and the bytes that it moves in each round."""
     accumulate = dot_pairs if tile.sums == I32 else lambda total, a, b: k.fma(a, b, total)
     chains = min(dims.static(dims.ceildiv(_BUSY, height * tile.vectors)), UNROLL)
     zero = k.spread(k.constant(0, tile.sums))
@@ -85,14 +85,15 @@ def multiply(
         weights = panel + tap * depth * tile.panel
 
         def step(i: Dim, chain: int) -> None:
-            ws = [weights[i * tile.panel + v * tile.lanes + k.lane] for v in range(tile.vectors)]
+            ws = [_widened(weights[i * tile.panel + v * tile.lanes + k.lane]) for v in range(tile.vectors)]
             for row, totals in zip(rows, sums[chain], strict=True):
                 x = row[i]
                 for total, w in zip(totals, ws, strict=True):
-                    total.set(accumulate(total.get(), x, w))
+                    total.set(k.pin(accumulate(total.get(), x, w)))
 
         for i in k.loop(rounds):
-            k.prefetch(ahead + (tap * rounds + i) * pace, level=2)
+            if ahead:
+                k.prefetch(ahead[0] + (tap * rounds + i) * ahead[1], level=2)
             for u in range(UNROLL):
                 step(UNROLL * i + u, u % chains)
         for i in k.loop(rounds * UNROLL, depth):
@@ -113,7 +114,7 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
     ) -> None:  # fmt: skip
         for rows in range(tile.rows, 0, -1):
             with k.when(k.integer(height).eq(rows)):
-                for r, sums in enumerate(multiply(k, tile, rows, table, taps, depth, panel, ahead, pace)):
+                for r, sums in enumerate(multiply(k, tile, rows, table, taps, depth, panel, (ahead, pace))):
                     for v, total in enumerate(sums):
                         out[r * stride + v * tile.lanes + k.lane] = total
                 k.leave()

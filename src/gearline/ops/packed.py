@@ -19,15 +19,17 @@ from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import I16, Array
 from gearline.kernels.depthwise import depthwise
+from gearline.kernels.expand_depthwise import expand_depthwise
 from gearline.kernels.loops import nest
 from gearline.kernels.product import Product, product
 from gearline.kernels.tensors import broadcast_index
 from gearline.kernels.tiles import Tile
 from gearline.ops.base import Access, Anchor
+from gearline.ops.chain import Chain
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.products import Conv, MatMul
 
-__all__ = ["Depthwise", "PackedConv", "PackedMatMul", "Tile", "unpacked"]
+__all__ = ["Depthwise", "ExpandDepthwise", "PackedConv", "PackedMatMul", "Tile", "unpacked"]
 
 
 def _pair(dtype: object) -> int:
@@ -168,3 +170,34 @@ class Depthwise(Anchor):
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         depthwise(k, inputs[0], inputs[1], outputs[0], self.conv.strides, self.conv.dilations, self.conv.before)
+
+
+@dataclass(frozen=True)
+class ExpandDepthwise(_Packed):
+    """A 1 x 1 `PackedConv` of an image, a chain, and a `Depthwise`. It takes the inputs of the first, the last's
+    weights, and the chain's extras."""
+
+    chain: Chain
+    conv: Conv
+
+    @property
+    def kind(self) -> str:
+        return "expand_depthwise"
+
+    def access(self, position: int) -> Access:
+        return (Access.ROWS, Access.DENSE, Access.ROWS, Access.OFTEN)[min(position, 3)]
+
+    def infer(self, x: Value, packed: Value, w: Value, *extras: Value) -> Sequence[Type]:
+        return [Type(x.dtype, (x.shape[0], *self.conv.lengths(x.shape[1:3], w.shape[:2]), self.columns))]
+
+    def evaluate(self, x: Array, packed: Array, w: Array, *extras: Array) -> Sequence[Array]:
+        (wide,) = MatMul().evaluate(x, unpacked(packed, x, self.columns))
+        return self.conv.evaluate(self.chain.evaluate(wide, extras), w)
+
+    def flops(self, x: Value, packed: Value, w: Value, *extras: Value) -> Dim:
+        return 2 * (x.size * self.columns + dims.product((*self.infer(x, packed, w)[0].shape, *w.shape[:2])))
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (x, packed, w, *extras), conv = inputs, self.conv
+        between = self.chain.kernel(extras)
+        expand_depthwise(k, x, packed, w, outputs[0], self.tile, between, conv.strides, conv.dilations, conv.before)

@@ -1,4 +1,4 @@
-"""Gives each product the form in which a kernel computes it. This pass cannot be turned off.
+"""Gives each product and reduction the form in which a kernel computes it. This pass cannot be turned off.
 
 Packing is written in core operators, so it folds away for constant weights and is one more task for others.
 """
@@ -12,19 +12,24 @@ import numpy as np
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, F16, F32, I16, I32, DType
+from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32, DType
 from gearline.ops.movement import Windows, numbers
 from gearline.ops.packed import Depthwise, PackedConv, PackedMatMul, Tile
 from gearline.ops.products import Conv, MatMul
+from gearline.ops.reduce import Reduce
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _MOST_DEPTHWISE_TAPS = 64  # the kernel unrolls them
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _SMALL_WEIGHTS = 1 << 14
+_FEW_RESULTS = 8
+_LONG_ROW = 128
 
 
 def kernel_forms(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, Reduce):
+            return _in_stages(b, node.op, node.inputs[0], node.output)
         if not isinstance(node.op, MatMul | Conv):
             return None
         x, w = (b.cast(x, F32) if x.dtype in (F16, BF16) else x for x in node.inputs)
@@ -32,6 +37,16 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
+
+
+def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:
+    """A reduction with too few results to share among threads reduces its rows first."""
+    *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
+    if not outer or last != x.rank - 1 or x.dtype in (F16, BF16):
+        return None
+    if dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
+        return None
+    return b.reduce(op.function, b.reduce(op.function, x, [last]), outer)
 
 
 def _padded(b: Rewriter, x: Value, axis: int, multiple: int) -> Value:
@@ -46,16 +61,16 @@ def pack(b: Rewriter, w: Value, tile: Tile) -> Value:
     *batch, depth, columns = w.shape
     n, panels = len(batch), columns // tile.panel
     if w.dtype == I16:
-        return b.transpose(
-            b.reshape(w, (*batch, depth // 2, 2, panels, tile.panel)), (*range(n), n + 2, n, n + 3, n + 1)
-        )
+        pairs = b.reshape(b.cast(w, I8) if tile.weights == I16 else w, (*batch, depth // 2, 2, panels, tile.panel))
+        return b.transpose(pairs, (*range(n), n + 2, n, n + 3, n + 1))
     return b.cast(b.move_axis(b.reshape(w, (*batch, depth, panels, tile.panel)), -2, -3), tile.weights)
 
 
 def _storage(w: Value, settings: Settings, rows: Dim) -> DType:
     """The narrowest type that holds the weights exactly, where there may be too few rows to hide reading them."""
     if w.dtype == I16:
-        return I32
+        bytes_do = w.data is not None and w.data.min(initial=0) >= -128 and w.data.max(initial=0) < 128
+        return I16 if bytes_do and "narrow_weights" not in settings.disabled else I32
     worthwhile = not dims.at_most(64, rows) and dims.at_most(_SMALL_WEIGHTS, w.size)
     if w.data is None or not worthwhile or "narrow_weights" in settings.disabled:
         return F32
@@ -68,7 +83,7 @@ def _storage(w: Value, settings: Settings, rows: Dim) -> DType:
 
 
 def _matmul(b: Rewriter, x: Value, w: Value, settings: Settings) -> Value:
-    if x.dtype not in (F32, I16):
+    if x.dtype not in (F32, I8, I16):
         return b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
     if x.dtype == I16:
         x, w = _padded(b, x, -1, 2), _padded(b, w, -2, 2)
@@ -78,7 +93,7 @@ def _matmul(b: Rewriter, x: Value, w: Value, settings: Settings) -> Value:
 
 def _conv(b: Rewriter, op: Conv, x: Value, w: Value, settings: Settings) -> Value:
     *kernel, channels, outputs = w.shape
-    if x.dtype not in (F32, I16) or not dims.is_static(*w.shape):
+    if x.dtype not in (F32, I8, I16) or not dims.is_static(*w.shape):
         return _unfolded(b, op, x, w)
     if channels == 1 and outputs == op.groups > 1 and dims.at_most(dims.product(kernel), _MOST_DEPTHWISE_TAPS):
         if x.dtype == F32:

@@ -9,6 +9,7 @@ from gearline.graph.core import Graph, Node, Value
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
 from gearline.passes.batch_norm import batch_norm
+from gearline.passes.expand_depthwise import expand_depthwise
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.gelu import gelu
 from gearline.passes.hoist import hoist_invariants
@@ -36,6 +37,7 @@ def hoist(graph: Graph, settings: Settings) -> None:
 
 _PIPELINE: tuple[Pass, ...] = (
     dead_code,
+    fold_constants,  # so that the weights that loops read are constants, and move into their bodies to be packed
     hoist,
     fold_constants,
     equal_constants,
@@ -52,6 +54,7 @@ _PIPELINE: tuple[Pass, ...] = (
     merge_products,
     winograd,
     kernel_forms,
+    expand_depthwise,
     movements,
     fold_constants,  # packs the weights
     common_subexpressions,

@@ -1,0 +1,36 @@
+"""A run of elementwise steps inside a fused operator, between two of its stages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gearline.codegen.values import Val
+from gearline.graph.dtypes import Array
+from gearline.kernels.tensors import Index, Source, broadcast_index
+from gearline.ops.elementwise import Map
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A step is a map, the position at which it takes the running value, and how many of the extra inputs it takes."""
+
+    steps: tuple[tuple[Map, int, int], ...]
+
+    def _apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+        remaining = iter(extras)
+        for op, position, count in self.steps:
+            others = list(itertools.islice(remaining, count))
+            x = compute(op, [*others[:position], x, *others[position:]])
+        return x
+
+    def evaluate(self, x: Array, extras: Sequence[Array]) -> Array:
+        return self._apply(x, extras, lambda op, args: op.evaluate(*args)[0])
+
+    def kernel(self, extras: Sequence[Source]) -> Callable[[Index, Val], Val]:
+        """A function that takes the element at an index through the steps."""
+        return lambda index, x: self._apply(x, [e.load(broadcast_index(index, e.shape)) for e in extras], Map.apply)

@@ -1,0 +1,38 @@
+"""Finds the elementwise steps between two operators that are to be fused."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gearline.graph.core import Node, Op, Value
+from gearline.graph.dtypes import F32
+from gearline.ops.chain import Chain
+from gearline.ops.elementwise import Map
+from gearline.passes.rewrite import Rewriter
+
+_MOST_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Found:
+    start: Node
+    chain: Chain
+    extras: tuple[Value, ...]
+    values: tuple[Value, ...]  # all that the fusion makes unnecessary
+
+
+def chain_from(b: Rewriter, kind: type[Op], value: Value, room: int = _MOST_STEPS) -> Found | None:
+    """The float32 steps that lead from an operator of this kind to `value`, if nothing else reads their results."""
+    node = value.producer
+    if node is None or b.uses[value] != 1 or value.dtype != F32:
+        return None
+    if isinstance(node.op, kind):
+        return Found(node, Chain(()), (), (value,))
+    if not room or not isinstance(node.op, Map):
+        return None
+    for position, x in enumerate(node.inputs):
+        if x.type == value.type and (found := chain_from(b, kind, x, room - 1)):
+            others = (*node.inputs[:position], *node.inputs[position + 1 :])
+            chain = Chain((*found.chain.steps, (node.op, position, len(others))))
+            return Found(found.start, chain, found.extras + others, (*found.values, value))
+    return None

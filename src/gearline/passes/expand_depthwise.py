@@ -1,0 +1,29 @@
+"""Fuses a 1 x 1 convolution with the depthwise one after it, so that the wide image between them stays in the cache."""
+
+from __future__ import annotations
+
+from gearline.graph import dims
+from gearline.graph.core import Graph, Node, Value
+from gearline.ops.packed import Depthwise, ExpandDepthwise, PackedConv
+from gearline.ops.products import Conv
+from gearline.passes.chains import chain_from
+from gearline.passes.rewrite import Rewriter, Settings, rewrite
+
+_POINTWISE = Conv((1, 1), (1, 1), (0, 0), (0, 0))
+
+
+def expand_depthwise(graph: Graph, settings: Settings) -> None:
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Depthwise) or not (found := chain_from(b, PackedConv, node.inputs[0])):
+            return None
+        first = found.start.op
+        assert isinstance(first, PackedConv)
+        if (first.conv, first.kernel) != (_POINTWISE, (1, 1)) or dims.typical(
+            node.inputs[0].size
+        ) * 4 < settings.target.l2_bytes // 8:
+            return None
+        b.absorb(*found.values)
+        op = ExpandDepthwise(first.tile, first.columns, found.chain, node.op.conv)
+        return b.emit(op, *found.start.inputs, node.inputs[1], *found.extras)
+
+    rewrite(graph, rule)
