@@ -35,7 +35,7 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 | Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node, mostly with `onnx.reference`. Its numeric results return to machine code |
 | If, Loop and Scan on numeric tensors | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |
 | An If whose branches differ in rank, or pass other values | The branch is compiled when it is first taken |
-| A Loop that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
+| A Loop or Scan that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
 
 A Loop without a condition input ignores the condition that its body gives, as the specification says.
 

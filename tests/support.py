@@ -1,5 +1,7 @@
 """Helpers for tests that build small ONNX models and compare what the engines make of them."""
 
+import random
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -7,6 +9,7 @@ from onnx import helper, numpy_helper
 
 import gearline
 from gearline.engines.host import interpret
+from gearline.engines.stored import function_for, interpreter
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
 
@@ -61,7 +64,11 @@ def run(model, feeds, **options):
 def interpreted(model, feeds):
     """The outputs by the NumPy meaning of the core operators, with no pass and no machine code."""
     graph = imported(model)
-    return interpret(graph, [feeds[x.name] for x in graph.inputs])
+
+    def host(op, inputs):
+        return function_for(op.mode, op.model, op.constants, interpreter(random.Random(0)))(inputs)
+
+    return interpret(graph, [feeds[x.name] for x in graph.inputs], host=host)
 
 
 def onnxruntime_outputs(model, feeds):

@@ -55,10 +55,7 @@ def test_a_numpy_function_must_be_registered_wherever_the_file_is_loaded(tmp_pat
     model, feeds = one_node("Scale", X, domain="test.host", symbolic=True, factor=2.0)
     gearline.compile(model).save(tmp_path / "model.gear")
     assert_same(gearline.load(tmp_path / "model.gear").run(feeds)["y0"], 2 * X)
-    assert (
-        "not registered: Scale of the domain 'test.host', for node 'node'"
-        in run_elsewhere(tmp_path / "model.gear").stderr
-    )
+    assert "not registered: test.host::Scale" in run_elsewhere(tmp_path / "model.gear").stderr
 
 
 def test_a_kernel_is_stored_in_the_file(tmp_path):

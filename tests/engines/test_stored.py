@@ -130,3 +130,22 @@ def test_a_saved_file_holds_the_weights_of_its_deferred_part(tmp_path):
     gearline.compile(tmp_path / "model.onnx").save(tmp_path / "model.gear")
     (tmp_path / "weights").unlink()
     assert_same(gearline.load(tmp_path / "model.gear").run({"x": w})["y"], 2 * w)
+
+
+def test_a_scan_of_strings_is_driven_from_the_host():
+    model = parse("""g (string first, string[1, n] x) => (string last, string[] all) {
+        last, all = Scan(first, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+            body = b (string s, string[1] item) => (string[1] t, string[1] u) {
+                t = StringConcat(s, item)
+                u = Identity(t)
+            }>
+    }""")
+    last, stacked = run(model, {"first": np.array(">"), "x": [["a", "b"]]}, engines=["native", "host"])
+    assert (last.tolist(), stacked.tolist()) == ([">ba"], [[">b"], [">ba"]])
+
+
+def test_a_loop_whose_axes_depend_on_the_round_is_driven_from_the_host():
+    model = parse("""g (float[n, m] x, int64 most) => (float[] y) {
+        y = Loop(most, , x) <body = b (int64 i, bool c, float[] v) => (bool c, float[] w) { w = CumSum(v, i) }>
+    }""")
+    assert_same(run(model, {"x": X, "most": 2}, engines=["native", "host"]), [X.cumsum(0).cumsum(1)])

@@ -21,7 +21,7 @@ def hoisted(body, before="", inputs="int64 most"):
         hoist_invariants(part)
     verify(graph, "hoisting")
     (loop,) = (node.op for node in graph.nodes if isinstance(node.op, Loop))
-    return graph, {name for node in loop.body.nodes for name in node.origin}
+    return graph, {name for node in loop.body.nodes for name in node.origin} - {"Loop:y"}
 
 
 def test_work_that_every_round_repeats_moves_out():

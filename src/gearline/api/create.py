@@ -83,10 +83,10 @@ def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
     threads = _checked_threads(threads)
     program = file.load(source)
     check_processor(program)
-    if program.host_calls:
-        from gearline.compiler.host_calls import check_operators
+    if needed := program.options.get("registered"):
+        from gearline.onnx_io.custom import require_registered
 
-        check_operators(program)
+        require_registered(needed)
     return Model(program, threads)
 
 

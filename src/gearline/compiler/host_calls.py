@@ -12,9 +12,6 @@ from gearline.compiler.options import Options
 from gearline.compiler.stages import build
 from gearline.engines.specialise import Function
 from gearline.engines.stored import function_for, interpreter
-from gearline.errors import Unsupported
-from gearline.onnx_io.order import domain_of, node_name, walk
-from gearline.onnx_io.placement import is_known
 from gearline.program.deadline import time_left
 from gearline.program.record import HostCall, Program
 
@@ -43,17 +40,3 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
         return run
 
     return function_for(call.mode, stored, call.constants, compiler)
-
-
-def check_operators(program: Program) -> None:
-    """Raises unless this process has every operator in the program's stored ONNX."""
-    missing: dict[str, str] = {}
-    for call in program.host_calls:
-        for node in walk(onnx.ModelProto.FromString(program.attachments[call.model]).graph.node):
-            if not is_known(domain_of(node), node.op_type):
-                missing.setdefault(f"{node.op_type} of the domain {node.domain!r}", node_name(node))
-    if missing:
-        listed = "; ".join(f"{operator}, for node {name!r}" for operator, name in missing.items())
-        raise Unsupported(
-            f"The file needs operators that are not registered: {listed}. Call gearline.register_op first."
-        )

@@ -57,7 +57,11 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "graph_description": model.graph.doc_string,
             "version": str(model.model_version),
         },
-        options={"engines": tuple(options.engines), "disable": tuple(options.disable)},
+        options={
+            "engines": tuple(options.engines),
+            "disable": tuple(options.disable),
+            "registered": imported.registered,
+        },
         seed=options.seed,
         regions=tuple(emitter.asm.regions),
         results=tuple(emitter.results),

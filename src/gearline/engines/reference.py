@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,18 +10,24 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gearline.engines.specialise import Compiler, Function, Specialiser
+from gearline.engines.host_loops import HostLoop, HostScan
+from gearline.engines.specialise import Compiler, Function
 from gearline.errors import Error, InvalidInput, Unsupported
-from gearline.onnx_io.boundary import declared_shape, element_type
 from gearline.onnx_io.constants import attributes
 from gearline.onnx_io.custom import HOST_OPERATORS, as_results
-from gearline.onnx_io.fallback import without_shapes
 from gearline.onnx_io.functions import opsets_of
 from gearline.onnx_io.order import domain_of, node_name, reads
 from gearline.onnx_io.source import Source, read_model
-from gearline.program.deadline import time_left
 
 _Step = Callable[[Mapping[str, Any]], Sequence[Any]]  # from the values so far, by name, to a node's outputs
+
+
+def _optional(x: Any = None) -> Any:
+    return x
+
+
+def _has_element(x: Any = None) -> Any:
+    return np.array(x is not None)
 
 
 def _element(x: Any) -> Any:
@@ -34,9 +39,9 @@ def _element(x: Any) -> Any:
 # An optional is its element or None. `onnx.reference` wraps it in a list in some operators but not in others.
 _OWN: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
-    "Optional": lambda *given: given[0] if given else None,
+    "Optional": _optional,
     "OptionalGetElement": _element,
-    "OptionalHasElement": lambda *given: np.array(any(x is not None for x in given)),
+    "OptionalHasElement": _has_element,
 }
 
 
@@ -73,7 +78,9 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
         function = functools.partial(HOST_OPERATORS[key].function, **attributes(source, node))
         return lambda values: as_results(function(*(values[name] for name in names)))
     if key == ("", "Loop"):
-        return _Loop(source.model, node, compiler)
+        return HostLoop(source, node, compiler)
+    if key == ("", "Scan") and opsets_of(source.model)[""] >= 9:
+        return HostScan(source, node, compiler)
     if key[0] == "" and node.op_type in _OWN:
         return lambda values: [_OWN[node.op_type](*(values[name] for name in names))]
     if key == ("ai.onnx.ml", "ZipMap"):  # which `onnx.reference` lacks, though most exported classifiers end in it
@@ -95,46 +102,6 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
 
     read, written = reads(node), [name for name in node.output if name]
     return run
-
-
-class _Loop:
-    """A loop that machine code cannot drive, such as one that builds a sequence. Its body is still compiled."""
-
-    def __init__(self, model: onnx.ModelProto, node: onnx.NodeProto, compiler: Compiler) -> None:
-        (body,) = (attribute.g for attribute in node.attribute if attribute.name == "body")
-        self._node, self._body = node, body
-        self._captured = reads(helper.make_node("Loop", [], [], body=body))
-        inner = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=body)
-        around = {value.name: value.type for value in model.graph.input}
-        for declared, name in zip(inner.graph.input, [*node.input, "", ""], strict=False):
-            given = declared.type if declared.type.ByteSize() else around.get(name, declared.type)
-            declared.type.CopyFrom(without_shapes(given))
-        inner.graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in self._captured)
-        self._captured = [name for name in self._captured if all(t.name != name for t in inner.graph.initializer)]
-        inner.graph.input.extend(onnx.ValueInfoProto(name=name, type=around.get(name)) for name in self._captured)
-        self._round = Specialiser(inner, (), compiler)
-
-    def __call__(self, values: Mapping[str, Any]) -> list[Any]:
-        most, condition, *carried = (values[name] for name in [*self._node.input, "", ""][: len(self._body.input)])
-        captured, count, rounds = [values[name] for name in self._captured], len(carried), []
-        shapes = [(1,) * len(declared_shape(declared.type) or ()) for declared in self._body.input[:2]]
-        again = condition
-        for index in itertools.count() if most is None else range(most.item()):
-            if condition is not None and not again.item():
-                break
-            time_left()
-            counters = np.full(shapes[0], index, np.int64), np.full(shapes[1], True)
-            again, *results = self._round([*counters, *carried, *captured])
-            carried = results[:count]
-            if results[count:]:
-                rounds.append(results[count:])
-        stacked = [np.stack(parts) for parts in zip(*rounds, strict=True)]
-        return [*carried, *(stacked or map(_no_rounds, self._body.output[1 + count :]))]
-
-
-def _no_rounds(declared: onnx.ValueInfoProto) -> Any:
-    lengths = [n if isinstance(n, int) else 0 for n in declared_shape(declared.type) or ()]
-    return np.zeros((0, *lengths), element_type(declared.type) or np.float32)
 
 
 def _normal(x: Any) -> Any:

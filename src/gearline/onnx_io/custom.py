@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gearline.errors import InvalidInput, InvalidOption
-from gearline.graph.core import ShapeError, Value
+from gearline.errors import InvalidInput, InvalidOption, Unsupported
+from gearline.graph.core import Graph, ShapeError, Value
 from gearline.graph.dims import Dim, Expr
 from gearline.graph.dtypes import Array, DType, is_storable
 from gearline.onnx_io.boundary import tensor_proto
 from gearline.onnx_io.fallback import call_host
+from gearline.onnx_io.order import domain_of, walk
 from gearline.onnx_io.registry import CONVERTERS, Context
 from gearline.onnx_io.stored import Stored
+from gearline.ops.control import Host
 from gearline.ops.custom import Custom
 
 ShapeRule = Callable[..., Any]
@@ -52,6 +54,21 @@ def register(
         CONVERTERS[key] = functools.partial(_call_kernel, rule, function, kernel)
     elif function is not None:
         HOST_OPERATORS[key] = HostOperator(rule, function)
+
+
+def registered_in(graph: Graph) -> tuple[str, ...]:
+    """The registered operators in the graph's stored ONNX, as "domain::name". A run will need them again."""
+    ops = (node.op for part in graph.walk() for node in part.nodes) if _registered else ()
+    models = (onnx.ModelProto.FromString(op.model) for op in ops if isinstance(op, Host))
+    used = {(domain_of(node), node.op_type) for model in models for node in walk(model.graph.node)}
+    return tuple(sorted(map("::".join, used & _registered)))
+
+
+def require_registered(names: Sequence[str]) -> None:
+    if missing := sorted(set(names) - set(map("::".join, _registered))):
+        raise Unsupported(
+            f"The file needs operators that are not registered: {', '.join(missing)}. Call gearline.register_op first."
+        )
 
 
 def _call_kernel(

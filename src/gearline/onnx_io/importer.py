@@ -10,17 +10,20 @@ import onnx
 from gearline.errors import InvalidModel
 from gearline.graph.core import Graph, Value
 from gearline.graph.dtypes import Array
-from gearline.onnx_io.boundary import InputTypes, OnnxTypes, unknown_name
+from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text, unknown_name
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
+from gearline.onnx_io.custom import registered_in
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
 from gearline.onnx_io.order import needed_nodes, node_name, reads, walk
-from gearline.onnx_io.placement import Placements, refusal
+from gearline.onnx_io.placement import Engine, Placements, refusal
 from gearline.onnx_io.registry import Context
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
 from gearline.onnx_io.walker import Walker
+
+_NOT_A_TENSOR = "it gives the output {!r}, a {}, which machine code cannot hold"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Imported:
     graph: Graph  # its inputs have their ONNX names
     output_names: tuple[str, ...]
     defaults: dict[str, Array]
+    registered: tuple[str, ...] = ()  # the users' operators that a run needs
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def import_model(source: Source, options: ImportOptions) -> Imported:
     if job.walker.placements.blockers:
         raise refusal(job.walker.placements.blockers)
     graph = job.interpreted() if options.engines[0] == "host" else job.compiled()
-    return Imported(graph, job.outputs, job.defaults)
+    return Imported(graph, job.outputs, job.defaults, registered_in(graph))
 
 
 def survey(source: Source, options: ImportOptions) -> Survey:
@@ -66,6 +70,7 @@ class _Import:
     def __init__(self, source: Source, options: ImportOptions) -> None:
         self._source, model = source, source.model
         self.outputs = tuple(options.outputs or [value.name for value in model.graph.output])
+        self._output_types = {value.name: value.type for value in model.graph.output}
         self.scope = initializers(source, model.graph)
         self.defaults: dict[str, Array] = {}
         self._inputs = self._declare_inputs(options)
@@ -114,14 +119,18 @@ class _Import:
     def _hand_over(self) -> None:
         """Outputs that exist only at import, such as a known sequence or constant strings, are made on the host."""
         walker, b = self.walker, self._b
-        writers = {name: node for node in self._nodes for name in node.output if name in self.outputs}
+        engine: Engine | None = "host" if walker.host_allowed else None
+        writers = {name: node for node in self._nodes for name in node.output}
         for name in self.outputs:
-            x = self.scope.get(name)
-            if x is None or not (isinstance(x, Container) or (x.opaque and x.data is not None)):
+            x, writer = self.scope.get(name), writers.get(name) or onnx.helper.make_node("Constant", [], [name])
+            if x is None:  # deferred, so its declaration is all there is to go by
+                if (declared := self._declared(name)).WhichOneof("value") not in (None, "tensor_type"):
+                    reason = _NOT_A_TENSOR.format(name, type_text(declared))
+                    walker.placements.record(writer, engine, reason, deferred=True)
                 continue
-            writer = writers.get(name) or onnx.helper.make_node("Constant", [], [name])
-            reason = f"it gives the output {name!r}, a {x.type}, which machine code cannot hold"
-            walker.placements.record(writer, "host" if walker.host_allowed else None, reason)
+            if not (isinstance(x, Container) or (x.opaque and x.data is not None)):
+                continue
+            walker.placements.record(writer, engine, _NOT_A_TENSOR.format(name, x.type))
             b.origin = (node_name(writer),)
             stored = cut_out(self._source, walker.opsets, [], [name], self.scope)
             (self.scope[name],) = call_host(b, "reference", stored, [OnnxTypes().of(x)])
@@ -150,6 +159,5 @@ class _Import:
         return b.graph
 
     def _declared(self, name: str) -> onnx.TypeProto:
-        """The kind of a deferred output, for users to read. Nothing relies on it."""
-        outputs = self._source.model.graph.output
-        return without_shapes(next((value.type for value in outputs if value.name == name), onnx.TypeProto()))
+        """The kind of a deferred output, for users to read. No machine code relies on it."""
+        return without_shapes(self._output_types.get(name, onnx.TypeProto()))

@@ -73,7 +73,3 @@ def host_refusal(key: tuple[str, str], rules: Rules | None, reason: str, *, allo
             return f"{reason}, and the host engine does not have the operator"
         return f"no engine has this operator of the domain {key[0] or 'ai.onnx'!r}. Add it with gearline.register_op"
     return "" if allowed else f"{reason}, and the option `engines` forbids the host engine"
-
-
-def is_known(domain: str, op_type: str) -> bool:
-    return (domain, op_type) in CONVERTERS or (domain, op_type) in HOST_OPERATORS or onnx.defs.has(op_type, domain)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import onnx
 from onnx.defs import OpSchema
@@ -42,7 +43,7 @@ class Rules:
     def __init__(self, schema: OpSchema, opset: int) -> None:
         self.schema, self._opset = schema, opset
         self.attribute_types: dict[str, int] = {
-            name: attribute.type.value for name, attribute in schema.attributes.items()
+            name: cast(Any, attribute.type).value for name, attribute in schema.attributes.items()
         }
         self._required = [name for name, attribute in schema.attributes.items() if attribute.required]
         self._counts = {"inputs": (schema.min_input, schema.max_input), "outputs": (1, schema.max_output)}

@@ -101,7 +101,7 @@ class Walker:
         except Unsupported as error:
             self.placements.record(node, None, str(error))
         except _Blocked:
-            self.placements.record(node, "native")
+            self._survey([node], "it waits for a blocker")  # the conversion may not have reached all its subgraphs
         return None
 
     def _rules(self, node: onnx.NodeProto) -> Rules | None:

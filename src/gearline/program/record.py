@@ -118,7 +118,7 @@ class Program:
     defaults: dict[str, Default]
     metadata: dict[str, str]  # the ONNX file's metadata_props
     about: dict[str, str]  # its producer_name, graph_name, domain, description, graph_description and version
-    options: dict[str, tuple[str, ...]]  # "engines" and "disable", for segments that are specialised later
+    options: dict[str, tuple[str, ...]]  # "engines" and "disable" for later compiles; the "registered" operators needed
     seed: int | None
     regions: tuple[Region, ...]
     results: tuple[Results, ...]
