@@ -81,7 +81,7 @@ class Profile:
 
     def cells(self, rows: Sequence[Row], peaks: Peaks | None = None) -> list[dict[str, str]]:
         """The text of a table's rows, by column."""
-        table, whole = [], self.seconds
+        table, whole = [], max(sum(row.seconds for row in self.rows), 1e-9)
         for row in rows:
             flops, traffic = (amount / max(row.seconds, 1e-9) for amount in (row.flops, row.bytes))
             line = {"ms": f"{row.seconds * 1e3:.3f}", "share": f"{row.seconds / whole:.1%}", "calls": str(row.calls)}

@@ -1,0 +1,6 @@
+"""`python -m gearline`."""
+
+from gearline.cli import main
+
+if __name__ == "__main__":
+    main()

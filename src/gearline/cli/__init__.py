@@ -1,0 +1,44 @@
+"""The `gearline` command. Its modules import NumPy and the compiler only when a command needs them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import gearline
+from gearline.cli import bench, check, compile, inspect, profile, run
+from gearline.cli.output import notice
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (compile.compile, run.run, bench.bench, inspect.inspect, check.check, profile.profile):
+    app.command(no_args_is_help=True)(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gearline {gearline.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Compiles ONNX models to machine code, and runs them.
+
+    Example: gearline compile model.onnx -o model.gear && gearline run model.gear --random
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 on success, 1 on an error, and 2 on a command line that cannot be parsed."""
+    try:
+        app(arguments, prog_name="gearline")
+    except gearline.InternalError:
+        raise  # not the user's mistake, and a report of it needs the traceback
+    except gearline.Error as error:
+        notice(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,125 @@
+"""Reads, makes up and writes the arrays of a run."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gearline.api.info import ValueInfo
+from gearline.api.model import Model
+from gearline.cli.flags import FeedFlags, assignments
+from gearline.cli.output import notice
+from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
+from gearline.runtime.arrays import Array
+from gearline.runtime.feeds import unknown_name
+
+
+def given_feeds(flags: FeedFlags) -> dict[str, Any]:
+    """Those in files. Commands read them before they compile, so that a mistyped path costs no wait."""
+    feeds = {}
+    if flags.inputs:
+        if not isinstance(arrays := _read(flags.inputs), dict):
+            raise InvalidInput(f"{flags.inputs} holds one array, without a name. Pass it as -i NAME={flags.inputs}.")
+        feeds.update(arrays)
+    for name, path in assignments("--input", flags.input, Path, "x=x.npy").items():
+        if isinstance(array := _read(path), dict):
+            raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
+        feeds[name] = array
+    return feeds
+
+
+def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, values_matter: bool) -> dict[str, Any]:
+    """The feeds, with those made up that `flags` asks for. A command that only measures need not be asked."""
+    feeds = dict(given)
+    lengths = assignments("--length", flags.length, int, "sequence=128")
+    named = [dim for value in model.inputs for dim in value.shape or () if isinstance(dim, str)]
+    for dim, length in lengths.items():
+        if dim not in named:
+            raise InvalidOption(f"{unknown_name('dim', dim, named)} Its dims are {sorted(set(named))}.")
+        if length < 0:
+            raise InvalidOption(f"--length {dim} must not be negative, and is {length}.")
+
+    missing = []
+    for value in model.inputs:
+        if value.name in feeds:
+            array = feeds[value.name] = _with_true_dtype(feeds[value.name], value)
+            lengths |= {dim: n for dim, n in zip(value.shape or (), array.shape, strict=False) if isinstance(dim, str)}
+        elif value.name not in model.program.defaults and not value.onnx_type.startswith("optional"):
+            missing.append(value)
+    if missing and not flags.random and not flags.length:
+        if given:
+            return feeds  # the run names what is missing
+        if values_matter:
+            names = [value.name for value in missing]
+            raise InvalidInput(f"The model needs the inputs {names}. Use --inputs, -i or --random.")
+
+    defaults = {dim: min(max(1, low), high) for dim, (low, high) in model.program.ranges.items()}
+    generator = np.random.default_rng(0)
+    for value in missing:
+        feeds[value.name] = _made_up(value, defaults | lengths, generator)
+    if missing:
+        notice("note: made up " + ", ".join(f"{value.name} {list(feeds[value.name].shape)}" for value in missing))
+    return feeds
+
+
+def tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """Each output as arrays: a sequence's or a map's items are NAME/KEY, and an empty optional has none."""
+    for name, value in outputs.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from tensors({f"{name}/{key}": item for key, item in items})
+        elif value is not None:
+            array = np.asarray(value)
+            yield name, array.astype(str) if array.dtype == object else array
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As `np.savez`, which would take an output named "file" for its own parameter."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    # The format has no names for ml_dtypes' types, so those are stored as raw bytes.
+                    stored = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+                    np.save(member, stored, allow_pickle=False)
+    except OSError as error:
+        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            return {name: np.asarray(array) for name, array in loaded.items()}
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
+
+
+def _with_true_dtype(array: Array, value: ValueInfo) -> Array:
+    if value.dtype is not None and value.dtype.isbuiltin == 2 and array.dtype == f"V{value.dtype.itemsize}":
+        return array.view(value.dtype)
+    return array
+
+
+def _made_up(value: ValueInfo, lengths: Mapping[str, int], generator: np.random.Generator) -> Array:
+    """Floats are normally distributed. Integers are 0 or 1, which nearly any index or mask may be."""
+    if value.dtype is None or value.shape is None:
+        raise InvalidInput(f"Input {value.name!r} is not a tensor of known rank, so it cannot be made up.")
+    shape = [lengths.get(dim, 1) if isinstance(dim, str) else dim for dim in value.shape]
+    try:
+        if value.dtype == object:
+            return np.full(shape, "text", object)
+        if value.dtype == bool or "int" in value.dtype.name:
+            return generator.integers(0, 2, shape, np.int8).astype(value.dtype)
+        return generator.standard_normal(shape, np.float32).astype(value.dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemory(f"Input {value.name!r} of shape {shape} needs more memory than there is.") from None

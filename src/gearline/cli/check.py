@@ -1,0 +1,81 @@
+"""`gearline check`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import gearline
+from gearline.cli.flags import GraphFlags, Json, OnnxModel, with_groups
+from gearline.cli.models import is_compiled, refuse_to_overwrite
+from gearline.cli.output import notice, progress, say, show_json, show_table
+from gearline.errors import InvalidFile, InvalidOption
+
+if TYPE_CHECKING:
+    from gearline.api.check import Report
+    from gearline.onnx_io.placement import Placement
+
+_MOST_INLINE = (2 << 30) - (64 << 20)  # bytes of weights that leave room for the graph within protobuf's limit
+
+
+@with_groups
+def check(
+    source: OnnxModel,
+    flags: GraphFlags,
+    every_node: Annotated[bool, typer.Option("--all", help="List every node, not only the exceptions.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the model with inferred shapes.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say which engine runs each node, or why none can. The exit status is 1 if any node is blocked.
+
+    Example: gearline check model.onnx --engines native
+    """
+    if is_compiled(source):
+        raise InvalidOption(f"{source} is a .gear file. Name its ONNX model, or use `gearline inspect`.")
+    refuse_to_overwrite(output, source)
+    with progress("Checking"):
+        report = gearline.check(source, **flags.options())
+    if output:
+        _write(report, output)
+    if as_json:
+        show_json(report.to_dict())
+    else:
+        _show(report, every_node)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _engine(node: Placement) -> str:
+    return (node.engine or "blocked") + (", compiled on first use" if node.deferred and node.engine else "")
+
+
+def _show(report: Report, every_node: bool) -> None:
+    counts = Counter((node.op_type, _engine(node)) for node in report.nodes)
+    totals = [{"operator": op, "nodes": count, "engine": engine} for (op, engine), count in sorted(counts.items())]
+    show_table(totals, left=["operator", "engine"])
+    placed = [node for node in report.nodes if node.engine and (every_node or _engine(node) != "native")]
+    if listed := [*placed, *report.blockers]:
+        say()
+        rows = [{"node": n.name, "operator": n.op_type, "engine": _engine(n), "reason": n.reason} for n in listed]
+        show_table(rows, left=rows[0].keys())
+    engines = Counter(node.engine for node in report.nodes)
+    say()
+    say(f"Nodes: {engines['native']} native, {engines['host']} on the host, {engines[None]} blocked.")
+
+
+def _write(report: Report, path: Path) -> None:
+    import onnx
+
+    model = report.with_shapes()
+    large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_INLINE
+    data = Path(f"{path}.data")
+    if large and data.exists():  # ONNX would append to it, and it may belong to another model
+        raise InvalidFile(f"The weights would go to {data}, which exists. Remove it, or give another path with -o.")
+    try:
+        onnx.save(model, path, "protobuf", save_as_external_data=large, location=data.name)
+    except OSError as error:
+        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
+    notice(f"Wrote {path}.")

@@ -1,0 +1,51 @@
+"""`gearline compile`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gearline.cli.flags import CompileFlags, Json, OnnxModel, with_groups
+from gearline.cli.models import compile_onnx, refuse_to_overwrite
+from gearline.cli.output import say, show_json, show_table, size_text
+from gearline.errors import InvalidFile
+
+
+@with_groups
+def compile(
+    source: OnnxModel,
+    flags: CompileFlags,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, the model's name with .gear.")
+    ] = None,
+    times: Annotated[bool, typer.Option("--times", help="Show the time of each stage.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Compile an ONNX model to a .gear file.
+
+    Example: gearline compile model.onnx -o model.gear --dim batch=1 --dim sequence=1:512
+    """
+    output = output or Path(f"{Path(source).stem}.gear")
+    if not output.parent.is_dir():  # now, rather than after a long compile
+        raise InvalidFile(f"{output} cannot be written: there is no folder {output.parent}.")
+    start = time.perf_counter()
+    model, stages = compile_onnx(source, flags)
+    refuse_to_overwrite(output, source)
+    model.save(output)
+    seconds, size, info = time.perf_counter() - start, output.stat().st_size, model.info
+    if as_json:
+        contents = {"target": info.target, "tasks": len(info.tasks), "host_nodes": info.host_nodes}
+        show_json({"path": str(output), "bytes": size, **contents, "seconds": seconds, "stages": stages})
+        return
+    if times:
+        show_stages(stages)
+    say(f"Wrote {output} in {seconds:.1f} s: {size_text(size)}, {len(info.tasks)} tasks for {info.target}.")
+
+
+def show_stages(stages: dict[str, float]) -> None:
+    whole = sum(stages.values())
+    rows = [{"stage": stage, "s": f"{took:.3f}", "share": f"{took / whole:.1%}"} for stage, took in stages.items()]
+    show_table(rows, left=["stage"])

@@ -1,0 +1,123 @@
+"""`gearline inspect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gearline.cli.flags import AnyModel, CompileFlags, Json, with_groups
+from gearline.cli.models import compile_onnx, is_compiled, refuse_options
+from gearline.cli.output import say, shape_text, show_json, show_table, size_text
+from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
+
+if TYPE_CHECKING:
+    from gearline.api.model import Model
+    from gearline.program.record import Slot
+
+
+@with_groups
+def inspect(
+    source: AnyModel,
+    flags: CompileFlags,
+    verify: Annotated[bool, typer.Option("--verify", help="Check a .gear file's weights against their sum.")] = False,
+    tasks: Annotated[bool, typer.Option("--tasks", help="List each task with its nodes.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Describe a compiled model, also one for another processor. An ONNX model is compiled first.
+
+    Example: gearline inspect model.gear --verify
+    """
+    from gearline.api.model import Model
+    from gearline.program import file
+
+    if is_compiled(source):
+        refuse_options(source, flags)
+        if verify:
+            file.verify(source)
+        model = Model(file.load(source))  # `gearline.load` would refuse a file that cannot run here
+    elif verify:
+        raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
+    else:
+        model, _ = compile_onnx(source, flags)
+    report = _describe(model) | {"verified": verify}
+    if as_json:
+        show_json(report)
+    else:
+        _show(report, tasks)
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    from gearline.program.abi import LONGEST_AXIS
+    from gearline.runtime.image import check_processor
+
+    program, info = model.program, model.info
+    obstacle = arena = None
+    try:
+        check_processor(program)
+    except InvalidFile as error:
+        obstacle = str(error)
+    # A file's code is needed for this sum. It has no answer while a dim is unbounded.
+    with suppress(InvalidFile, InvalidInput, OutOfMemory):
+        arena = info.arena_bytes()
+
+    def value(slot: Slot) -> dict[str, Any]:
+        return {"name": slot.name, "type": slot.dtype or slot.onnx_type, "shape": slot.shape}
+
+    return {
+        "target": program.target,
+        "features": program.features,
+        "cannot_run_here": obstacle,
+        "inputs": [value(slot) | {"has_default": slot.name in program.defaults} for slot in program.inputs],
+        "outputs": [value(slot) for slot in program.outputs],
+        "dims": {dim: [low, high if high < LONGEST_AXIS else None] for dim, (low, high) in program.ranges.items()},
+        "engines": info.engines,
+        "host_nodes": info.host_nodes,
+        "deferred_nodes": [node for call in program.host_calls if call.mode == "specialise" for node in call.nodes],
+        "weight_bytes": info.weight_bytes,
+        "code_bytes": len(program.image.code),
+        "arena_bytes": arena,
+        "metadata": model.metadata,
+        "tasks": [{"kind": task.kind, "kernel": task.kernel, "nodes": task.nodes} for task in info.tasks],
+    }
+
+
+def _show(report: dict[str, Any], list_tasks: bool) -> None:
+    kinds = Counter(task["kind"] for task in report["tasks"])
+    bounds = [
+        f"{dim} from {low}" + ("" if high is None else f" to {high}") for dim, (low, high) in report["dims"].items()
+    ]
+    unknown = "unknown on this processor" if report["cannot_run_here"] else "depends on the dims"
+    facts = {
+        "target": report["target"] + (f". {report['cannot_run_here']}" if report["cannot_run_here"] else ""),
+        "engines": ", ".join(report["engines"]),
+        "tasks": ", ".join([f"{kinds.total()} in all", *(f"{count} {kind}" for kind, count in kinds.most_common())]),
+        "code": f"{size_text(report['code_bytes'])}, {len({task['kernel'] for task in report['tasks']})} kernels",
+        "weights": size_text(report["weight_bytes"]) + (", verified" if report["verified"] else ""),
+        "work memory": unknown if report["arena_bytes"] is None else size_text(report["arena_bytes"]),
+        "dims": ", ".join(bounds),
+        "run in Python": ", ".join(report["host_nodes"]) or "no nodes",
+        "compiled later": ", ".join(report["deferred_nodes"]),
+        "metadata": ", ".join(report["metadata"]),
+    }
+    for label, text in facts.items():
+        if text:
+            say(f"{label:<16}{text}")
+    say()
+    values = [
+        {
+            "role": role + (" with a default" if value.get("has_default") else ""),
+            "name": value["name"],
+            "type": value["type"],
+            "shape": shape_text(value["shape"]),
+        }
+        for role in ("input", "output")
+        for value in report[f"{role}s"]
+    ]
+    show_table(values, left=["role", "name", "type", "shape"])
+    if list_tasks:
+        say()
+        rows = [{"task": n, "kind": t["kind"], "nodes": ", ".join(t["nodes"])} for n, t in enumerate(report["tasks"])]
+        show_table(rows, left=["kind", "nodes"])

@@ -1,0 +1,62 @@
+"""Gets a model from whatever the command line names."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gearline
+from gearline.cli.flags import CompileFlags
+from gearline.cli.output import notice, progress
+from gearline.errors import InvalidOption
+
+if TYPE_CHECKING:
+    from gearline.api.model import Model
+
+
+def is_compiled(source: str) -> bool:
+    """By the file's contents, or failing that by its name, so that a damaged file gets the right complaint."""
+    from gearline.program.file import MAGIC
+
+    path = Path(source)
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return path.suffix == ".gear" and "://" not in source
+
+
+def compile_onnx(source: str, flags: CompileFlags, threads: int | None = None) -> tuple[Model, dict[str, float]]:
+    """The model, and the seconds of each stage. There are none if it came from the cache."""
+    from gearline.diagnostics import compile_times
+
+    if is_compiled(source):
+        raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model.")
+    with progress("Compiling") as watcher, compile_times(watcher) as stages:
+        model = gearline.compile(source, threads=threads, **flags.options())
+    if nodes := model.info.host_nodes:
+        notice(f"note: nodes that run in Python: {len(nodes)}, starting with {nodes[0]!r}. `gearline check` says why.")
+    return model, stages
+
+
+def open_model(source: str, flags: CompileFlags, threads: int | None) -> tuple[Model, dict[str, float]]:
+    """As `compile_onnx`, but for a `.gear` file too."""
+    if not is_compiled(source):
+        return compile_onnx(source, flags, threads)
+    refuse_options(source, flags)
+    return gearline.load(source, threads=threads), {}
+
+
+def refuse_options(source: str, flags: CompileFlags) -> None:
+    if given := [f"--{name}" for name, value in vars(flags).items() if value is not None and value is not False]:
+        advice = " For the lengths of made-up inputs, use --length." if flags.dim else ""
+        raise InvalidOption(f"{source} is compiled already, so {', '.join(given)} cannot apply to it.{advice}")
+
+
+def refuse_to_overwrite(output: Path | None, *sources: str | Path | None) -> None:
+    for source in sources:
+        with suppress(OSError):
+            if output and source and output.samefile(source):
+                raise InvalidOption(f"The result would overwrite {source}. Give another path with -o.")

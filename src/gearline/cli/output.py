@@ -1,0 +1,77 @@
+"""Writes results to standard output, and all else to standard error.
+
+Names come from models, so text is never read as markup, and control characters never reach the terminal.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gearline.compiler.progress import Watcher
+
+_UNLIMITED = 1 << 16  # the width of a pipe, whose reader wants a row to stay on one line
+
+
+def plain(value: object) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+
+
+def say(text: str = "") -> None:
+    print(plain(text))
+
+
+def notice(text: str) -> None:
+    print("\n".join(map(plain, text.split("\n"))), file=sys.stderr)
+
+
+def show_json(report: object) -> None:
+    print(json.dumps(report, indent=2, allow_nan=False))
+
+
+def show_table(rows: Sequence[Mapping[str, object]], *, left: Collection[str]) -> None:
+    """The keys are the headings. Columns that are not in `left` hold numbers."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in rows[0]:
+        is_text = heading in left
+        table.add_column(Text(heading), justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row.values()))
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED).print(table)
+
+
+def size_text(size: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} bytes"
+
+
+def shape_text(shape: Iterable[object] | None) -> str:
+    return "unknown" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[Watcher]:
+    """On a terminal, shows a bar until the block ends. Call the result with a stage, its steps done and in all."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn(activity), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("")
+        # A bar that is full would stop its clock, and more stages may follow.
+        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total + 1)

@@ -1,0 +1,87 @@
+"""`gearline run`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gearline.cli.flags import AnyModel, CompileFlags, FeedFlags, Json, Threads, with_groups
+from gearline.cli.models import open_model, refuse_to_overwrite
+from gearline.cli.output import say, shape_text, show_json, show_table
+
+if TYPE_CHECKING:
+    from gearline.runtime.arrays import Array
+
+_SHOWN = 4  # values of each output
+
+
+@with_groups
+def run(
+    source: AnyModel,
+    feeding: FeedFlags,
+    flags: CompileFlags,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Stop the run after this many seconds.")] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once, and describe its outputs.
+
+    Example: gearline run model.gear --inputs inputs.npz -o outputs.npz
+    """
+    from gearline.cli import arrays
+
+    refuse_to_overwrite(output, source, feeding.inputs)
+    given = arrays.given_feeds(feeding)
+    model, _ = open_model(source, flags, threads)
+    feeds = arrays.completed(given, feeding, model, values_matter=True)
+    start = time.perf_counter()
+    results = model.run(feeds, timeout=timeout)
+    seconds = time.perf_counter() - start
+    tensors = dict(arrays.tensors(results))
+    if output:
+        arrays.write(output, tensors)
+    summaries = [_summary(name, array) for name, array in tensors.items()]
+    if as_json:
+        show_json({"seconds": seconds, "outputs": summaries})
+        return
+    show_table([_cells(summary) for summary in summaries], left=["output", "dtype", "shape", "first values"])
+    say(f"The run took {seconds * 1e3:.3f} ms." + (f" Wrote {output}." if output else ""))
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    """The least, mean and greatest of the finite values. JSON has no others, so `first` holds them as text."""
+    import numpy as np
+
+    summary: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+    first = array.flat[:_SHOWN]
+    if array.dtype.kind in "USc":
+        return summary | {"first": [str(value) for value in first]}
+    if array.dtype.isbuiltin == 2:  # one of ml_dtypes' types
+        array, first = array.astype(np.float32), first.astype(np.float32)
+    finite = array[np.isfinite(array)]
+    summary |= {
+        "first": [x.item() if np.isfinite(x) else str(x) for x in first],
+        "not_finite": array.size - finite.size,
+    }
+    if finite.size:
+        mean = float(np.divide(finite, finite.size, dtype=np.float64).sum())  # dividing first, it cannot overflow
+        summary |= {"min": finite.min().item(), "mean": mean, "max": finite.max().item()}
+    return summary
+
+
+def _cells(summary: dict[str, Any]) -> dict[str, object]:
+    def text(value: object) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    first = " ".join(map(text, summary["first"]))
+    return {
+        "output": summary["name"],
+        "dtype": summary["dtype"],
+        "shape": shape_text(summary["shape"]),
+        **{figure: text(summary.get(figure, "")) for figure in ("min", "mean", "max")},
+        "first values": first + (f" ({summary['not_finite']} not finite)" if summary.get("not_finite") else ""),
+    }
