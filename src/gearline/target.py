@@ -89,9 +89,18 @@ def find_target(name: str) -> Target:
 @functools.cache
 def host_features() -> frozenset[str]:
     """What this processor and its operating system support, by Linux's names."""
+    return frozenset(_cpuinfo("flags", "Features").split())
+
+
+def processor_name() -> str:
+    """Tells one kind of processor from another."""
+    return " ".join(_cpuinfo(field) for field in ("model name", "cpu family", "model", "CPU part")).strip()
+
+
+def _cpuinfo(*fields: str) -> str:
     with Path("/proc/cpuinfo").open() as lines:
-        listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(listed.partition(":")[2].split())
+        pairs = (line.partition(":") for line in lines)
+        return next((value.strip() for field, _, value in pairs if field.strip() in fields), "")
 
 
 def _host_target() -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,7 @@ def compile(
     disable: Sequence[str] = (),
     freeze: bool = False,
     seed: int | None = None,
+    tune: bool | Mapping[str, Any] = False,
     cache: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles an ONNX model to machine code.
@@ -44,9 +46,12 @@ def compile(
         disable: Passes and fusions to turn off.
         freeze: Treat inputs that have default values as constants.
         seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
+        tune: Time variants of the heavy kernels and keep the fastest: on made-up inputs for True, or on these feeds.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
     threads = _checked_threads(threads)
+    if not isinstance(tune, bool | Mapping):
+        raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
     options: dict[str, Any] = {
         "shapes": shapes,
         "dims": dims,
@@ -63,13 +68,17 @@ def compile(
         from gearline.compiler.options import Options
         from gearline.compiler.stages import build
 
-        return build(source, Options(**options))
+        if not tune:
+            return build(source, Options(**options))
+        from gearline.api.tuning import tuned
+
+        return tuned(functools.partial(build, source), Options(**options), None if tune is True else tune, threads)
 
     if cache is None:
         return Model(compiled(), threads)
     from gearline.compiler.model_cache import cached_program
 
-    return Model(cached_program(cache, source, options, compiled), threads)
+    return Model(cached_program(cache, source, options | {"tune": bool(tune)}, compiled), threads)
 
 
 def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:

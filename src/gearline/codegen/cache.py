@@ -24,11 +24,15 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _TALLY = "tally"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("GEARLINE_CACHE_DIR") or platformdirs.user_cache_dir("gearline"))
+
+
 def cached_objects(
     modules: Sequence[str], target: Target, progress: Callable[[int, int], None] | None = None
 ) -> list[bytes]:
     """The object code of each module of IR. After each one, `progress` hears how many are done, and of how many."""
-    folder = Path(os.environ.get("GEARLINE_CACHE_DIR") or platformdirs.user_cache_dir("gearline")) / "kernels"
+    folder = cache_folder() / "kernels"
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, since its contents get executed
     prefix = recipe(target)

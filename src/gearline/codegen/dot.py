@@ -17,7 +17,7 @@ def dot_pairs(total: Val, a: Val, b: Val) -> Val:
     if 4 * lanes <= k.target.register_bytes and "avx2" in features and platform.machine() == "x86_64":
         # Given the two apart, LLVM spills sums. It can assemble only for the machine that it runs on.
         code = '"vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", "=v,=&v,0,v,v"'
-        pair = k.emit(f"call {{{total.type}, {total.type}}} asm {code}({total}, {x}, {y})", I32, lanes)
+        pair = k.emit(f"call {{{total.type}, {total.type}}} asm sideeffect {code}({total}, {x}, {y})", I32, lanes)
         return k.emit(f"extractvalue {{{total.type}, {total.type}}} {pair.ref}, 0", I32, lanes)
     products = x.to(I32) * y.to(I32)
     even, odd = (k.shuffle(products, products, range(first, 2 * lanes, 2)) for first in (0, 1))

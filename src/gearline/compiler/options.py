@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from gearline.engines.native import SWITCHES
 from gearline.errors import InvalidOption
 from gearline.graph.dims import LONGEST
 from gearline.onnx_io.importer import ImportOptions
+from gearline.passes.choices import Choices
 from gearline.passes.pipeline import PASSES
 from gearline.target import Target, find_target
 
@@ -30,6 +31,7 @@ class Options:
     disable: Sequence[str] = ()
     freeze: bool = False
     seed: int | None = None
+    choices: Choices = field(default_factory=Choices)  # set by tuning
 
     def __post_init__(self) -> None:
         _check_names("engines", self.engines, ENGINES, may_be_empty=False)

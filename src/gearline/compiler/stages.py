@@ -32,7 +32,7 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     source = read_model(given)
     report("import")
     imported = import_model(source, options.for_import)
-    optimise(imported.graph, Settings(target, frozenset(options.disable)), report)
+    optimise(imported.graph, Settings(target, frozenset(options.disable), options.choices), report)
     report("plan")
     emitter = Emitter(imported.graph, imported.output_names, target, options.disable)
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}

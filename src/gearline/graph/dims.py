@@ -296,7 +296,8 @@ def _floordiv_by_number(a: Dim, n: int) -> Dim:
             return quotient + _floordiv_by_number(coarse + int(low // g), n // g)
     constant = terms_of(rest).get((), 0)
     inner = as_atom(rest - constant)
-    if isinstance(inner, Derived) and inner.kind == "floordiv" and isinstance(m := inner.args[1], int):
+    m = inner.args[1] if isinstance(inner, Derived) and inner.kind == "floordiv" else None
+    if isinstance(inner, Derived) and isinstance(m, int) and m * n <= LONGEST:  # a divisor must fit a register
         return quotient + _floordiv_by_number(inner.args[0] + constant * m, m * n)
     low, high = (end if math.isinf(end) else end // n for end in bounds(rest))
     return quotient + _derive("floordiv", (rest, n), low, high)
@@ -311,11 +312,12 @@ def round_up(a: Dim, n: int) -> Dim:
 
 
 def _operands(kind: Kind, dims: Iterable[Dim]) -> list[Dim]:
-    """The distinct operands of a function that may be nested in itself."""
+    """The distinct operands of a function that may be nested in itself. `max(a, b) + 1` is `max(a + 1, b + 1)`."""
     flat: list[Dim] = []
     for dim in dims:
-        atom = as_atom(dim)
-        flat += atom.args if isinstance(atom, Derived) and atom.kind == kind else [dim]
+        shift = 0 if kind == "broadcast" else terms_of(dim).get((), 0)
+        atom = as_atom(dim - shift if shift else dim)
+        flat += [arg + shift for arg in atom.args] if isinstance(atom, Derived) and atom.kind == kind else [dim]
     return list(dict.fromkeys(flat))
 
 
@@ -389,6 +391,11 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return sum((product(map(atom_value, monomial)) * c for monomial, c in dim.terms.items()), 0)
 
     return value(dim)
+
+
+def typical_length(axis: int) -> int:
+    """What an input's axis is taken to be, if nothing is known: a batch of one, or else a medium length."""
+    return 128 if axis else 1
 
 
 def typical(dim: Dim) -> int:

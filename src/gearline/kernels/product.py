@@ -47,8 +47,8 @@ def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: 
 
 
 def tile_results(
-    k: Builder, tile: Tile, height: Dim, table: Pointer, taps: int, depth: Dim, panel: Pointer, number: Dim, columns: Dim,
-    ahead: tuple[Pointer, Dim] | None = None, *, inline: bool = False,
+    k: Builder, tile: Tile, height: Dim, table: Pointer, taps: int, depth: Dim, panel: Pointer, number: Dim,
+    columns: Dim, ahead: tuple[Pointer, Dim] | None = None, *, inline: bool = False,
 ) -> Iterator[tuple[Dim, Dim, Val]]:  # fmt: skip
     """Multiplies one tile, and loops over its results: each with its row, and its varying column within the panel.
 
@@ -86,6 +86,7 @@ def product(k: Builder, p: Product) -> None:
         fitting = k.target.l2_bytes * 3 // 4 // max(dims.typical(p.depth) * tile.rows * 4, 1)
         block = min(max(fitting, _LOWEST_BLOCK), _TALLEST_BLOCK)
         runs = dims.ceildiv(panels, -(-512 * (p.taps + 1) // max(dims.typical(length), 1)))  # worth a table
+    block = tile.block or block
     blocks = dims.ceildiv(tiles.count, block)
     wanted = dims.maximum(runs, dims.ceildiv(_FEWEST_CHUNKS, dims.maximum(dims.product(p.batch) * blocks, 1)))
     worthwhile = dims.maximum(dims.minimum(tiles.count, block) * panels * tile_work // (2 * CHUNK_COST), 1)

@@ -7,7 +7,7 @@ for each row and *tap*. So they may have any strides, and a convolution needs no
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gearline.codegen.builder import CACHE_LINE, Routine, routine
 from gearline.codegen.dot import dot_pairs
@@ -31,6 +31,7 @@ class Tile:
     vectors: int
     lanes: int
     weights: DType = F32
+    block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
 
     @classmethod
     def choose(cls, target: Target, columns: Dim, weights: DType = F32) -> Tile:
@@ -44,6 +45,15 @@ class Tile:
         choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
         vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors
         return cls(min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, target.lanes, weights)
+
+    def variants(self, target: Target) -> list[Tile]:
+        """This tile, and others that may be faster on some processor."""
+        registers = target.tile_rows * target.tile_vectors
+        shapes = [
+            v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, 3 * (self.weights == F32))
+        ]
+        reshaped = [replace(self, rows=min(registers // v, _MOST_ROWS), vectors=v) for v in shapes]
+        return [self, *reshaped, *(replace(self, block=block) for block in (8, 20, 64))]
 
     @property
     def panel(self) -> int:

@@ -99,7 +99,7 @@ def multiply_points(k: Builder, points: Stored, w: Stored, y: Sink, size: int, t
                 for i, value in enumerate(values):
                     pixels[(i * size + j) * tile.panel + c] = value
         inside = [dims.minimum(y.shape[axis] - at * size, size) for axis, at in ((1, row), (2, column))]
-        for i, j in nest(k, inside):
+        for down, along in nest(k, inside):
             for c in panel_columns(k, tile, number, columns):
-                place = batch, row * size + i, column * size + j, number * tile.panel + c
-                y.store(place, pixels[(i * size + j) * tile.panel + c])
+                place = batch, row * size + down, column * size + along, number * tile.panel + c
+                y.store(place, pixels[(down * size + along) * tile.panel + c])

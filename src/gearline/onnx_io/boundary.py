@@ -11,7 +11,7 @@ import onnx
 
 from gearline.errors import InvalidModel, InvalidOption
 from gearline.graph.core import Opaque, Type, Value, constant
-from gearline.graph.dims import LONGEST, Dim, Symbol
+from gearline.graph.dims import LONGEST, Dim, Symbol, typical_length
 from gearline.graph.dtypes import Array, DType, is_storable
 
 _MEANINGLESS = {"", "None", "?", "-1"}  # exporters give these names to axes that have nothing in common
@@ -122,7 +122,7 @@ class InputTypes:
         name = f"{input_name}[{axis}]" if str(length) in _MEANINGLESS else str(length)
         if name not in self._dims:
             low, high = self._ranges.get(name, (0, LONGEST))
-            self._dims[name] = low if low == high else Symbol(name, low, high, typical=128 if axis else 1).dim
+            self._dims[name] = low if low == high else Symbol(name, low, high, typical=typical_length(axis)).dim
         return self._dims[name]
 
     def check_options(self) -> None:

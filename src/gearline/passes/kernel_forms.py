@@ -5,6 +5,7 @@ Packing is written in core operators, so it folds away for constant weights and 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,9 @@ _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _SMALL_WEIGHTS = 1 << 14
 _FEW_RESULTS = 8
 _LONG_ROW = 128
+_MANY_ROWS = 64
+
+_TileFor = Callable[[Dim, Dim], Tile]  # takes the columns and the rows of a product
 
 
 def kernel_forms(graph: Graph, settings: Settings) -> None:
@@ -33,7 +37,12 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
         if not isinstance(node.op, MatMul | Conv):
             return None
         x, w = (b.cast(x, F32) if x.dtype in (F16, BF16) else x for x in node.inputs)
-        y = _matmul(b, x, w, settings) if isinstance(node.op, MatMul) else _conv(b, node.op, x, w, settings)
+
+        def tile_for(columns: Dim, rows: Dim) -> Tile:
+            default = Tile.choose(settings.target, columns, _storage(w, settings, rows))
+            return settings.choices.pick("tile", node, default.variants(settings.target))
+
+        y = _matmul(b, x, w, tile_for) if isinstance(node.op, MatMul) else _conv(b, node.op, x, w, tile_for)
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
@@ -71,7 +80,7 @@ def _storage(w: Value, settings: Settings, rows: Dim) -> DType:
     if w.dtype == I16:
         bytes_do = w.data is not None and w.data.min(initial=0) >= -128 and w.data.max(initial=0) < 128
         return I16 if bytes_do and "narrow_weights" not in settings.disabled else I32
-    worthwhile = not dims.at_most(64, rows) and dims.at_most(_SMALL_WEIGHTS, w.size)
+    worthwhile = not dims.at_most(_MANY_ROWS, rows) and dims.at_most(_SMALL_WEIGHTS, w.size)
     if w.data is None or not worthwhile or "narrow_weights" in settings.disabled:
         return F32
     sample = w.data[(0,) * (w.rank - 1)]
@@ -82,16 +91,16 @@ def _storage(w: Value, settings: Settings, rows: Dim) -> DType:
         return F16 if fast and all(np.array_equal(data.astype(F16), data) for data in (sample, w.data)) else F32
 
 
-def _matmul(b: Rewriter, x: Value, w: Value, settings: Settings) -> Value:
+def _matmul(b: Rewriter, x: Value, w: Value, tile_for: _TileFor) -> Value:
     if x.dtype not in (F32, I8, I16):
         return b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
     if x.dtype == I16:
         x, w = _padded(b, x, -1, 2), _padded(b, w, -2, 2)
-    tile = Tile.choose(settings.target, w.shape[-1], _storage(w, settings, dims.product(x.shape[:-1])))
+    tile = tile_for(w.shape[-1], dims.product(x.shape[:-1]))
     return b.emit(PackedMatMul(tile, w.shape[-1]), x, pack(b, w, tile))
 
 
-def _conv(b: Rewriter, op: Conv, x: Value, w: Value, settings: Settings) -> Value:
+def _conv(b: Rewriter, op: Conv, x: Value, w: Value, tile_for: _TileFor) -> Value:
     *kernel, channels, outputs = w.shape
     if x.dtype not in (F32, I8, I16) or not dims.is_static(*w.shape):
         return _unfolded(b, op, x, w)
@@ -107,12 +116,12 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, settings: Settings) -> Valu
         x = b.emit(Windows(x.rank - 1, dims.maximum(width, 0), merged, op.strides[-1] * channels), x)
         op = replace(op, strides=(*op.strides[:-1], 1), before=(0,) * len(kernel), after=(0,) * len(kernel))
         shape = (x.shape[0], *op.lengths(x.shape[1:-1], (*kernel[:-1], 1))[:-1], width, outputs)
-        return b.fit(_conv(b, op, x, b.reshape(w, (*kernel[:-1], 1, merged, outputs)), settings), shape)
+        return b.fit(_conv(b, op, x, b.reshape(w, (*kernel[:-1], 1, merged, outputs)), tile_for), shape)
     if x.dtype == I16 and channels % 2 != 0:
         grouped = _padded(b, b.reshape(x, (*x.shape[:-1], op.groups, channels)), -1, 2)
         x, w = b.reshape(grouped, (*x.shape[:-1], op.groups * (channels + 1))), _padded(b, w, -2, 2)
     columns = outputs // op.groups
-    tile = Tile.choose(settings.target, columns, I32 if x.dtype == I16 else F32)
+    tile = tile_for(columns, _MANY_ROWS)
     by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
     return b.emit(PackedConv(tile, columns, op, numbers(kernel)), x, pack(b, by_group, tile))
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gearline.graph.core import Graph, Node, Op, Value
 from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
+from gearline.passes.choices import Choices
 from gearline.target import Target
 
 
@@ -16,6 +17,7 @@ from gearline.target import Target
 class Settings:
     target: Target
     disabled: frozenset[str] = frozenset()
+    choices: Choices = field(default_factory=Choices)
 
 
 Rule = Callable[["Rewriter", Node], "Value | Sequence[Value] | None"]

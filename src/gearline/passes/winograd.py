@@ -14,6 +14,7 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 # Times are in multiply-adds.
 _READING_A_WEIGHT = 13  # from memory, which overlaps with the arithmetic
 _TRANSFORMING_A_POINT = 30
+_SAFE_GAIN = 0.85  # the direct method (size 1) is more exact, so it gets the benefit of the doubt
 
 
 def winograd(graph: Graph, settings: Settings) -> None:
@@ -28,10 +29,11 @@ def winograd(graph: Graph, settings: Settings) -> None:
         def time(size: int) -> float:
             patches = dims.typical(y.shape[0] * dims.ceildiv(y.shape[1], size) * dims.ceildiv(y.shape[2], size))
             transforms = 0 if size == 1 else patches * (channels + outputs) * _TRANSFORMING_A_POINT
-            return (size + 2) ** 2 * (max(patches, _READING_A_WEIGHT) * channels * outputs + transforms)
+            work = (size + 2) ** 2 * (max(patches, _READING_A_WEIGHT) * channels * outputs + transforms)
+            return float(work * (_SAFE_GAIN if size == 1 else 1))
 
-        size = min((2, 4), key=time)
-        if time(size) >= 0.85 * time(1):
+        size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
+        if size == 1:
             return None
         tile, image = Tile.choose(settings.target, outputs), y.shape[1:3]
         points = b.emit(WinogradInput(size, op.before, image), x)

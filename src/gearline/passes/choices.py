@@ -1,0 +1,32 @@
+"""The places where a pass picks one of several kernels that compute the same. Tuning overrides its picks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from gearline.graph.core import Node
+
+Variant = TypeVar("Variant")
+
+
+@dataclass
+class Site:
+    """All nodes that have one operator and the same input types, and so make one choice."""
+
+    family: str
+    variants: int
+    nodes: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Choices:
+    picks: Mapping[str, int] = field(default_factory=dict)
+    sites: dict[str, Site] = field(default_factory=dict)  # those met so far
+
+    def pick(self, family: str, node: Node, variants: Sequence[Variant]) -> Variant:
+        """The first variant is the default."""
+        key = f"{node.op} {' '.join(str(x.type) for x in node.inputs)} {family} {list(variants)}"
+        self.sites.setdefault(key, Site(family, len(variants))).nodes.update(node.origin)
+        return variants[self.picks.get(key, 0) % len(variants)]
