@@ -63,6 +63,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "compat":
+            return importlib.import_module("gearline.compat")
         if name not in _HOMES:
             raise AttributeError(f"module 'gearline' has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,143 @@
+"""`OrtValue` and `IOBinding`, over NumPy arrays: all memory here is the CPU's."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gearline.compat import exceptions
+from gearline.runtime.arrays import Array
+
+
+class OrtValue:
+    """Shares the memory of the array it is made from."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    @classmethod
+    def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+        _check_device(device_type)
+        return cls(np.asarray(numpy_obj, order="C"))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        _check_device(device_type)
+        return cls(np.zeros(shape, _dtype(element_type)))
+
+    def numpy(self) -> Array:
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def data_type(self) -> str:
+        from gearline.onnx_io.boundary import tensor_text
+
+        return tensor_text(self._array.dtype)
+
+    def data_ptr(self) -> int:
+        return int(self._array.ctypes.data)
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._array, np.ndarray)
+
+    def update_inplace(self, values: Array) -> None:
+        if (values.shape, values.dtype) != (self._array.shape, self._array.dtype):
+            raise exceptions.InvalidArgument(
+                f"The value is {self._array.dtype}{self.shape()}, and cannot take {values.dtype}{list(values.shape)}."
+            )
+        self._array[...] = values
+
+
+class IOBinding:
+    """The inputs and outputs of `InferenceSession.run_with_iobinding`."""
+
+    def __init__(self, session: object = None) -> None:
+        self.feeds: dict[str, Array] = {}
+        self.targets: dict[str, Array | None] = {}  # None where each run makes a new array
+        self.results: list[Array] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        self.feeds[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.feeds[name] = ortvalue.numpy()
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        _check_device(device_type)
+        self.feeds[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self.targets[name] = ortvalue.numpy()
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        _check_device(device_type)
+        if buffer_ptr is None:
+            self.targets[name] = None
+        elif element_type is None or shape is None:
+            raise ValueError(f"Output {name!r} has a buffer_ptr, so it needs an element_type and a shape too.")
+        else:
+            self.targets[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def get_outputs(self) -> list[OrtValue]:
+        return [OrtValue(result) for result in self.results]
+
+    def copy_outputs_to_cpu(self) -> list[Array]:
+        return [result.copy() for result in self.results]
+
+    def clear_binding_inputs(self) -> None:
+        self.feeds = {}
+
+    def clear_binding_outputs(self) -> None:
+        self.targets, self.results = {}, []
+
+    def synchronize_inputs(self) -> None:
+        """There is no device to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        """There is no device to wait for."""
+
+
+def _check_device(device_type: str) -> None:
+    if device_type != "cpu":
+        raise exceptions.InvalidArgument(f"Gearline runs on the device 'cpu', not {device_type!r}.")
+
+
+def _dtype(element_type: Any) -> np.dtype[Any]:
+    """From a NumPy type, or from ONNX's number for it."""
+    if isinstance(element_type, int):
+        from onnx.helper import tensor_dtype_to_np_dtype
+
+        element_type = tensor_dtype_to_np_dtype(element_type)
+    dtype: np.dtype[Any] = np.dtype(element_type)
+    return dtype
+
+
+def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
+    dtype = _dtype(element_type)
+    size = math.prod(shape) * dtype.itemsize
+    if size and not address:
+        raise exceptions.InvalidArgument(f"A tensor of shape {list(shape)} cannot lie at address 0.")
+    if not size:
+        return np.empty(shape, dtype)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)

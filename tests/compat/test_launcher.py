@@ -1,0 +1,64 @@
+"""`install` and the launcher change a whole process, so each test starts one."""
+
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+PROGRAM = """
+import importlib.metadata, importlib.util, sys
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+import neighbour
+
+assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.quantization")
+assert importlib.metadata.version("onnxruntime") == ort.__version__
+session = ort.InferenceSession(sys.argv[1], providers=ort.get_available_providers())
+try:
+    session.run(None, {"x": np.ones(2)})
+except InvalidArgument:
+    print(__name__, sys.argv[2:], type(session).__module__, session.run(None, {"x": np.ones(2, "f")})[0])
+sys.exit(7)
+"""
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd)
+
+
+@pytest.mark.parametrize(("program", "folder"), [(["app/speak.py"], "."), (["-m", "speak"], "app")])
+def test_runs_an_unedited_program(tmp_path, program, folder):
+    model = tmp_path / "model.onnx"
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), model)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/speak.py").write_text(PROGRAM)
+    (tmp_path / "app/neighbour.py").touch()
+    done = python("-m", "gearline.compat", "-v", *program, model, "-m", "--help", cwd=tmp_path / folder)
+    assert done.stdout == "__main__ ['-m', '--help'] gearline.compat.session [-1. -1.]\n", done.stderr
+    assert done.returncode == 7
+    assert f"gearline.compat: ran {model}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "usage:"), (["-m"], "usage:"), (["-m", "absent.part"], "no module"), (["absent.py"], "no script")],
+)
+def test_a_mistake_is_a_short_message(arguments, message):
+    done = python("-m", "gearline.compat", *arguments)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_install_may_be_repeated():
+    code = "import gearline as g; g.compat.install(); import onnxruntime as a; g.compat.install(); "
+    done = python("-c", code + "import onnxruntime as b; print(a is b, a.OrtValue is g.compat.OrtValue)")
+    assert done.stdout == "True True\n", done.stderr
+
+
+def test_install_refuses_to_come_too_late():
+    done = python("-c", "import onnxruntime, gearline.compat; gearline.compat.install()")
+    assert "onnxruntime is already imported" in done.stderr

@@ -1,0 +1,169 @@
+"""The stand-in answers as ONNX Runtime does. Tests that take `api` run on both."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state
+
+from gearline import compat
+from gearline.compat import exceptions
+
+MODEL = """
+<ir_version: 9, opset_import: ["": 18], producer_name: "maker", domain: "org.example", model_version: 7,
+ doc_string: "About it", metadata_props: ["rate": "22050"]>
+pair (float[batch, 3] x, int64[?] n, float[3] bias) => (float[batch, 3] sum, int64[?] negated)
+<float[3] bias = {1, 2, 3}>
+{
+    sum = Add(x, bias)
+    negated = Neg(n)
+}
+"""
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+FEEDS = {"x": X, "n": np.array([4, 5])}
+SUM = [[1, 3, 5], [4, 6, 8]]
+
+
+def serialised(text=MODEL):
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+@pytest.fixture(params=[compat, onnxruntime], ids=["gearline", "onnxruntime"])
+def api(request):
+    return request.param
+
+
+@pytest.fixture
+def errors(api):
+    return exceptions if api is compat else onnxruntime_pybind11_state
+
+
+@pytest.fixture
+def session(api):
+    return api.InferenceSession(serialised(), providers=["CPUExecutionProvider"])
+
+
+def described(values):
+    return [(value.name, value.type, value.shape) for value in values]
+
+
+def test_describes_the_model(session):
+    assert described(session.get_inputs()) == [("x", "tensor(float)", ["batch", 3]), ("n", "tensor(int64)", [None])]
+    assert described(session.get_outputs()) == [
+        ("sum", "tensor(float)", ["batch", 3]),
+        ("negated", "tensor(int64)", [None]),
+    ]
+    assert described(session.get_overridable_initializers()) == [("bias", "tensor(float)", [3])]
+    about = session.get_modelmeta()
+    assert (about.producer_name, about.graph_name, about.domain) == ("maker", "pair", "org.example")
+    assert (about.version, about.description, about.custom_metadata_map) == (7, "About it", {"rate": "22050"})
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_selects_and_orders_outputs(session):
+    for everything in (None, []):
+        assert [array.tolist() for array in session.run(everything, FEEDS)] == [SUM, [-4, -5]]
+    assert [array.tolist() for array in session.run(["negated", "sum"], FEEDS)] == [[-4, -5], SUM]
+    assert session.run(["sum"], FEEDS | {"bias": np.zeros(3, np.float32)})[0].tolist() == X.tolist()
+
+
+def test_bad_runs_raise_the_same_classes(api, session, errors):
+    for feeds in ({"x": X.astype(np.float64)}, {"x": X.T}, {"y": X}):
+        with pytest.raises(errors.InvalidArgument):
+            session.run(None, FEEDS | feeds)
+    with pytest.raises(errors.InvalidArgument, match="total"):
+        session.run(["total"], FEEDS)
+    with pytest.raises(ValueError, match=r"Required inputs \(\['n'\]\)"):
+        session.run(None, {"x": X})
+    options = api.RunOptions()
+    options.terminate = True
+    with pytest.raises(errors.Fail, match="terminate"):
+        session.run(None, FEEDS, options)
+    assert session.run(["sum"], FEEDS)[0].tolist() == SUM
+
+
+def test_bad_sources_raise_the_same_classes(api, errors, tmp_path):
+    with pytest.raises(errors.NoSuchFile):
+        api.InferenceSession(tmp_path / "absent.onnx")
+    (tmp_path / "text.onnx").write_text("This is no model.")
+    with pytest.raises(errors.InvalidProtobuf):
+        api.InferenceSession(str(tmp_path / "text.onnx"))
+    with pytest.raises(TypeError):
+        api.InferenceSession(3)
+
+
+def test_free_dimensions_are_fixed_and_strangers_dropped(api, errors):
+    model = onnx.parser.parse_model(MODEL)
+    model.graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_TIME"
+    options = api.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 2)
+    options.add_free_dimension_override_by_name("absent", 9)
+    options.add_free_dimension_override_by_denotation("data_time", 2)
+    session = api.InferenceSession(model.SerializeToString(), options)
+    assert [value.shape for value in session.get_inputs()] == [[2, 3], [2]]
+    with pytest.raises(errors.InvalidArgument):
+        session.run(None, FEEDS | {"x": X[:1]})
+
+
+def test_binding_reads_and_writes_the_callers_memory(api, session):
+    x, total = X.copy(), np.zeros((2, 3), np.float32)
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_ortvalue_input("n", api.OrtValue.ortvalue_from_numpy(FEEDS["n"]))
+    binding.bind_output("negated")
+    binding.bind_output("sum", "cpu", 0, np.float32, total.shape, total.ctypes.data)
+    x += 10
+    session.run_with_iobinding(binding)
+    assert (total - 10).tolist() == SUM
+    assert binding.copy_outputs_to_cpu()[0].tolist() == [-4, -5]
+    assert [(value.shape(), value.data_type()) for value in binding.get_outputs()] == [
+        ([2], "tensor(int64)"),
+        ([2, 3], "tensor(float)"),
+    ]
+
+
+def test_runs_with_values(api, session):
+    values = {name: api.OrtValue.ortvalue_from_numpy(array) for name, array in FEEDS.items()}
+    assert session.run_with_ort_values(["sum"], values)[0].numpy().tolist() == SUM
+    assert session.run(["sum"], values)[0].tolist() == SUM
+
+
+def test_a_misspelt_option_is_an_error(api):
+    with pytest.raises(AttributeError):
+        api.SessionOptions().intra_op_threads = 1
+
+
+def test_a_missing_provider_is_a_warning(api):
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        session = api.InferenceSession(serialised(), providers=[("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_the_thread_count_is_used():
+    options = compat.SessionOptions()
+    options.intra_op_num_threads = 1
+    assert compat.InferenceSession(serialised(), options).gearline_model.info.threads == 1
+
+
+def test_what_would_change_results_is_refused():
+    with pytest.raises(exceptions.NotImplemented, match="'bias'"):
+        compat.SessionOptions().add_initializer("bias", compat.OrtValue.ortvalue_from_numpy(X[0]))
+    unknown = '<ir_version: 9, opset_import: ["": 18, "my": 1]> g (float[2] x) => (float[2] y) { y = my.Odd(x) }'
+    with pytest.raises(exceptions.NotImplemented, match="Odd"):
+        compat.InferenceSession(serialised(unknown))
+
+
+def test_compiles_once_for_each_content(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEARLINE_CACHE_DIR", str(tmp_path))
+    path = tmp_path / "model.onnx"
+
+    def run_and_list_cache(text):
+        path.write_bytes(serialised(text))
+        total = compat.InferenceSession(path).run(["sum"], FEEDS)[0]
+        return total[0, 0], {entry.name: entry.stat().st_ino for entry in (tmp_path / "models").glob("*.gear")}
+
+    first, entries = run_and_list_cache(MODEL)
+    assert (first, len(entries)) == (1, 1)
+    assert run_and_list_cache(MODEL) == (1, entries)
+    first, entries = run_and_list_cache(MODEL.replace("{1, 2, 3}", "{9, 2, 3}"))
+    assert (first, len(entries)) == (9, 2)
