@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,8 +39,10 @@ class Options:
         _check_names("disable", self.disable, (*PASSES, *SWITCHES), may_be_empty=True)
         if self.outputs is not None:
             _check_names("outputs", self.outputs, None, may_be_empty=False)
-        if self.seed is not None and not isinstance(self.seed, int):
+        if self.seed is not None and not isinstance(self.seed, numbers.Integral):
             raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
+        if self.freeze not in (True, False):
+            raise InvalidOption(f"freeze must be True or False, not {self.freeze!r}.")
         _ = self.processor, self.for_import
 
     @cached_property

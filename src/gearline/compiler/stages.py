@@ -62,7 +62,7 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "disable": tuple(options.disable),
             "registered": imported.registered,
         },
-        seed=options.seed,
+        seed=None if options.seed is None else int(options.seed),
         regions=tuple(emitter.asm.regions),
         results=tuple(emitter.results),
         host_calls=tuple(emitter.host_calls),
