@@ -9,7 +9,7 @@ import time
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import gearline
 
@@ -25,9 +25,7 @@ SENTENCES = [
 
 def tokenise(sentences: list[str]) -> dict[str, NDArray[np.int64]]:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(LONGEST)
-    tokenizer.enable_padding()
-    encodings = tokenizer.encode_batch(sentences)
+    encodings = tokenizer.compile().encode_batch(sentences, padding=Padding(), truncation=Truncation(LONGEST))
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
