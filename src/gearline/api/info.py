@@ -40,6 +40,8 @@ class ModelInfo:
         program = executor.program
         in_python = [call for call in program.host_calls if call.mode != "specialise"]
         native = program.tasks or len(in_python) < len(program.host_calls) or not in_python
+        if in_python and "native" not in program.options.get("engines", ("native",)):
+            native = False  # its tasks only copy the host's results to the outputs
         return cls(
             target=program.target,
             threads=executor.threads,
