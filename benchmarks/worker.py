@@ -1,0 +1,112 @@
+"""One measurement in a fresh process, for race.py: takes a job as JSON, and prints its result as JSON.
+
+A process of its own keeps one engine's idle threads and memory out of another's figures.
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Feeds = dict[str, np.ndarray]
+Runner = Callable[[Feeds], list[np.ndarray]]
+FEWEST_CALLS = 3
+
+
+def open_ort(path: str, threads: int) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def open_openvino(path: str, threads: int) -> Runner:
+    sys.modules["openvino_telemetry"] = None  # importing it would report usage
+    import openvino
+
+    # Unless told, OpenVINO computes in bfloat16 on processors that have it.
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+
+def open_gearline(path: str, threads: int) -> Runner:
+    import gearline
+
+    model = gearline.load(path, threads=threads)
+    return lambda feeds: list(model.run(feeds).values())
+
+
+ENGINES = {"gearline": open_gearline, "ort": open_ort, "openvino": open_openvino}
+
+
+def read_through(path: str) -> None:
+    """So that no engine pays for a cold disk."""
+    with Path(path).open("rb") as file:
+        while file.read(1 << 20):
+            pass
+
+
+def peak_mb() -> float:
+    """Not `ru_maxrss`, which starts at the parent's peak."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) / 1024
+
+
+def time_runs(engine: str, model: str, inputs: str, threads: int, seconds: float, outputs: str) -> dict[str, Any]:
+    feeds = dict(np.load(inputs))
+    read_through(model)
+    start = time.perf_counter()
+    run = ENGINES[engine](model, threads)
+    first = run(feeds)
+    first_s = time.perf_counter() - start
+    first = [array.copy() for array in first]  # OpenVINO's are views of its own memory
+    calls: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(calls) < FEWEST_CALLS or time.perf_counter() < end:
+        start = time.perf_counter()
+        last = run(feeds)
+        calls.append(time.perf_counter() - start)
+    result = {"ms": statistics.median(calls) * 1e3, "first_s": first_s, "peak_mb": peak_mb()}
+    np.savez(outputs, *first, *last)
+    return result
+
+
+def compile_cold(model: str, inputs: str, threads: int, gear: str) -> dict[str, Any]:
+    """The caller provides an empty cache."""
+    feeds = dict(np.load(inputs))
+    read_through(model)
+    start = time.perf_counter()
+    import gearline
+
+    compiled = gearline.compile(model, threads=threads, engines=["native"])
+    compiled.run(feeds)
+    result = {"first_s": time.perf_counter() - start, "peak_mb": peak_mb()}
+    compiled.save(gear)
+    return result
+
+
+def compare_threads(gear: str, inputs: str, counts: list[int]) -> dict[str, Any]:
+    import gearline
+    from gearline.runtime import executor
+
+    # Gearline uses no more threads than there are CPUs, which on a small machine would leave most counts untried.
+    executor.usable_cpus = lambda: max(counts)
+    feeds, seen, used = dict(np.load(inputs)), set(), []
+    for count in counts:
+        with gearline.load(gear, threads=count) as model:
+            seen.add(tuple((array.shape, array.tobytes()) for array in model.run(feeds).values()))
+            used.append(model.info.threads)
+    return {"identical": len(seen) == 1, "counts": used}
+
+
+if __name__ == "__main__":
+    job = {function.__name__: function for function in (time_runs, compile_cold, compare_threads)}[sys.argv[1]]
+    print(json.dumps(job(**json.loads(sys.argv[2]))))

@@ -1,0 +1,72 @@
+"""The arithmetic behind the published figures."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from benchmarks import checks, limits, report
+from benchmarks.figures import limit_of
+
+
+def test_counts_multiply_adds_and_the_weights_that_are_read(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        g (int64[1, 4] ids) => (float[?, ?] y) {
+            x = Gather(table, ids)
+            c = Conv<group = 2>(x, filters)
+            t = ConvTranspose<strides = [2]>(c, spread)
+            m = MatMul(t, mix)
+            f = Flatten(m)
+            y = Gemm<transB = 1>(f, head)
+        }
+    """)
+    shapes = {"table": (100, 10), "filters": (6, 2, 3), "spread": (6, 5, 2), "mix": (16, 7), "head": (3, 35)}
+    model.graph.initializer.extend(numpy_helper.from_array(np.ones(s, "f"), name) for name, s in shapes.items())
+    onnx.save(model, tmp_path / "model.onnx")
+    read = 4 * (36 + 60 + 112 + 105)
+    assert limits.demand(tmp_path / "model.onnx", {"ids": np.zeros((1, 4), np.int64)}) == {
+        "multiply_adds": 6 * 8 * 2 * 3 + 6 * 8 * 5 * 2 + 5 * 16 * 7 + 35 * 3,
+        "weight_bytes": read + 4000,
+        "read_bytes": read,
+    }
+
+
+def test_a_nan_or_a_wrong_shape_is_an_infinite_error():
+    want = [np.array([1.0, -4.0]), np.array([2.0])]
+    assert checks.relative_error([np.array([2.0, -4.0]), want[1]], want) == 0.25
+    assert checks.relative_error([want[0], np.array([np.nan])], want) == math.inf
+    assert checks.relative_error([want[0], want[0]], want) == math.inf
+
+
+def case(gearline, ort, openvino, multiply_adds):
+    times = {"gearline": gearline, "ort": ort, "openvino": openvino}
+    return {
+        "threads": 2,
+        "rounds": 3,
+        "engines": {name: {"ms": ms, "first_s": 1, "peak_mb": 100, "error": 0} for name, ms in times.items()},
+        "demand": {"multiply_adds": multiply_adds, "weight_bytes": 10**8, "read_bytes": 10**8},
+        "compile": {"first_s": 2, "peak_mb": 300},
+    }
+
+
+RESULTS = {
+    "machine": {"processor": "Some CPU", "threads": 2},
+    "rates": {"2": {"gflops": 100, "gb_per_s": 20}},
+    "versions": {"gearline": "1"},
+    "date": "2000-01-01",
+    "cases": {"resnet50": case(10, 40, 50, 10**9), "minilm": case(10, 30, 10, 10**6)},
+}
+
+
+def test_the_limit_is_the_longer_of_arithmetic_and_memory():
+    assert [limit_of(RESULTS, record) for record in RESULTS["cases"].values()] == pytest.approx([20, 5])
+
+
+def test_fills_the_page_and_says_when_models_are_missing():
+    page = report.fill((report.DOCS / "performance.md").read_text(encoding="utf-8"), RESULTS)
+    assert "(only 2 of 9) | 2.00 | 1.00 (minilm) |" in page
+    assert "| resnet50 | 224 px | 10.0 | 40.0 | 50.0 | 20.0 | **4.00** |" in page
+    assert report.fill(page, RESULTS) == page
