@@ -120,7 +120,7 @@ def checks(results: Record) -> str:
         ours, theirs = add["gearline"]["ms"] * 1e3, add[PEERS[0]]["ms"] * 1e3
         lines.append(f"One run of a 16-element Add takes {ours:.1f} µs, {ours / theirs:.2f} times ONNX Runtime's.")
     if compared := {name: case["thread_check"] for name, case in results["cases"].items() if "thread_check" in case}:
-        counts = ", ".join(map(str, sorted({count for check in compared.values() for count in check["counts"]})))
+        counts = ", ".join(map(str, sorted(set.intersection(*(set(check["counts"]) for check in compared.values())))))
         differing = [name for name, check in compared.items() if not check["identical"]]
         lines.append(
             f"Outputs are bit-identical for {counts} threads in {len(compared) - len(differing)} of {len(compared)} "
