@@ -75,8 +75,9 @@ def emit_segment(e: Emitter, segment: Segment, outputs: dict[Buffer, int], *, at
         asm.require(asm.dim(node.op.test), InvalidInput.code, message)
     _place_buffers(e, segment)
     kernels = [e.lowering.kernel(job) for job in segment.jobs]
-    if scratch := {kernel.scratch_bytes for kernel in kernels} - {0}:
-        stride = asm.set(Register(Private.SCRATCH_STRIDE), asm.largest(map(asm.dim, sorted(scratch, key=str))))
+    scratch = [asm.dim(kernel.scratch_bytes) for kernel in kernels if kernel.scratch_bytes != 0]
+    stride = asm.largest(scratch)
+    if scratch:
         size = asm.fresh()
         asm.emit(Step.MUL, size, stride, Context.THREADS)
         asm.reserve(e.scratch, size)
@@ -87,6 +88,9 @@ def emit_segment(e: Emitter, segment: Segment, outputs: dict[Buffer, int], *, at
             e.describe_output(number)
         e.results.append(Results(tuple(wanted), at_entry))
         asm.emit(Step.PAUSE, Status.NEED_RESULTS, len(e.results) - 1)
+    # A run with the last run's shapes starts here, so a register that later segments change is set only now.
+    if scratch:
+        asm.set(Register(Private.SCRATCH_STRIDE), stride)
     _count_work(e, segment.jobs)
     for task, kernel in zip(tasks, kernels, strict=True):
         e.kernel_at[len(asm.steps) + TaskField.KERNEL] = kernel

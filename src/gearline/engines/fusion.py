@@ -22,7 +22,7 @@ from gearline.ops.movement import Concat, Pad, Reshape, Transpose
 from gearline.ops.symbols import Bind
 
 _DEEPEST = 32  # operators in a row in one kernel
-_LARGEST = 64  # operators in one kernel
+_LARGEST = 64  # operators in one kernel, where a wide one counts as several: arguments are limited
 _WIDEST = 8  # inputs of a concatenation that is read in place of being made
 _LONGEST_VIEW = 8  # movements to look back through
 _VECTOR = 16
@@ -127,7 +127,7 @@ class _Sweep:
             self.demand(node.inputs[0], Access.DENSE)
             return
         for reading in readings:
-            reading.kernel.size += 1
+            reading.kernel.size += max(len(node.inputs) // 2, 1)
             for position, value in enumerate(node.inputs):
                 frame = reading.frame if keeps_positions(node, position) else (node, position)
                 wasteful = reading.wasteful or op.rereads(position, result.tensor, *node.inputs)

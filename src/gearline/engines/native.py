@@ -119,7 +119,9 @@ class Emitter:
     def modules(self) -> list[str]:
         """The IR of each distinct function."""
         kernels = self.kernel_at.values()
-        functions = {f.name: f.text for kernel in kernels for f in (kernel, *kernel.routines)}
+        functions: dict[str, str] = {}
+        for kernel in kernels:
+            functions |= {kernel.name: kernel.text} | {routine.name: routine.text for routine in kernel.routines}
         return [*task_loop.modules(self._target), *functions.values()]
 
     def plan(self, image: Image) -> bytes:

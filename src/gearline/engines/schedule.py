@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from gearline.engines.fusion import fuse, keeps_positions
 from gearline.engines.views import View
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.dims import Dim, terms_of
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.movement import Concat, Slice, Transpose, replaced
 from gearline.plan.memory import Use
+
+_MOST_TERMS = 64
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,18 @@ def schedule(graph: Graph, constant: Callable[[Value], View], *, fused: bool, ow
     return Schedule(inputs, tuple(scheduler.steps), tuple(outputs))
 
 
+def _serves_as_stored(view: View) -> bool:
+    """An offset that has grown along a long chain of slices is ended by a copy, which keeps compile time linear."""
+    return view.allows(Access.DENSE) and len(terms_of(view.offset)) <= _MOST_TERMS
+
+
 class _Scheduler:
     def __init__(self, graph: Graph, constant: Callable[[Value], View], fused: bool) -> None:
         self.steps: list[Job | Call] = []
         self._constant, self._fusion = constant, fuse(graph, enabled=fused)
         self._views: dict[Value, View] = {}
         self._places: dict[Value, View] = {}
+        self._starts: dict[Node, list[Dim]] = {}  # of each concatenation's inputs
 
     def given(self, value: Value) -> View | None:
         if not value.opaque:
@@ -125,7 +134,9 @@ class _Scheduler:
         """Where an input of a concatenation or a transpose lies in the result."""
         x, whole = node.inputs[position], self._place(node.output)
         if isinstance(node.op, Concat):
-            starts = replaced((0,) * x.rank, node.op.axis, node.op.starts(node.inputs)[position])
+            if node not in self._starts:
+                self._starts[node] = node.op.starts(node.inputs)
+            starts = replaced((0,) * x.rank, node.op.axis, self._starts[node][position])
             part = whole.through(Slice(starts, (1,) * x.rank, x.shape), x.tensor)
         else:
             assert isinstance(node.op, Transpose)
@@ -142,7 +153,7 @@ class _Scheduler:
         result = node.outputs[0]
         if isinstance(node.op, Movement) and node not in fusion.assembled and result not in fusion.inside:
             view = (source := self._view(node.inputs[0])) and source.through(node.op, result.tensor)
-            if view and (result not in fusion.stored or view.allows(Access.DENSE)):
+            if view and (result not in fusion.stored or _serves_as_stored(view)):
                 self._views[result] = view
                 return
         if node in fusion.assembled:

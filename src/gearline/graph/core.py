@@ -6,6 +6,7 @@ guards have passed and which symbols are bound when a node runs.
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,7 +80,7 @@ class Value:
         assert isinstance(self.type, Type), f"{self!r} is not a plain tensor"
         return self.type
 
-    def made_by(self, kind: type[OpT]) -> tuple[OpT, list[Value]] | None:
+    def made_by(self, kind: builtins.type[OpT]) -> tuple[OpT, list[Value]] | None:
         """The operator and the inputs of the producer, if its operator is of this kind."""
         node = self.producer
         return (node.op, node.inputs) if node is not None and isinstance(node.op, kind) else None
@@ -122,6 +123,8 @@ class Op:
         def resolve(attribute: Any) -> Any:
             if isinstance(attribute, Expr):
                 return substitute(attribute, values)
+            if isinstance(attribute, Op):
+                return attribute.at(values)
             return tuple(map(resolve, attribute)) if isinstance(attribute, tuple) else attribute
 
         return dataclasses.replace(self, **{name: resolve(value) for name, value in vars(self).items()})
@@ -129,6 +132,8 @@ class Op:
     @property
     def is_static(self) -> bool:
         def symbolic(attribute: object) -> bool:
+            if isinstance(attribute, Op):
+                return not attribute.is_static
             return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(symbolic, attribute)))
 
         return not symbolic(tuple(vars(self).values()))

@@ -20,6 +20,7 @@ Kind = Literal["floordiv", "min", "max", "select", "broadcast"]
 
 LONGEST = 1 << 48  # no axis is longer
 _PROOF_DEPTH = 4
+_SHOWN_DEPTH = 8
 _serials = itertools.count()
 
 
@@ -58,15 +59,19 @@ class Symbol(Atom):
 class Derived(Atom):
     """A function of dims. There is one object for each distinct application."""
 
-    __slots__ = ("args", "kind")
+    __slots__ = ("args", "depth", "kind")
 
     def __init__(self, kind: Kind, args: tuple[Dim, ...], low: float, high: float) -> None:
         super().__init__(low, high, symbols_of(*args))
         self.kind, self.args = kind, args
+        inner = (atom for arg in args for monomial in terms_of(arg) for atom in monomial)
+        self.depth: int = 1 + max((atom.depth for atom in inner if isinstance(atom, Derived)), default=0)
 
     def __repr__(self) -> str:
+        if self.depth > _SHOWN_DEPTH:  # the text may double in length with each level
+            return f"{self.kind}(...)"
         if self.kind == "floordiv":
-            return "({} // {})".format(*(f"({arg})" if " " in str(arg) else arg for arg in self.args))
+            return "({} // {})".format(*(f"({text})" if " " in text else text for text in map(str, self.args)))
         return f"{self.kind}({', '.join(map(str, self.args))})"
 
 
@@ -312,13 +317,22 @@ def round_up(a: Dim, n: int) -> Dim:
 
 
 def _operands(kind: Kind, dims: Iterable[Dim]) -> list[Dim]:
-    """The distinct operands of a function that may be nested in itself. `max(a, b) + 1` is `max(a + 1, b + 1)`."""
-    flat: list[Dim] = []
-    for dim in dims:
-        shift = 0 if kind == "broadcast" else terms_of(dim).get((), 0)
-        atom = as_atom(dim - shift if shift else dim)
-        flat += [arg + shift for arg in atom.args] if isinstance(atom, Derived) and atom.kind == kind else [dim]
-    return list(dict.fromkeys(flat))
+    """The distinct operands of a function that may be nested in itself."""
+    return list(dict.fromkeys(operand for dim in dims for operand in _opened(kind, dim)))
+
+
+def _opened(kind: Kind, dim: Dim) -> Sequence[Dim]:
+    """`dim` as operands of `kind`: `n - min(n, 1)` is `max(0, n - 1)`. So slices of slices do not nest."""
+    if isinstance(atom := as_atom(dim), Derived) and atom.kind == kind:
+        return atom.args
+    terms = terms_of(dim)
+    for monomial, sign in terms.items() if kind != "broadcast" and len(terms) <= 3 else ():
+        wanted = {1: kind, -1: "min" if kind == "max" else "max"}.get(sign)
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Derived) and atom.kind == wanted:
+            cases = [dim + (arg - atom.dim) * sign for arg in atom.args]
+            if all(sum(map(bool, terms_of(case))) <= 1 for case in cases):
+                return _operands(kind, cases)
+    return [dim]
 
 
 def _extreme(kind: Kind, pick: Callable[[Iterable[float]], float], dims: Sequence[Dim]) -> Dim:

@@ -7,6 +7,7 @@ equal only at run time, and the guards that keep every access in range.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -274,8 +275,9 @@ class GraphBuilder:
 
     def split(self, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
         """The lengths must not be negative."""
-        self.same(sum(lengths, 0), x.shape[self.axis(axis, x.rank)], "the sum of the parts and the whole")
-        return [self.slice(x, axis, sum(lengths[:i], 0), length) for i, length in enumerate(lengths)]
+        *starts, total = itertools.accumulate(lengths, initial=0)
+        self.same(total, x.shape[self.axis(axis, x.rank)], "the sum of the parts and the whole")
+        return [self.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len({x.rank for x in parts}) > 1:

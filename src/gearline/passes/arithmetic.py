@@ -22,7 +22,7 @@ def arithmetic(graph: Graph, settings: Settings) -> None:
 
 
 def _holds_all(wide: DType, narrow: DType) -> bool:
-    if narrow == BF16 or BF16 == wide:
+    if BF16 in (narrow, wide):
         return narrow == BOOL or (narrow == BF16 and wide in (F32, F64))
     if is_integer(narrow) and is_float(wide):
         return narrow.itemsize < wide.itemsize

@@ -15,7 +15,7 @@ def batch_norm(graph: Graph, settings: Settings) -> None:
 
 
 def _by_channel(b: Rewriter, value: Value, function: str) -> tuple[Value, Array] | None:
-    """`x` and `c`, if the value is `function(x, c)` with a finite constant for each channel, and `x` has no other use."""
+    """`x` and `c`, if the value is `function(x, c)` with a finite `c` for each channel, and `x` has no other use."""
     for x, c in either_way(value, function):
         fits = x.type == value.type and b.uses[x] == 1 and all(length == 1 for length in c.shape[:-1])
         if fits and c.data is not None and c.dtype == F32 and np.isfinite(c.data).all():

@@ -15,9 +15,9 @@ _WIDEST = 4096  # beyond this the products are long enough apart, and each keeps
 def merge_products(graph: Graph, settings: Settings) -> None:
     readers: defaultdict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if isinstance(node.op, MatMul) and (w := node.inputs[1]).data is not None and w.rank == 2:
-            if w.shape[1] % settings.target.lanes == 0:
-                readers[node.inputs[0]].append(node)
+        w = node.inputs[1] if isinstance(node.op, MatMul) else None
+        if w and w.data is not None and w.rank == 2 and w.shape[1] % settings.target.lanes == 0:
+            readers[node.inputs[0]].append(node)
     siblings = {
         node: nodes
         for nodes in readers.values()

@@ -8,6 +8,8 @@ from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Reshape, Slice, Transpose
 from gearline.passes.rewrite import Rewriter, Settings, number, rewrite
 
+_MOST_TERMS = 8  # of a start. Each slice of a chain may add one, and carrying them all along takes quadratic time.
+
 
 def movements(graph: Graph, settings: Settings) -> None:
     rewrite(graph, _rule)
@@ -31,10 +33,9 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
         start = int(index) if index >= 0 else x.shape[op.axis] + int(index)
         if dims.at_most(0, start) and dims.at_most(start + 1, x.shape[op.axis]):
             return b.reshape(b.slice(x, op.axis, start, 1), shape)
-    if isinstance(op, Concat) and 0 < len(parts := [x for x in node.inputs if x.shape[op.axis] != 0]) < len(
-        node.inputs
-    ):
-        return b.concat(parts, op.axis)
+    if isinstance(op, Concat):
+        parts = [part for part in node.inputs if part.shape[op.axis] != 0]
+        return b.concat(parts, op.axis) if 0 < len(parts) < len(node.inputs) else None
     return None
 
 
@@ -42,7 +43,7 @@ def _slice(b: Rewriter, op: Slice, x: Value) -> Value | None:
     forward = all(step == 1 for step in op.steps)
     if forward and op.shape == x.shape and all(start == 0 for start in op.starts):
         return x
-    if inner := x.made_by(Slice):
+    if (inner := x.made_by(Slice)) and all(len(dims.terms_of(start)) <= _MOST_TERMS for start in inner[0].starts):
         steps = tuple(a * c for a, c in zip(inner[0].steps, op.steps, strict=True))
         return b.emit(Slice(inner[0].source(op.starts, x.shape), steps, op.shape), inner[1][0])
     if forward and (joined := x.made_by(Concat)):

@@ -51,7 +51,8 @@ class Layout:
         largest: Callable[[Iterable[Number]], Number],
     ) -> tuple[dict[Buffer, Number], Number]:
         """Each buffer's offset and the bytes they need together, in any arithmetic: numbers, or a plan's registers."""
-        starts, ends = {}, {}
+        starts: dict[Buffer, Number] = {}
+        ends: dict[Buffer, Number] = {}
         for buffer, beneath in self.beneath.items():
             starts[buffer] = largest(ends[other] for other in beneath)
             ends[buffer] = add(starts[buffer], size(buffer.padded))
