@@ -28,7 +28,7 @@ from tests.fuzz.guards import guarded, guarded_like
 from tests.fuzz.moves import DTYPES, MOVES
 from tests.support import assert_same, imported
 
-SEEDS = range(*map(int, os.environ.get("GEARLINE_FUZZ", "0:70").split(":")))
+SEEDS = range(*map(int, os.environ.get("GEARLINE_FUZZ", "0:120").split(":")))
 _LENGTHS = [1, 1, 2, 3, 4, 5, 8, 16, 17, 32, 35]
 
 

@@ -77,13 +77,16 @@ def lay_out(uses: Sequence[Use], buffers: Collection[Buffer]) -> Layout:
     typical = functools.cache(dims.typical)
     places: dict[Buffer, int] = {}
     taken: list[set[tuple[int, int]]] = [set() for _ in uses]
+    born: list[set[tuple[int, int]]] = [set() for _ in uses]
     for buffer in sorted(lives, key=lambda buffer: -typical(buffer.padded)):
         size, start = max(typical(buffer.padded), 1), 0
-        for low, high in sorted(set().union(*(taken[time] for time in lives[buffer]))):
+        # Whatever lives at the same time is there at this buffer's birth, or is born during its life.
+        for low, high in sorted(taken[lives[buffer].start].union(*(born[time] for time in lives[buffer]))):
             if start + size <= low:
                 break
             start = max(start, high)
         places[buffer] = start
+        born[lives[buffer].start].add((start, start + size))
         for time in lives[buffer]:
             taken[time].add((start, start + size))
 
