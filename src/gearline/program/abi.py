@@ -30,6 +30,7 @@ class Status(IntEnum):
     NEED_RESULTS = 3  # DETAIL indexes `Program.results`
     HOST_CALL = 4  # DETAIL indexes `Program.host_calls`
     SLICE_OVER = 5
+    STAGE = 6  # DETAIL is the stage that comes next
 
 
 class Context(IntEnum):
@@ -47,6 +48,9 @@ class Context(IntEnum):
     INVITE = 9
     SEED = 10  # a new number for each run, from which random operators draw
     TRACE = 11  # 0, or the address of a trace to append to
+    RELEASE = 12  # 0, or the address of `madvise` if the weights lie in a shared mapping, whose pages may be let go
+    MAPPING = 13  # where that mapping starts and ends
+    MAPPING_END = 14
 
 
 class Seat(IntEnum):
