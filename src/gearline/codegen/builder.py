@@ -19,13 +19,15 @@ from enum import IntEnum
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
-from gearline.graph.dims import Atom, Dim, Shape
+from gearline.graph.dims import Atom, Dim, Shape, Symbol
 from gearline.graph.dtypes import I64, U8, DType, lowest
 from gearline.target import Target
 
 CACHE_LINE = 64
 CHUNK_COST = 8192  # the least work that is worth handing to another thread, in vector instructions
 MOST_CHUNKS = 256
+THREAD_COUNT = Symbol("threads", 1, 1 << 16, typical=2)  # the plan binds it, to the most that a run may use
+THREADS = THREAD_COUNT.dim
 
 
 class Argument(IntEnum):
@@ -107,8 +109,8 @@ class Builder(Memory):
     def chunk(self, *counts: Dim) -> Shape:
         """Cuts the kernel into a grid of chunks that threads may run in any order, and gives this chunk's place.
 
-        The counts must not depend on the number of threads, so that results do not. A kernel that never calls this
-        is one chunk.
+        The counts may depend on `THREADS` only where the order of no sum does. A kernel that never calls this is one
+        chunk.
         """
         assert self._chunks is None, "a kernel is cut into chunks once"
         self._chunks = dims.product(counts)
