@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gearline.graph.core import Graph, Node, Op, Value
+from gearline.graph.marks import Marks
 from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
 from gearline.passes.choices import Choices
@@ -18,6 +19,7 @@ class Settings:
     target: Target
     disabled: frozenset[str] = frozenset()
     choices: Choices = field(default_factory=Choices)
+    marks: Marks = field(default_factory=Marks)
 
 
 Rule = Callable[["Rewriter", Node], "Value | Sequence[Value] | None"]

@@ -43,9 +43,9 @@ def rebuild(description: bytes, fetch: Callable[[str, Reference], bytes], weight
         host_calls=tuple(map(_host_call, fields["host_calls"])),
         faults=tuple(Fault(item["code"], tuple(item["message"])) for item in fields["faults"]),
         tasks=tuple(
-            Task(item["kind"], tuple(item["nodes"]), item["kernel"], item["flops"], item["traffic"])
-            for item in fields["tasks"]
+            Task(**item | {"nodes": tuple(item["nodes"]), "waits": tuple(item["waits"])}) for item in fields["tasks"]
         ),
+        stages=fields["stages"],
         image=Image(fetch("code", image["code"]), image["symbols"], image["imports"]),
         context=fetch("context", fields["context"]),
         plan=fetch("plan", fields["plan"]),

@@ -103,6 +103,10 @@ class Task:
     kernel: str  # its symbol in the image
     flops: int  # the registers that hold, after a profiled run, its arithmetic and the bytes it touches
     traffic: int
+    stream: int = 0  # the tasks of a stream run in the order of `Program.tasks`
+    waits: tuple[int, ...] = ()  # the tasks of other streams whose events it waits for
+    signals: bool = False  # whether a task waits for this one
+    stage: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,3 +134,4 @@ class Program:
     plan: bytes  # read only by the image's own task loop
     attachments: tuple[bytes, ...]
     weights: memoryview  # aligned to 64 bytes
+    stages: int = 1  # how many items a pipeline can work on at once
