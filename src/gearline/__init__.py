@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gearline.errors import (
+    Busy,
     Error,
     InternalError,
     InvalidFile,
@@ -20,6 +21,7 @@ from gearline.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Busy",
     "Error",
     "InternalError",
     "InvalidFile",

@@ -39,6 +39,12 @@ class InvalidFile(Error):
     code = "invalid_file"
 
 
+class Busy(Error):
+    """A queue is full, or a workspace is in use. Nothing was run, and the request may be made again."""
+
+    code = "busy"
+
+
 class Timeout(Error):
     """A run was stopped at its time limit. The model stays usable."""
 
