@@ -40,15 +40,14 @@ class _Section(NamedTuple):
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     """Writes the file under another name first, so that `path` is always whole, also for those who have it mapped."""
-    head = _head(program)
+    contents = parts(program)
     destination = Path(os.path.realpath(path))
     draft = destination.parent / f".{os.urandom(8).hex()}.gear.part"
     try:
         if destination.exists() and not destination.is_file():
             raise InvalidFile(f"{path} cannot be written: it is a folder or a device. Name a file.")
         with draft.open("xb") as file:
-            file.write(head)
-            file.write(program.weights)
+            file.writelines(contents)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(destination)
@@ -57,6 +56,11 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def parts(program: Program) -> tuple[bytearray, memoryview]:
+    """What `save` writes, for those who have no path to write to."""
+    return _head(program), program.weights
 
 
 def load(source: PathOrBuffer) -> Program:
