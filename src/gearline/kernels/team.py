@@ -18,17 +18,18 @@ def worker(target: Target) -> str:
     spins, idle_since = k.variable(k.constant(0, I64)), k.variable(k.now())
     with k.forever():
         address = k.acquire(desk + Desk.SEAT)
-        tired = k.variable(k.constant(0, I64).ne(0))
+        resting = k.acquire(desk + Desk.RESTING).ne(0)
+        tired = k.variable(resting)
         spins += 1
         with k.when((spins.get() & 63).eq(0)):
             now = k.now()
             idle_since.set(k.select(spins.get().eq(64), now, idle_since))
-            tired.set(now - idle_since.get() > _SPIN_NANOSECONDS)
+            tired.set(resting | (now - idle_since.get() > _SPIN_NANOSECONDS))
         with k.when(address.ne(0)):
             seat = k.words(address)
             answer = k.ask_address(seat[Seat.HELP], [k.words(seat[Seat.CONTEXT]), seat[Seat.NUMBER]])
             spins.set(k.select(answer > 0, 0, spins))
-            with k.when((answer < 0) | (answer.eq(0) & tired.get())):
+            with k.when((answer < 0) | resting | (answer.eq(0) & tired.get())):
                 k.release(desk + Desk.SEAT, 0)
                 k.release(seat + Seat.TAKEN, 0)  # from here on the context and the image may be gone
         with k.when(address.eq(0) & tired.get()):

@@ -64,7 +64,7 @@ class Seat(IntEnum):
 
 
 class Team(IntEnum):
-    """The words of the team: a count of desks, each of which belongs to one running thread."""
+    """The words of the team: how many desks may be offered seats. Each belongs to one running thread."""
 
     SIZE = 0
     DESKS = 16
@@ -75,6 +75,7 @@ class Desk(IntEnum):
 
     SEAT = 0
     ASLEEP = 1
+    RESTING = 2  # set by the runtime while callers need the CPU: give up the seat, and sleep
     SEMAPHORE = 8
     WORDS = 16
 

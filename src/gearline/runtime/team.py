@@ -31,15 +31,20 @@ def keep_for_ever(value: object) -> None:
 
 class WorkerTeam:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._words = memory.allocate((Team.DESKS + _MOST_DESKS * Desk.WORDS) * WORD).cast("q")
         self._image: LoadedImage | None = None
         self.address = memory.buffer_address(self._words)
         self.invite = 0
+        self.size = 0
+        self._limit: int | None = None
 
-    @property
-    def size(self) -> int:
-        return self._words[Team.SIZE]
+    def limit(self, count: int | None) -> None:
+        """Lets only so many threads help, or all for None. The others leave their seats after the task in hand."""
+        if count != self._limit:
+            with self._lock:
+                self._limit = count
+                self._open_desks()
 
     def grow(self, size: int, image: LoadedImage) -> None:
         """Starts threads until there are `size`, or the system refuses: a run needs none of them to finish."""
@@ -52,14 +57,20 @@ class WorkerTeam:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
                 while self.size < min(size, _MOST_DESKS) and self._start_thread(self._image.function(abi.WORKER)):
-                    self._words[Team.SIZE] += 1  # last, since `invite` may be reading the desks right now
+                    self.size += 1
+                self._open_desks()  # last, since `invite` may be reading the desks right now
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def restart_after_fork(self) -> None:
         """A child has none of its parent's threads."""
-        self._lock = threading.Lock()
-        self._words[Team.SIZE] = 0
+        self._lock, self._limit = threading.RLock(), None
+        self._words[Team.SIZE] = self.size = 0
+
+    def _open_desks(self) -> None:
+        self._words[Team.SIZE] = count = self.size if self._limit is None else min(self.size, self._limit)
+        for number in range(self.size):
+            self._words[Team.DESKS + number * Desk.WORDS + Desk.RESTING] = number >= count
 
     def _start_thread(self, worker: int) -> bool:
         desk = self.address + (Team.DESKS + self.size * Desk.WORDS) * WORD
