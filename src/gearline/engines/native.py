@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
-from gearline.codegen.builder import Kernel
+from gearline.codegen.builder import THREAD_COUNT, Kernel
 from gearline.codegen.system import float_mode
 from gearline.engines.blocks import emit_segment, segments
 from gearline.engines.control import emit_call
@@ -49,6 +49,7 @@ class Emitter:
 
         self.asm.context[Private.FLOAT_MODE] = float_mode(target, flush_denormals="flush_denormals" not in disabled)
         self.asm.symbols[RUN_SEED] = Register(Context.SEED)
+        self.asm.symbols[THREAD_COUNT] = self.asm.set(self.asm.fresh(), Register(Context.THREADS))
         lengths = [length for value in graph.inputs for length in value.type.shape or ()]
         self.input_symbols = list(dict.fromkeys(a for a in map(dims.as_atom, lengths) if isinstance(a, Symbol)))
         for symbol in self.input_symbols:
