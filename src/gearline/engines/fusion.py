@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gearline.engines.views import View
@@ -18,6 +19,7 @@ from gearline.kernels.tensors import reshape_groups
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.control import Control
 from gearline.ops.elementwise import Map
+from gearline.ops.in_place import Write
 from gearline.ops.movement import Concat, Pad, Reshape, Transpose
 from gearline.ops.symbols import Bind
 
@@ -58,8 +60,11 @@ def keeps_positions(node: Node, position: int) -> bool:
     return isinstance(node.op, Reshape) or (isinstance(node.op, Map) and node.inputs[position].size == node.output.size)
 
 
-def fuse(graph: Graph, *, enabled: bool) -> Fusion:
+def fuse(graph: Graph, *, enabled: bool, borders: Sequence[Value] = ()) -> Fusion:
+    """No kernel computes one of `borders` on the way to something else."""
     sweep = _Sweep(graph, enabled)
+    for value in borders:
+        sweep.demand(value, Access.STRIDED)
     for value in graph.outputs:
         sweep.demand(value, Access.DENSE)
     for node in reversed(graph.nodes):
@@ -99,6 +104,8 @@ class _Sweep:
                     self._readings[value].add(_Reading(kernel, (node, position), access == Access.OFTEN))
                 else:
                     self.demand(value, access)
+        elif isinstance(node.op, Write):
+            self._gather_part(node, 1)
         else:
             for value in node.inputs:
                 self.demand(value, Access.DENSE)
@@ -163,13 +170,18 @@ class _Sweep:
         elif not (isinstance(op, Transpose) and op.order[-1] == result.rank - 1 and self._movable(node, 0)):
             return False
         self.fusion.assembled.add(node)
-        for position, value in enumerate(node.inputs):
-            if self._movable(node, position):
-                self.fusion.inside[value] = node, position
-                self.fusion.stored.add(value)
-            else:
-                self.demand(value, Access.STRIDED)
+        for position in range(len(node.inputs)):
+            self._gather_part(node, position)
         return True
+
+    def _gather_part(self, reader: Node, position: int) -> None:
+        """An input that becomes part of its reader's result is either computed there or copied there."""
+        value = reader.inputs[position]
+        if self._movable(reader, position):
+            self.fusion.inside[value] = reader, position
+            self.fusion.stored.add(value)
+        else:
+            self.demand(value, Access.STRIDED)
 
     def _movable(self, reader: Node, position: int) -> bool:
         """Whether an input can live inside its reader's result."""

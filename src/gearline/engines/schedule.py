@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gearline.engines.fusion import fuse, keeps_positions
+from gearline.engines.fusion import Fusion, fuse, keeps_positions
+from gearline.engines.overwrites import cannot_fail, in_place, redirected
 from gearline.engines.views import View
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dims import Dim, terms_of
 from gearline.ops.base import Access, Anchor, Indexed, Movement
+from gearline.ops.in_place import Overwrite, Write
 from gearline.ops.movement import Concat, Slice, Transpose, replaced
-from gearline.plan.memory import Use
+from gearline.plan.memory import Buffer, Use
 
 _MOST_TERMS = 64
 
@@ -72,13 +74,17 @@ def is_literal(value: Value) -> bool:
     return value.dtype.kind != "f" or not abs(number) < float("inf") or (number * 64).is_integer()
 
 
-def schedule(graph: Graph, constant: Callable[[Value], View], *, fused: bool, own_outputs: bool) -> Schedule:
+def schedule(
+    graph: Graph, constant: Callable[[Value], View], *, fused: bool, own_outputs: bool, borders: Sequence[Value] = ()
+) -> Schedule:
     """With `own_outputs`, each output is all of a buffer that jobs write and that is no other output."""
-    scheduler = _Scheduler(graph, constant, fused)
+    scheduler = _Scheduler(constant, fuse(graph, enabled=fused, borders=borders))
     inputs = tuple(map(scheduler.given, graph.inputs))
+    scheduler.place_writes(graph)
     for node in graph.nodes:
         scheduler.visit(node)
     free = {view.buffer for step in scheduler.steps if isinstance(step, Job) for _, view in step.results}
+    free -= {view.buffer for view in inputs if view}
     outputs = []
     for value in graph.outputs:
         view = scheduler.dense(value)
@@ -87,6 +93,7 @@ def schedule(graph: Graph, constant: Callable[[Value], View], *, fused: bool, ow
                 view = scheduler.compute(value, View.dense(value.tensor))
             free.discard(view.buffer)
         outputs.append(view)
+    scheduler.overwrite({view.buffer for view in outputs if view})
     return Schedule(inputs, tuple(scheduler.steps), tuple(outputs))
 
 
@@ -96,17 +103,24 @@ def _serves_as_stored(view: View) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, constant: Callable[[Value], View], fused: bool) -> None:
+    def __init__(self, constant: Callable[[Value], View], fusion: Fusion) -> None:
         self.steps: list[Job | Call] = []
-        self._constant, self._fusion = constant, fuse(graph, enabled=fused)
+        self._constant, self._fusion = constant, fusion
         self._views: dict[Value, View] = {}
         self._places: dict[Value, View] = {}
         self._starts: dict[Node, list[Dim]] = {}  # of each concatenation's inputs
+        self._overwrites: list[Node] = []
 
     def given(self, value: Value) -> View | None:
         if not value.opaque:
             self._views[value] = View.dense(value.tensor)
         return self._views.get(value)
+
+    def place_writes(self, graph: Graph) -> None:
+        """Ahead of all jobs, since one may compute straight into the buffer of a write that comes later."""
+        for node in graph.nodes:
+            if isinstance(node.op, Write):
+                self._views[node.output] = self._places[node.output] = self._views[node.inputs[0]]
 
     def _view(self, value: Value) -> View | None:
         return self._views.get(value) if value.data is None else self._constant(value)
@@ -131,13 +145,15 @@ class _Scheduler:
         return self._places[value]
 
     def _part(self, node: Node, position: int) -> View:
-        """Where an input of a concatenation or a transpose lies in the result."""
+        """Where an input of a concatenation, a write or a transpose lies in the result."""
         x, whole = node.inputs[position], self._place(node.output)
         if isinstance(node.op, Concat):
             if node not in self._starts:
                 self._starts[node] = node.op.starts(node.inputs)
             starts = replaced((0,) * x.rank, node.op.axis, self._starts[node][position])
             part = whole.through(Slice(starts, (1,) * x.rank, x.shape), x.tensor)
+        elif isinstance(node.op, Write):
+            part = whole.through(node.op.place, x.tensor)
         else:
             assert isinstance(node.op, Transpose)
             part = whole.through(Transpose(node.op.inverse), x.tensor)
@@ -146,6 +162,12 @@ class _Scheduler:
 
     def visit(self, node: Node) -> None:
         fusion = self._fusion
+        if isinstance(node.op, Write):
+            self._fill(node, 1)
+            return
+        if isinstance(node.op, Overwrite):
+            self._overwrites.append(node)
+            return
         if not isinstance(node.op, Indexed | Anchor):
             inputs = tuple(map(self.dense, node.inputs))
             self.steps.append(Call(node, inputs, tuple(map(self.given, node.outputs))))
@@ -157,13 +179,42 @@ class _Scheduler:
                 self._views[result] = view
                 return
         if node in fusion.assembled:
-            for position, value in enumerate(node.inputs):
-                if fusion.inside.get(value) != (node, position) and value.size != 0:
-                    self.compute(value, self._part(node, position))
+            for position in range(len(node.inputs)):
+                self._fill(node, position)
             self._views[result] = self._place(result)
         elif result in fusion.stored:
             self._add_job([(value, self._place(value)) for value in node.outputs], fusion.anchors.get(result))
             self._views.update({value: self._place(value) for value in node.outputs})
+
+    def _fill(self, node: Node, position: int) -> None:
+        """Copies an input to its part of the result, unless it was computed there."""
+        value = node.inputs[position]
+        if self._fusion.inside.get(value) != (node, position) and value.size != 0:
+            self.compute(value, self._part(node, position))
+
+    def overwrite(self, outputs: set[Buffer]) -> None:
+        """Ends the schedule with the jobs that put new values in the place of inputs."""
+        if not self._overwrites:
+            return
+        olds = {self._views[node.inputs[0]].buffer for node in self._overwrites}
+        pairs = []
+        for old, new in (node.inputs for node in self._overwrites):
+            view = self._suitable(new, Access.DENSE)
+            if view.buffer in olds:  # it would be gone by the time it is read, as in a swap
+                view = self.compute(new, View.dense(new.tensor))
+            pairs.append((new, view, self._views[old]))
+        jobs: list[Job] = []
+        while self.steps and isinstance(step := self.steps[-1], Job) and cannot_fail(step):
+            jobs.append(step)
+            self.steps.pop()
+        jobs.reverse()
+        earlier = {buffer for step in self.steps for buffer in step.use.writes}
+        wanted = {view.buffer: target.buffer for _, view, target in pairs if view.is_whole}
+        shared = in_place(jobs, wanted, outputs | earlier)
+        for new, view, target in pairs:
+            if shared.get(view.buffer) is not target.buffer:
+                jobs.append(Job((), None, {new: view}, ((new, target),)))
+        self.steps += [redirected(job, shared) for job in jobs]
 
     def compute(self, value: Value, target: View) -> View:
         """Writes a value, which may be in memory already, to `target`."""
