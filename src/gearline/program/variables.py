@@ -1,0 +1,84 @@
+"""What a program says about its variables.
+
+Machine code knows nothing of them. It has ordinary inputs and outputs, which these records tell the runtime how to
+feed and to keep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gearline.program.record import Slot
+
+# How the guard of a `Growth` words its complaint. The three numbers are the growth's own, the first row that the run
+# would write, and the length it would reach.
+NO_ROOM = ("Variables of growth ", " need rows ", " to ")
+
+
+@dataclass(frozen=True)
+class Source:
+    """An axis of a variable that starts as long as an axis of the first run's input."""
+
+    axis: int
+    input: str
+    input_axis: int
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Its value is fed to the input `name`.
+
+    The next value is the output `result`, or is appended in place as `Program.state.growths[growth]` says, or with
+    `overwritten` takes the place of the old one in the run's last tasks. With none of these, runs only read it.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # as users see it
+    growing: tuple[int, ...] = ()  # the axes whose length a run may change
+    sources: tuple[Source, ...] = ()
+    result: str | None = None
+    growth: int | None = None
+    overwritten: bool = False
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Variables of one length, to which a run appends in place, along their one growing axis.
+
+    Each is fed as a buffer with spare rows on that axis. The input `extent` is an empty array of the shape
+    `[length, reach, 0]`, where `reach` says how many of the last rows in use the run may write over. A run that needs
+    more of either stops at a guard, before it has written to these buffers. The output `result` is the new length.
+    """
+
+    extent: str
+    result: str
+
+
+@dataclass(frozen=True)
+class StatePlan:
+    variables: tuple[Variable, ...] = ()
+    growths: tuple[Growth, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> StatePlan:
+        return cls(tuple(map(_variable, fields["variables"])), tuple(Growth(**item) for item in fields["growths"]))
+
+    def fed(self, inputs: Sequence[Slot]) -> list[Slot]:
+        """Those of the program's inputs that are the caller's to feed."""
+        hidden = {*(x.name for x in self.variables), *(growth.extent for growth in self.growths)}
+        return [slot for slot in inputs if slot.name not in hidden]
+
+    def returned(self, outputs: Sequence[Slot]) -> list[Slot]:
+        """Those of the program's outputs that the caller gets."""
+        hidden = {*(x.result for x in self.variables), *(growth.result for growth in self.growths)}
+        return [slot for slot in outputs if slot.name not in hidden]
+
+
+def _variable(item: dict[str, Any]) -> Variable:
+    sources = tuple(Source(**source) for source in item["sources"])
+    tuples: dict[str, Any] = {"shape": tuple(item["shape"]), "growing": tuple(item["growing"]), "sources": sources}
+    return Variable(**item | tuples)

@@ -1,0 +1,187 @@
+"""The values of variables, apart from the programs that change them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gearline.errors import InvalidInput, InvalidOption
+from gearline.program.record import Program, Slot
+from gearline.program.variables import Variable
+from gearline.runtime.arrays import Array, dtype_named, empty
+from gearline.runtime.feeds import _tensor, unknown_name
+from gearline.runtime.shapes import check_shape
+
+
+class Cell(NamedTuple):
+    """A value, and the dense buffer at whose start it lies. Only the state that has the cell has the buffer."""
+
+    value: Array
+    buffer: Array
+
+    @classmethod
+    def copy_of(cls, value: Array) -> Cell:
+        copy = empty(value.shape, value.dtype)
+        copy[...] = value
+        return cls(copy, copy)
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """What all programs that share a variable agree on."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    growing: frozenset[int]
+    initial: Array | None  # None for zeros
+
+    def first_value(self) -> Array:
+        if self.initial is not None:
+            return self.initial
+        return np.zeros([0 if isinstance(n, str) else n for n in self.shape], dtype_named(self.dtype))
+
+    def joined(self, other: _Declared) -> _Declared:
+        axes = list(zip(self.shape, other.shape, strict=False))
+        clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in axes)
+        if self.dtype != other.dtype or len(self.shape) != len(other.shape) or clash:
+            raise InvalidOption(
+                f"Variable {self.name!r} is {self.dtype}{list(self.shape)} in the state, but "
+                f"{other.dtype}{list(other.shape)} in this model. Models that share a variable must agree on its type."
+            )
+        shape = tuple(b if isinstance(b, int) else a for a, b in axes)
+        growing = frozenset(axis for axis in self.growing | other.growing if isinstance(shape[axis], str))
+        initial = other.initial if self.initial is None else self.initial
+        return replace(self, shape=shape, growing=growing, initial=initial)
+
+
+class State(Mapping[str, Array]):
+    """Variables by name. Reading one gives a copy, and assigning to one takes a copy.
+
+    Runs on one state take turns, and each method here waits for the run in hand.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._declared: dict[str, _Declared] = {}
+        self._cells: dict[str, Cell] = {}  # a variable without one has its first value
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()  # whose variables have been declared
+        _states[id(self)] = self
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared)
+
+    def __len__(self) -> int:
+        return len(self._declared)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._declared
+
+    def __getitem__(self, name: str) -> Array:
+        with self._lock:
+            return Cell.copy_of(self._value(name)).value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def update(self, values: Mapping[str, Any]) -> None:
+        """Assigns to several variables: to all of them, or to none if one value does not fit."""
+        if not isinstance(values, Mapping):
+            raise InvalidInput(f"update takes a dict of names and values, not {type(values).__name__}.")
+        cells = {name: Cell.copy_of(self._checked(name, value)) for name, value in values.items()}
+        with self._lock:
+            self._cells.update(cells)
+
+    def reset(self) -> None:
+        """Gives all variables their first values, and lets go of their memory."""
+        with self._lock:
+            self._cells = {}
+
+    def copy(self) -> State:
+        """A state with the same values, which goes its own way from here."""
+        twin = State()
+        with self._lock:
+            twin._declared = self._declared
+            twin._cells = {name: Cell.copy_of(cell.value) for name, cell in self._cells.items()}
+        return twin
+
+    def truncate(self, length: int) -> None:
+        """Cuts every growing axis to `length`. Variables that have none stay as they are."""
+        if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 0:
+            raise InvalidInput(f"truncate takes a length that is not negative, not {length!r}.")
+        with self._lock:
+            if not (growing := {name: x.growing for name, x in self._declared.items() if x.growing}):
+                raise InvalidInput(f"None of the variables {list(self)} has a growing axis to truncate.")
+            cells = {}
+            for name, axes in growing.items():
+                value, buffer = self._cells.get(name) or Cell.copy_of(self._value(name))
+                if (shortest := min(value.shape[axis] for axis in axes)) < length:
+                    raise InvalidInput(f"Variable {name!r} cannot be truncated to {length}: its length is {shortest}.")
+                cut = tuple(slice(length if axis in axes else None) for axis in range(value.ndim))
+                cells[name] = Cell(value[cut], buffer)
+            self._cells.update(cells)
+
+    def __copy__(self) -> State:
+        return self.copy()
+
+    def __getstate__(self) -> tuple[dict[str, _Declared], dict[str, Array]]:
+        with self._lock:
+            return self._declared, {name: self[name] for name in self._cells}
+
+    def __setstate__(self, saved: tuple[dict[str, _Declared], dict[str, Array]]) -> None:
+        State.__init__(self)
+        self._declared = saved[0]
+        self.update(saved[1])
+
+    def __repr__(self) -> str:
+        return f"<gearline.State of {len(self)} variable{'s' * (len(self) != 1)}>"
+
+    def _value(self, name: str) -> Array:
+        return cell.value if (cell := self._cells.get(name)) else self._declared[name].first_value()
+
+    def _checked(self, name: str, value: object) -> Array:
+        if (declared := self._declared.get(name)) is None:
+            raise InvalidInput(unknown_name("variable", name, self._declared))
+        array = _tensor(Slot(name, declared.dtype, declared.shape, None, 0), value)
+        check_shape(f"Variable {name!r}", declared.shape, array.shape, {})
+        return array
+
+
+def declarations(program: Program) -> list[_Declared]:
+    """Initial values are copied, so that a state does not keep a closed model's weights alive."""
+
+    def initial(x: Variable) -> Array | None:
+        if (default := program.defaults.get(x.name)) is None:
+            return None
+        values = np.frombuffer(program.weights, dtype_named(x.dtype), math.prod(default.shape), default.offset)
+        return values.reshape(default.shape).copy()
+
+    return [_Declared(x.name, x.dtype, x.shape, frozenset(x.growing), initial(x)) for x in program.state.variables]
+
+
+def declare(state: State, variables: list[_Declared], user: object) -> None:
+    """Adds the variables that the state lacks. If it has one with another type, it stays as it was."""
+    with state._lock:
+        known = state._declared
+        state._declared = known | {x.name: known[x.name].joined(x) if x.name in known else x for x in variables}
+        state._users.add(user)
+
+
+_states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
+
+
+def _unlock_all() -> None:
+    """A lock may be held by a thread that the child does not have. That thread's run has committed nothing."""
+    for state in _states.values():
+        state._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_all)

@@ -1,0 +1,248 @@
+"""Runs a program that has variables: feeds it their values, and keeps what it makes of them.
+
+A run works on buffers of which it can change only the spare rows, and on new arrays. Its results become the state's
+in one step at the end, so a run that fails, at any point, has changed nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gearline.errors import InvalidInput, InvalidOption, Timeout
+from gearline.program import memory
+from gearline.program.abi import ALIGNMENT
+from gearline.program.record import Program
+from gearline.program.variables import NO_ROOM, Growth, Variable
+from gearline.runtime.arrays import Array, DType, address_of, dtype_named
+from gearline.runtime.feeds import unknown_name
+from gearline.runtime.shapes import check_shape
+from gearline.runtime.state import Cell, State, declarations, declare
+
+Run = Callable[[Mapping[str, Any], Mapping[str, Array] | None, float | None], dict[str, Any]]
+
+_LEAST_CAPACITY = 16
+_LONGEST_WAIT = 1e9  # seconds; a lock refuses much more
+_NO_ROOM = re.compile("".join(rf"{words}(\d+)" for words in NO_ROOM))
+
+
+class Variables:
+    """One program's dealings with states. `own` is the state of runs that name none, and may be shared."""
+
+    def __init__(self, program: Program, own: State | None = None) -> None:
+        plan = self._plan = program.state
+        self._declarations = declarations(program)
+        self._defaults = set(program.defaults)
+        self._inputs = dict.fromkeys(slot.name for slot in plan.fed(program.inputs))
+        self._optional = self._defaults | {x.name for x in program.inputs if x.onnx_type.startswith("optional")}
+        self._outputs = [slot.name for slot in plan.returned(program.outputs)]
+        self._members = [[x for x in plan.variables if x.growth == n] for n in range(len(plan.growths))]
+        # Next values whose type the compiler could not prove to be the variable's own.
+        slots = {slot.name: slot for slot in program.outputs}
+        self._doubtful = [x for x in plan.variables if x.result and slots[x.result].shape != x.shape]
+        self.own, self._shared = State() if own is None else own, own is not None
+        declare(self.own, self._declarations, self)
+
+    def close(self) -> None:
+        if not self._shared:
+            self.own.reset()
+
+    def new_state(self) -> State:
+        declare(state := State(), self._declarations, self)
+        return state
+
+    def run(
+        self, run: Run, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None, state: object
+    ) -> dict[str, Any]:
+        state = self.own if state is None else state
+        if not isinstance(state, State):
+            raise InvalidOption(f"state must come from a model's new_state(), and not be a {type(state).__name__}.")
+        if not self._plan.variables:
+            if state:
+                raise InvalidOption("This model has no variables, so it takes no state. Compile it with `state=`.")
+            return run(feeds, out, timeout)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InvalidOption(f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.")
+        if type(feeds) is not dict or feeds.keys() != self._inputs.keys() or out:
+            self._check_names(feeds, out)
+        started, lock = time.monotonic(), state._lock
+        if timeout is None:
+            with lock:
+                return self._step(state, feeds, lambda given: run(given, out, None))
+        try:
+            if not lock.acquire(timeout=min(timeout, _LONGEST_WAIT)):
+                raise Timeout
+            try:
+                return self._step(state, feeds, lambda given: run(given, out, max(timeout - _since(started), 0)))
+            finally:
+                lock.release()
+        except Timeout:
+            raise Timeout(f"The run was stopped at its time limit of {timeout} s. No variable has changed.") from None
+
+    def _step(self, state: State, feeds: Mapping[str, Any], run: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        if self not in state._users:
+            declare(state, self._declarations, self)
+        cells = {x.name: self._cell(state, x, feeds) for x in self._plan.variables}
+        given = {**feeds, **{name: cell.value for name, cell in cells.items()}}
+        groups = [_Group(*pair, cells) for pair in zip(self._plan.growths, self._members, strict=True)]
+        while True:
+            for group in groups:
+                group.feed(given)
+            try:
+                results = run(given)
+                break
+            except InvalidInput as error:
+                if not (wanted := _NO_ROOM.match(str(error))):
+                    self._explain(cells, feeds)
+                    raise
+            number, first, last = map(int, wanted.groups())
+            # Others of the same length will most likely ask next.
+            for group in groups:
+                if group.length == groups[number].length:
+                    group.make_room(first, last)
+
+        for group in groups:
+            group.grow(results)
+        for x in self._doubtful:
+            _check_next(x, results[x.result or ""])
+        for x in self._plan.variables:
+            if x.result:
+                cells[x.name] = Cell(value := results.pop(x.result), value)
+        state._cells.update(cells)
+        return results
+
+    def _cell(self, state: State, x: Variable, feeds: Mapping[str, Any]) -> Cell:
+        """A value without elements says nothing yet about axes such as the batch, so the feeds decide those."""
+        cell = state._cells.get(x.name) or Cell.copy_of(state._value(x.name))
+        if cell.value.size:
+            return Cell.copy_of(cell.value) if x.overwritten and cell.value is not cell.buffer else cell
+        shape = list(cell.value.shape)
+        for source in x.sources:
+            shape[source.axis] = _length(feeds, source.input, source.input_axis) or 0
+        for axis, length in enumerate(shape):
+            if length == 0 and isinstance(x.shape[axis], str) and x.name not in state._cells and axis not in x.growing:
+                self._require_source(x, axis)
+        return cell if tuple(shape) == cell.value.shape else Cell(zeros := _zeros(shape, cell.value.dtype), zeros)
+
+    def _require_source(self, x: Variable, axis: int) -> None:
+        if all(source.axis != axis for source in x.sources) and x.name not in self._defaults:
+            raise InvalidInput(
+                f"Variable {x.name!r} cannot start as zeros, since no input gives its dim {x.shape[axis]!r}. "
+                "Assign a value to it first, or fix that dim with the option `dims`."
+            )
+
+    def _check_names(self, feeds: object, out: object) -> None:
+        """As the executor would, but without showing the inputs and outputs that are this class's own."""
+        names = list(self._inputs)
+        if not isinstance(feeds, Mapping):
+            raise InvalidInput(f"Feeds map the names {names} to arrays: pass a dict, not {type(feeds).__name__}.")
+        variables = {x.name for x in self._plan.variables}
+        problems = [
+            f"{name!r} is a variable, and is not fed: assign to variables[{name!r}]."
+            if name in variables
+            else unknown_name("input", name, names)
+            for name in feeds
+            if name not in self._inputs
+        ]
+        problems += [f"Input {name!r} is missing." for name in names if not (name in feeds or name in self._optional)]
+        if problems:
+            raise InvalidInput(" ".join([*problems, f"The model's inputs are {names}."]))
+        for name in out if isinstance(out, Mapping) else ():
+            if name not in self._outputs:
+                unknown = unknown_name("output", name, self._outputs)
+                raise InvalidInput(f"{unknown} The model's outputs are {self._outputs}.")
+
+    def _explain(self, cells: Mapping[str, Cell], feeds: Mapping[str, Any]) -> None:
+        """Raises a better error for the commonest mistake: another batch size than that of the state."""
+        for x in self._plan.variables:
+            for source in x.sources:
+                have = cells[x.name].value.shape[source.axis]
+                if (fed := _length(feeds, source.input, source.input_axis)) not in (None, have):
+                    raise InvalidInput(
+                        f"Variable {x.name!r} has {x.shape[source.axis]} = {have} on axis {source.axis}, but input "
+                        f"{source.input!r} has {fed} on axis {source.input_axis}. Reset the state, or use a new one."
+                    ) from None
+
+
+class _Group:
+    """The variables of one `Growth`, during one run. It keeps their entries in `cells` up to date."""
+
+    def __init__(self, growth: Growth, members: list[Variable], cells: dict[str, Cell]) -> None:
+        self._growth, self._cells, self._reach = growth, cells, 0
+        self._axes = {x.name: x.growing[0] for x in members}
+        lengths = {cells[name].value.shape[axis]: name for name, axis in self._axes.items()}
+        if len(lengths) > 1:
+            (a, one), (b, other), *_ = lengths.items()
+            raise InvalidInput(f"Variables {one!r} and {other!r} must be equally long, but have {a} and {b} rows.")
+        (self.length,) = lengths
+        self._capacity = max(cells[name].buffer.shape[axis] for name, axis in self._axes.items())
+        # Values that were assigned, or left by another program, may lie in buffers of other shapes.
+        for name, axis in self._axes.items():
+            if cells[name].buffer.shape != self._buffer_shape(name, axis):
+                self._move(name, axis)
+
+    def _buffer_shape(self, name: str, axis: int) -> tuple[int, ...]:
+        shape = self._cells[name].value.shape
+        return *shape[:axis], self._capacity, *shape[axis + 1 :]
+
+    def _move(self, name: str, axis: int) -> None:
+        old = self._cells[name].value
+        cell = self._cells[name] = _first_rows(_zeros(self._buffer_shape(name, axis), old.dtype), axis, self.length)
+        cell.value[...] = old
+
+    def feed(self, given: dict[str, Any]) -> None:
+        for name in self._axes:
+            given[name] = self._cells[name].buffer
+        given[self._growth.extent] = np.empty((self.length, self._reach, 0), np.uint8)
+
+    def make_room(self, first: int, last: int) -> None:
+        """For a run that writes the rows from `first` up to `last`. Rows in use are written only in a copy."""
+        if last > self._capacity:
+            self._capacity = max(2 * self._capacity, last + last // 2, _LEAST_CAPACITY)
+        elif first >= self.length - self._reach:
+            return
+        self._reach = self.length
+        for name, axis in self._axes.items():
+            self._move(name, axis)
+
+    def grow(self, results: dict[str, Any]) -> None:
+        length = int(results.pop(self._growth.result))
+        for name, axis in self._axes.items():
+            self._cells[name] = _first_rows(self._cells[name].buffer, axis, length)
+
+
+def _first_rows(buffer: Array, axis: int, length: int) -> Cell:
+    return Cell(buffer[(slice(None),) * axis + (slice(length),)], buffer)
+
+
+def _zeros(shape: tuple[int, ...] | list[int], dtype: DType) -> Array:
+    """Aligned to a cache line. Pages that no row has reached take no memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= memory.HUGE_PAGE // 32:
+        return np.frombuffer(memory.allocate(size), dtype).reshape(shape)
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
+
+
+def _length(feeds: Mapping[str, Any], name: str, axis: int) -> int | None:
+    """None for a feed that the run is going to refuse, with a message of its own."""
+    try:
+        return int(np.shape(feeds[name])[axis])
+    except (IndexError, TypeError, ValueError):
+        return None
+
+
+def _check_next(x: Variable, value: object) -> None:
+    if not isinstance(value, np.ndarray) or value.dtype != dtype_named(x.dtype):
+        kind = value.dtype if isinstance(value, np.ndarray) else type(value).__name__
+        raise InvalidInput(f"The next value of variable {x.name!r} must be a tensor of {x.dtype}, but is {kind}.")
+    check_shape(f"The next value of variable {x.name!r}", x.shape, value.shape, {})
+
+
+def _since(start: float) -> float:
+    return time.monotonic() - start
