@@ -7,10 +7,12 @@ import random
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from threading import get_ident
+from time import monotonic
 from typing import Any
 
-from gearline.errors import Error, InvalidOption
+from gearline.errors import Error
 from gearline.program.record import Program
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.arrays import Array
@@ -18,22 +20,32 @@ from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import Host, HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
+from gearline.runtime.limits import check_timeout
 from gearline.runtime.team import usable_cpus
+from gearline.runtime.turns import turns
 
-_CLOSED = "The model is closed. Load or compile it again."
+CLOSED = "The model is closed. Load or compile it again."
+
+# A model's typical time, in seconds, is a running mean of its runs' times. It decides how they wait for a CPU.
+_FIRST_GUESS, _NEWEST_SHARE = 0.02, 0.25
+_BRIEF = 200e-6  # up to here a run takes no turn, since sleeping and waking would cost as much as it does
+_PATIENCE = 20  # how many of its own typical times a run waits at most, so that long runs do not starve short ones
 
 
 class Executor:
     """The code is loaded on first use, so a program for another processor can be held, though not run."""
 
     def __init__(self, program: Program, host: Host, threads: int | None = None) -> None:
-        cpus = usable_cpus()
+        self.cpus = cpus = usable_cpus()
         self.threads = min(threads or cpus, cpus)  # more threads than CPUs would only wait for each other
         self._program: Program | None = program
         self._host = host
-        self._random = random.Random(program.seed)
+        self.random = random.Random(program.seed)
         self._loaded: Loaded | None = None
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._typical = _FIRST_GUESS
+        self._callers: list[int] = []  # the thread of each run in flight
+        self._is_closing = False
         self._instances: list[Instance] = []
         self._idle: list[Instance] = []  # the last one used comes first, with its shortcut and its warm memory
         _executors.add(self)
@@ -42,45 +54,80 @@ class Executor:
     def program(self) -> Program:
         program = self._program
         if program is None:
-            raise Error(_CLOSED)
+            raise Error(CLOSED)
         return program
 
-    def run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None, timeout: float | None = None
-    ) -> dict[str, Any]:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InvalidOption(f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.")
-        idle = self._idle
-        try:
-            instance = idle.pop()
-        except IndexError:
-            instance = None
-        if instance is None:  # outside the handler, so that errors do not mention it
-            instance = self._new_instance()
-        try:
-            with instance.in_use:
-                if self._program is None:
-                    raise Error(_CLOSED)
-                return instance.run(feeds, out, timeout)
-        finally:
-            idle.append(instance)
+    @property
+    def held_bytes(self) -> int:
+        """The weights, the code and the work memory of all instances."""
+        if (program := self._program) is None:
+            return 0
+        work = sum(instance.held_bytes for instance in self._instances.copy())
+        return program.weights.nbytes + len(program.image.code) + len(program.plan) + work
 
-    @contextmanager
-    def borrowed(self) -> Iterator[Instance]:
-        """An instance for the caller alone. `run` does the same in line, where each microsecond counts."""
-        with self._lock:
-            idle = self._idle
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+        workspace: object = None,
+    ) -> dict[str, Any]:
+        if timeout is not None:
+            check_timeout(timeout)
+        thread, callers, idle = get_ident(), self._callers, self._idle
+        asked = started = monotonic()
+        takes_turn = self._typical > _BRIEF and not turns.has_turn(thread)
+        instance = None
+        try:
+            callers.append(thread)
+            if self._is_closing:
+                raise Error(CLOSED)
+            if takes_turn:  # before an instance is picked, so that those who wait need none
+                patience = _PATIENCE * self._typical
+                turns.take(thread, patience if timeout is None else min(patience, timeout / 2))
+                started = monotonic()
             try:
                 instance = idle.pop()
             except IndexError:
+                instance = None
+            if instance is None:  # outside the handler, so that errors do not mention it
                 instance = self._new_instance()
-        try:
-            with instance.in_use:
-                if self._program is None:
-                    raise Error(_CLOSED)
-                yield instance
+            results = instance.run(feeds, out, timeout, workspace, asked)
+            self._typical += (monotonic() - started - self._typical) * _NEWEST_SHARE
+            return results
         finally:
-            idle.append(instance)
+            # Ctrl-C can strike after any call. So each step that must not be left out has a block of its own.
+            try:
+                if instance is not None:
+                    idle.append(instance)
+            finally:
+                try:
+                    callers.remove(thread)
+                finally:
+                    if takes_turn:
+                        turns.leave(thread)
+                    if self._is_closing:
+                        self._wake_closers()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Instance]:
+        """An instance for the caller alone, at once. `run` does the same in line, where each microsecond counts."""
+        thread, callers, idle = get_ident(), self._callers, self._idle
+        try:
+            callers.append(thread)
+            if self._is_closing:
+                raise Error(CLOSED)
+            instance = None
+            with suppress(IndexError):
+                instance = idle.pop()
+            instance = instance or self._new_instance()
+            try:
+                yield instance
+            finally:
+                idle.append(instance)
+        finally:
+            callers.remove(thread)
+            self._wake_closers()
 
     def arena_bytes(self, dims: Mapping[str, int]) -> int:
         loaded = self._load()
@@ -88,20 +135,24 @@ class Executor:
 
     def close(self) -> None:
         """Refuses new runs, waits for those in flight, and lets go of all memory."""
+        self._is_closing = True
+        thread = get_ident()
         with self._lock:
+            # A signal handler or a host function may close the model from inside a run, which cannot be waited for.
+            self._lock.wait_for(lambda: all(caller == thread for caller in self._callers.copy()))
             self._program = self._loaded = None
-            instances = self._instances
-        for instance in instances:
-            with instance.in_use:
-                pass
-        self._instances, self._idle = [], []
+            self._instances, self._idle = [], []
 
     def restart_after_fork(self) -> None:
         """The parent's instances have seats and locks that are held by threads the child does not have."""
-        self._lock = threading.RLock()
-        self._instances, self._idle = [], []
+        self._lock = threading.Condition()
+        self._instances, self._idle, self._callers = [], [], []
         if self._program and self._program.seed is None:
-            self._random.seed()
+            self.random.seed()
+
+    def _wake_closers(self) -> None:
+        with self._lock:
+            self._lock.notify_all()
 
     def _load(self) -> Loaded:
         with self._lock:
@@ -109,7 +160,7 @@ class Executor:
                 program = self.program
                 host_calls = HostCalls(program, self._host)
                 image = LoadedImage(program)
-                self._loaded = Loaded(program, image, Inputs(program), host_calls, self._random.getrandbits)
+                self._loaded = Loaded(program, image, Inputs(program), host_calls, self.random.getrandbits)
             return self._loaded
 
     def _new_instance(self) -> Instance:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,18 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gearline.errors import InternalError, OutOfMemory, Timeout
+from gearline.errors import InternalError, OutOfMemory
 from gearline.program.abi import Context, Status
 from gearline.program.deadline import limited
 from gearline.program.record import Program, Results
+from gearline.runtime import stages
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
 from gearline.runtime.image import LoadedImage
+from gearline.runtime.limits import stop_if_abandoned, timed_out
 from gearline.runtime.outputs import callers_array, check_out, detached
 from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, bind_extents
+from gearline.runtime.turns import turns
+from gearline.runtime.workspace import Workspace
 
 # Looking up a member of an enum takes a noticeable share of a small run.
 _POSITION, _SEED, _DONE = int(Context.POSITION), int(Context.SEED), int(Status.DONE)
@@ -65,7 +68,8 @@ class _Run:
     results: dict[str, Array]
     shortcut: _Shortcut | None
     timeout: float | None
-    started: float = field(default_factory=time.monotonic)
+    started: float
+    workspace: Workspace | None = None
     host_results: dict[int, list[Array]] = field(default_factory=dict)  # each site's latest, only to keep them alive
 
 
@@ -73,7 +77,6 @@ class Instance:
     """A context and its work memory, good for one run at a time."""
 
     def __init__(self, loaded: Loaded, threads: int) -> None:
-        self.in_use = threading.RLock()
         self._loaded = loaded
         self._context = RunContext(loaded.program, loaded.image, threads)
         self._regions = Regions(loaded.program.regions, self._context.words)
@@ -82,7 +85,21 @@ class Instance:
         self.words = self._context.words
         self.host_log: list[tuple[int, int, int]] | None = None  # in a traced run: each call's site, start and end
 
-    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None) -> dict[str, Any]:
+    @property
+    def held_bytes(self) -> int:
+        sizes: dict[int, int] = {}
+        for region in self._loaded.program.regions:
+            sizes[region.address] = max(sizes.get(region.address, 0), self.words[region.capacity])
+        return sum(sizes.values())
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        out: Mapping[str, Array] | None,
+        timeout: float | None,
+        workspace: object = None,
+        started: float | None = None,
+    ) -> dict[str, Any]:
         """Written for the commonest run: shapes as before, one native call, and nothing more to answer."""
         loaded, context, words = self._loaded, self._context, self._context.words
         # Only a run that succeeds leaves a shortcut, so a failure can leave the registers in any state.
@@ -91,8 +108,7 @@ class Instance:
             arrays = loaded.inputs.arrays(feeds)
             objects = loaded.inputs.objects(feeds) if loaded.inputs.opaque else {}
             if out is not None:
-                named = {slot.name: array for slot, array in zip(loaded.inputs.tensors, arrays, strict=True)}
-                out = check_out(out, loaded.program.outputs, named)
+                out = check_out(out, loaded.program.outputs, self._named(arrays))
 
             shapes = []
             for index, register in self._input_addresses:
@@ -102,7 +118,7 @@ class Instance:
             words[_SEED] = loaded.random_bits(63)
 
             results: dict[str, Any] = {}
-            if shortcut is not None and shortcut.shapes == shapes:
+            if shortcut is not None and shortcut.shapes == shapes and workspace is None:
                 words[_POSITION] = shortcut.position
                 for name, shape, dtype, register in shortcut.outputs:
                     array = callers_array(out, name, shape) if out and name in out else np.empty(shape, dtype)
@@ -112,16 +128,23 @@ class Instance:
                 shortcut = None
                 self._start(shapes)
 
-            status = loaded.image.run(context.pointer) if timeout is None else Status.SLICE_OVER
+            at_once = timeout is None and workspace is None
+            status = loaded.image.run(context.pointer) if at_once else Status.SLICE_OVER
             if status != _DONE or shortcut is None or not shortcut.has_all_outputs:
-                run = _Run(shapes, objects, out or {}, results, shortcut, timeout)
-                self._finish(run, status)
+                run = _Run(shapes, objects, out or {}, results, shortcut, timeout, started or time.monotonic())
+                if workspace is None:
+                    self._finish(run, status)
+                else:
+                    self._finish_in(workspace, run, arrays)
                 results, shortcut = self._collect(run), run.shortcut
         except MemoryError as error:
             raise OutOfMemory(f"The run needs more memory than there is. {error}") from None
         if not (self._regions.worth_trimming and self._regions.trim()):
             self._shortcut = shortcut
         return results
+
+    def _named(self, arrays: list[Array]) -> dict[str, Array]:
+        return {slot.name: array for slot, array in zip(self._loaded.inputs.tensors, arrays, strict=True)}
 
     def _start(self, shapes: list[Shape]) -> None:
         words, loaded = self._context.words, self._loaded
@@ -130,16 +153,24 @@ class Instance:
             words[register] = length
         words[_POSITION] = 0
 
+    def _finish_in(self, workspace: object, run: _Run, inputs: list[Array]) -> None:
+        others = {f"input {name!r}": array for name, array in self._named(inputs).items()}
+        others |= {f"out[{name!r}]": array for name, array in run.out.items()}
+        with Workspace.lent(workspace, others, self._loaded.program.regions, self.words) as run.workspace:
+            self._finish(run, Status.SLICE_OVER)
+        run.shortcut = None  # it would lead into the caller's memory
+
     def _finish(self, run: _Run, status: int) -> None:
         """Answers `status`, and carries on to the end. Python handles Ctrl-C each time round."""
         words, timeout = self._context.words, run.timeout
         try:
             while status != _DONE:
                 self._answer(run, status)
+                stop_if_abandoned()
                 if timeout is not None:
                     left = timeout - (time.monotonic() - run.started)
                     if left <= 0:
-                        raise Timeout(f"The run was stopped at its time limit of {timeout} s.")
+                        raise timed_out(timeout)
                     words[Context.SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
                 status = self._loaded.image.run(self._context.pointer)
         finally:
@@ -149,16 +180,23 @@ class Instance:
         program, words = self._loaded.program, self._context.words
         detail = words[Context.DETAIL]
         if status == Status.NEED_RESULTS:
-            self._provide_results(run, program.results[detail])
+            if run.workspace and program.results[detail].at_entry and not run.workspace.fits():
+                self._start(run.shapes)
+            else:
+                self._provide_results(run, program.results[detail])
         elif status == Status.NEED_MEMORY:
             run.shortcut = None  # the part it skips may have worked out addresses in memory that now moves
-            self._regions.provide(program.regions[detail])
+            if not (run.workspace and run.workspace.provide(program.regions[detail])):
+                self._regions.provide(program.regions[detail])
         elif status == Status.HOST_CALL:
             start = time.monotonic_ns()
             with limited(run.started, run.timeout):
                 run.host_results[detail] = self._loaded.host_calls.answer(detail, words, run.objects)
             if self.host_log is not None:
                 self.host_log.append((detail, start, time.monotonic_ns()))
+        elif status == Status.STAGE:
+            with turns.lent():
+                stages.reached(detail)
         elif status == Status.FAULT:
             raise self._context.fault()
         elif status != Status.SLICE_OVER:
