@@ -71,7 +71,15 @@ def load(source: PathOrBuffer) -> Program:
         aligned = memory.allocate(len(weights))
         aligned[:] = weights
         weights = aligned
+    return _program(file, weights)
 
+
+def load_without_weights(source: PathOrBuffer) -> Program:
+    """A program that can do its shape arithmetic, and must never start a task."""
+    return _program(_Reader(source), memory.allocate(0))
+
+
+def _program(file: _Reader, weights: memoryview) -> Program:
     def fetch(part: str, reference: Reference) -> bytes:
         return bytes(file.checked(part, _Section(reference["offset"], reference["size"], reference["crc32"])))
 

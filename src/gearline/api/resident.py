@@ -1,0 +1,186 @@
+"""One of a session's graphs: built on first use, unloaded when memory is short, and loaded again from a file."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import tempfile
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gearline.api import create
+from gearline.api.flow import checked_count
+from gearline.api.model import Model
+from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
+from gearline.program import file
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = "file.PathOrBuffer | onnx.ModelProto"
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What a graph is made from, in a form that tells whether two requests to add it are the same."""
+
+    identity: object
+    is_compiled: bool
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, source: Source, options: Mapping[str, Any]) -> Recipe:
+        identity, is_compiled = _identify(source)
+        known = list(inspect.signature(create.load if is_compiled else create.compile).parameters)[1:]
+        if unknown := [name for name in options if name not in known]:
+            kind = "a .gear file, which is compiled already" if is_compiled else "an ONNX model"
+            raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
+        if options.get("threads") is not None:
+            checked_count("threads", options["threads"])
+        return cls(identity, is_compiled, dict(options))
+
+    def matches(self, other: Recipe) -> bool:
+        try:
+            return self.identity == other.identity and self.options == other.options
+        except ValueError:  # sample inputs, in arrays that are not the same objects
+            return False
+
+
+def _identify(source: Any) -> tuple[object, bool]:
+    """A value that is equal for equal sources, and whether this one is a `.gear` file."""
+    if isinstance(source, str) and "://" in source:
+        return source, False
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        try:
+            status = path.stat()
+            start = b""
+            if not path.is_fifo():  # which can be read only once
+                with path.open("rb") as contents:
+                    start = contents.read(len(file.MAGIC))
+        except OSError as error:
+            kind = InvalidFile if path.suffix == ".gear" else InvalidModel
+            raise kind(f"{path} cannot be read: {error.strerror}.") from error
+        identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        return identity, start == file.MAGIC or path.suffix == ".gear"
+    if hasattr(source, "SerializeToString"):
+        from google.protobuf.message import EncodeError
+
+        try:
+            source = source.SerializeToString(deterministic=True)
+        except (EncodeError, ValueError):  # a proto of over 2 GB has no bytes
+            return id(source), False
+    try:
+        data = memoryview(source).cast("B")
+    except TypeError:
+        raise InvalidModel(
+            f"A graph is added from a path, bytes or an onnx.ModelProto, not from a {type(source).__name__}."
+        ) from None
+    return hashlib.sha256(data).digest(), data[: len(file.MAGIC)] == file.MAGIC
+
+
+class _OpenFile(os.PathLike[str]):
+    """A path that leads to the same contents for as long as this object lives, whatever becomes of the file's name."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def __fspath__(self) -> str:
+        return f"/proc/self/fd/{self._descriptor}"
+
+
+class Resident:
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.last_used = 0.0
+        self.held_bytes = 0
+        self._source: Any = source  # let go of once it is compiled
+        self._stored: file.PathOrBuffer | None = None
+        self._model: Model | None = None
+        self._random: Any = None  # where a seeded model's sequence had got to when it was unloaded
+        self._can_unload, self._is_closed = True, False
+        self.restart()
+        if isinstance(source, str | os.PathLike) and "://" not in os.fspath(source):
+            self._source = Path(source).absolute()  # the working folder may change before the first use
+        if recipe.is_compiled:
+            create.load(self._source).close()  # so that a bad file is refused now, and under its own name
+            self._stored = _OpenFile(self._source) if isinstance(self._source, Path) else self._source
+
+    def restart(self) -> None:
+        self._lock = threading.RLock()  # held while building, which is what makes for one compile
+        self._users: list[object] = []
+
+    @contextmanager
+    def in_use(self) -> Iterator[Model]:
+        """The model, which stays loaded inside the `with` block."""
+        user, users, model = object(), self._users, None
+        try:
+            users.append(user)
+            with self._lock:
+                if self._model is None:
+                    self._model = self._build()
+                    self.held_bytes = self._model._executor.held_bytes
+                model = self._model
+            yield model
+        finally:
+            try:
+                if model is not None:
+                    self.last_used, self.held_bytes = time.monotonic(), model._executor.held_bytes
+            finally:
+                users.remove(user)
+
+    def unload_if_idle(self) -> None:
+        if self._users or not self._can_unload or not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._model is None or self._users or not self._store(self._model):
+                return
+            model, self._model, self.held_bytes = self._model, None, 0
+            self._random = model._executor.random.getstate() if model.program.seed is not None else None
+            model.close()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            model, self._model, self._is_closed = self._model, None, True
+            self._source = self._stored = None
+            self.held_bytes = 0
+        if model is not None:
+            model.close()
+
+    def _build(self) -> Model:
+        if self._is_closed:
+            raise Error("The graph has been removed from its session.")
+        if self._stored is None:
+            model = create.compile(self._source, **self.recipe.options)
+            self._source = None
+            return model
+        model = create.load(self._stored, threads=self.recipe.options.get("threads"))
+        if self._random is not None:
+            model._executor.random.setstate(self._random)
+        return model
+
+    def _store(self, model: Model) -> bool:
+        """Makes sure of a file to come back from. It has no name, so not even a crash leaves it behind."""
+        if self._stored is None:
+            try:
+                with tempfile.TemporaryFile() as stored:
+                    stored.writelines(file.parts(model.program))
+                    stored.flush()
+                    self._stored = _OpenFile(f"/proc/self/fd/{stored.fileno()}")
+            except OSError as error:
+                self._can_unload = False
+                advice = "Set TMPDIR to a folder with room, or add the graph as a .gear file."
+                message = f"A graph stays loaded beyond memory_limit, since it cannot be saved: {error}. {advice}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return self._stored is not None

@@ -1,0 +1,198 @@
+"""Many models under one memory limit, each with a name and a queue."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, Self
+
+from gearline.api import flow
+from gearline.api.flow import Feeds, Outputs, checked_count
+from gearline.api.model import Model
+from gearline.api.resident import Recipe, Resident, Source
+from gearline.errors import Error, InvalidInput, InvalidOption
+from gearline.runtime.arrays import Array
+from gearline.runtime.limits import check_timeout
+from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
+from gearline.runtime.team import usable_cpus
+
+_CLOSED = "The session is closed. Make a new one."
+
+
+class _Graph:
+    def __init__(self, name: str, resident: Resident, instances: int, queue_limit: int) -> None:
+        self.resident, self.instances = resident, instances
+        self.requests = RunQueue(instances, queue_limit, f"Graph {name!r}", f"Graph {name!r} has been removed.")
+
+    def close(self) -> None:
+        self.requests.close()
+        self.resident.close()
+
+
+class Session:
+    """Serves graphs by name. Any number of threads may use it at once.
+
+    Args:
+        memory_limit: Bytes of weights, code and work memory, beyond which idle graphs are unloaded, least recently
+            used first. Each comes back on its next use. A graph that is running is never unloaded or refused.
+        queue_limit: How many requests may wait for each graph. One more raises `Busy`.
+    """
+
+    def __init__(self, *, memory_limit: int | None = None, queue_limit: int = QUEUE_LIMIT) -> None:
+        self._memory_limit = None if memory_limit is None else checked_count("memory_limit", memory_limit, 0)
+        self._queue_limit = checked_count("queue_limit", queue_limit, 0)
+        self._graphs: dict[str, _Graph] = {}
+        self._leaving: set[_Graph] = set()  # removed, but with requests still to finish
+        self._is_closed = False
+        self._restart()
+        _sessions.add(self)
+
+    def add(self, name: str, source: Source, *, instances: int | None = None, **options: Any) -> None:
+        """Gives a graph a name. It is compiled on first use. Adding the same again changes nothing.
+
+        Args:
+            name: What the other methods call it.
+            source: What `gearline.compile` takes, or the path or the bytes of a `.gear` file.
+            instances: The most runs of it at once. They share the weights, and each has work memory of its own.
+            options: Those of `gearline.compile`. A `.gear` file takes only `threads`.
+        """
+        if not isinstance(name, str):
+            raise InvalidOption(f"The name of a graph must be a string, not {name!r}.")
+        width = default_width(usable_cpus()) if instances is None else checked_count("instances", instances)
+        recipe = Recipe.of(source, options)
+        with self._lock:
+            if self._is_closed:
+                raise Error(_CLOSED)
+            if (graph := self._graphs.get(name)) is None:
+                self._graphs[name] = _Graph(name, Resident(source, recipe), width, self._queue_limit)
+            elif graph.instances != width or not graph.resident.recipe.matches(recipe):
+                raise InvalidOption(
+                    f"The session has a graph {name!r} already, from another source or with other options. "
+                    "Remove that first, or choose another name."
+                )
+
+    def build(self, name: str) -> None:
+        """Compiles or loads a graph now, so that its first run need not."""
+        with self._using(self._graph(name).resident):
+            pass
+
+    def run(
+        self, name: str, feeds: Feeds, *, out: dict[str, Array] | None = None, timeout: float | None = None
+    ) -> Outputs:
+        """As `Model.run`. `timeout` counts the wait for an instance, but not the graph's compiling or loading."""
+        check_timeout(timeout)
+        graph = self._graph(name)
+        work = functools.partial(self._run, graph.resident, out, timeout, feeds, time.monotonic())
+        return graph.requests.call(work, timeout)
+
+    def submit(
+        self, name: str, feeds: Feeds, *, out: dict[str, Array] | None = None, timeout: float | None = None
+    ) -> Future[Outputs]:
+        """As `Model.submit`. If the graph cannot be compiled, the future has that error."""
+        check_timeout(timeout)
+        graph = self._graph(name)
+        run = functools.partial(self._run, graph.resident, out, timeout)
+        return flow.submit(graph.requests, run, None, feeds).future
+
+    def remove(self, name: str) -> None:
+        """Frees the name at once, waits for the requests that the graph has taken, and releases its memory."""
+        with self._lock:
+            graph = self._graph(name)
+            self._leaving.add(self._graphs.pop(name))
+        graph.close()
+        with self._lock:
+            self._leaving.discard(graph)
+
+    @property
+    def graphs(self) -> dict[str, int]:
+        """The bytes that each graph holds now, by name. That is 0 before it is built and while it is unloaded."""
+        return {name: graph.resident.held_bytes for name, graph in self._graphs.copy().items()}
+
+    def close(self) -> None:
+        """Removes all graphs."""
+        with self._lock:
+            self._is_closed = True
+            self._leaving.update(self._graphs.values())
+            self._graphs.clear()
+            graphs = list(self._leaving)
+        for graph in graphs:
+            graph.close()
+        with self._lock:
+            self._leaving.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            for graph in self._all_graphs():
+                graph.requests.abandon()
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gearline.Session of {list(self._graphs)}>"
+
+    def _graph(self, name: str) -> _Graph:
+        graph = self._graphs.get(name) if isinstance(name, str) else None
+        if graph is None:
+            if self._is_closed:
+                raise Error(_CLOSED)
+            raise InvalidInput(f"The session has no graph {name!r}. Add it first. Its graphs are {list(self._graphs)}.")
+        return graph
+
+    def _all_graphs(self) -> list[_Graph]:
+        with self._lock:
+            return [*self._graphs.values(), *self._leaving]
+
+    def _run(
+        self, resident: Resident, out: dict[str, Array] | None, timeout: float | None, feeds: Feeds, asked: float
+    ) -> Outputs:
+        began = time.monotonic()
+        with self._using(resident) as model:
+            return flow.limited(functools.partial(model.run, out=out), timeout)(feeds, asked + time.monotonic() - began)
+
+    @contextmanager
+    def _using(self, resident: Resident) -> Iterator[Model]:
+        try:
+            with resident.in_use() as model:
+                self._trim()  # a file's weights take no memory until a run reads them, so this makes room in time
+                yield model
+        finally:
+            self._trim()
+
+    def _trim(self) -> None:
+        if self._memory_limit is None:
+            return
+        residents = [graph.resident for graph in self._all_graphs()]
+
+        def excess() -> int:
+            return sum(resident.held_bytes for resident in residents) - (self._memory_limit or 0)
+
+        if excess() > 0:
+            with self._trimming:  # or two threads would each unload a graph for the same excess
+                for resident in sorted(residents, key=lambda resident: resident.last_used):
+                    if resident.held_bytes and excess() > 0:
+                        resident.unload_if_idle()
+
+    def _restart(self) -> None:
+        """Also for a forked child, in which nothing would release the locks of its parent's threads."""
+        self._lock, self._trimming = threading.RLock(), threading.RLock()
+        for graph in self._all_graphs():
+            graph.resident.restart()
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _restart_all() -> None:
+    for session in _sessions:
+        session._restart()
+
+
+os.register_at_fork(after_in_child=_restart_all)
