@@ -6,6 +6,7 @@ import functools
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gearline.errors import InvalidOption
 
@@ -23,6 +24,12 @@ class Target:
     tile_vectors: int
     llvm_features: str = ""  # beyond `cpu`
     l2_bytes: int = 1 << 20
+    dots: frozenset[str] = frozenset()  # the types, besides int16, in whose dot products it has an advantage
+
+    @property
+    def fuses(self) -> bool:
+        """Whether a multiply-add is rounded once."""
+        return not self.features.isdisjoint({"fma", "asimd"})
 
     @property
     def panel(self) -> int:
@@ -54,10 +61,20 @@ _LEVELS = {
     )
 }
 
-# Instructions that kernels use beyond a level: Linux's name, LLVM's name, and the level they extend.
-_EXTENSIONS = {
-    "avx_vnni": ("+avxvnni,+fast-dpwssd", "x86-64-v3"),
-    "avx512_vnni": ("+avx512vnni,+fast-dpwssd", "x86-64-v4"),
+
+class _Extension(NamedTuple):
+    """Instructions that kernels use beyond a level."""
+
+    level: str
+    llvm_features: str
+    dot: str
+
+
+_EXTENSIONS = {  # by Linux's names
+    "avx_vnni": _Extension("x86-64-v3", "+avxvnni,+fast-dpwssd", "uint8"),
+    "avx512_vnni": _Extension("x86-64-v4", "+avx512vnni,+fast-dpwssd", "uint8"),
+    "avx512_bf16": _Extension("x86-64-v4", "+avx512bf16", "bfloat16"),
+    "asimddp": _Extension("aarch64", "+dotprod", "int8"),
 }
 
 # LLVM ends the process on a name it does not know, so names are looked up here and never handed to it.
@@ -66,10 +83,10 @@ _PROCESSORS = {
     ("x86-64-v3",): "haswell broadwell skylake znver1 znver2 znver3",
     ("x86-64-v3", "avx_vnni"): "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake sierraforest",
     ("x86-64-v4",): "skylake-avx512 cannonlake",
-    ("x86-64-v4", "avx512_vnni"): "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
-    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
-    ("aarch64",): "cortex-a53 cortex-a55 cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 "
-    "neoverse-v2 ampere1",
+    ("x86-64-v4", "avx512_vnni"): "cascadelake icelake-client icelake-server tigerlake rocketlake",
+    ("x86-64-v4", "avx512_vnni", "avx512_bf16"): "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    ("aarch64",): "cortex-a53 cortex-a72",
+    ("aarch64", "asimddp"): "cortex-a55 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1",
 }
 
 
@@ -109,12 +126,13 @@ def _host_target() -> Target:
     if not fitting:
         raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")
     level = fitting[-1]
-    extensions = [name for name, (_, base) in _EXTENSIONS.items() if base == level.name and name in features]
+    extensions = [name for name, extension in _EXTENSIONS.items() if extension.level == level.name and name in features]
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index2/size")
     l2_bytes = next((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), level.l2_bytes)
     return replace(_extend(level, extensions), l2_bytes=l2_bytes)
 
 
 def _extend(level: Target, extensions: list[str]) -> Target:
-    flags = [level.llvm_features, *(_EXTENSIONS[name][0] for name in extensions)]
-    return replace(level, features=level.features | set(extensions), llvm_features=",".join(filter(None, flags)))
+    flags = [level.llvm_features, *(_EXTENSIONS[name].llvm_features for name in extensions)]
+    features, dots = level.features | set(extensions), frozenset(_EXTENSIONS[name].dot for name in extensions)
+    return replace(level, features=features, llvm_features=",".join(filter(None, flags)), dots=dots)

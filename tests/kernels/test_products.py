@@ -9,17 +9,18 @@ import pytest
 import gearline
 from gearline import target
 from gearline.ops.winograd import ERROR_BOUND
+from gearline.passes.choices import Choices
 from tests.support import interpreted, one_node, parse
 
 RNG = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["host", "x86-64-v2", "x86-64-v4", "aarch64"])
+@pytest.fixture(params=["host", "x86-64-v2", "znver4", "neoverse-n1"])
 def tiles(request, monkeypatch):
     """Vectors and tiles as on another processor, in instructions that this one has."""
     host, other = target.find_target("host"), target.find_target(request.param)
     shaped = replace(host, lanes=other.lanes, tile_rows=other.tile_rows, tile_vectors=other.tile_vectors)
-    monkeypatch.setattr(target, "_host_target", lambda: shaped)
+    monkeypatch.setattr(target, "_host_target", lambda: replace(shaped, l2_bytes=other.l2_bytes, dots=other.dots))
 
 
 def floats(*shape):
@@ -42,7 +43,7 @@ def compare(model, *all_feeds, kinds, bound=2e-6, **options):
         return compiled.info.weight_bytes
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 24), (33, 70), (600, 192)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 24), (33, 70), (600, 192), (3001, 330)])
 def test_matmul_with_an_epilogue_at_any_row_count(tiles, depth, columns):
     model = with_weights(
         f"""g (float[n, {depth}] x, float[n, {columns}] r) => (float[n, {columns}] y) {{
@@ -57,7 +58,7 @@ def test_matmul_with_an_epilogue_at_any_row_count(tiles, depth, columns):
 
 def test_matmul_of_two_inputs_with_every_length_symbolic(tiles):
     model = parse("g (float[b, 1, m, k] x, float[h, k, n] w) => (float[b, h, m, n] y) { y = MatMul(x, w) }")
-    sizes = [(2, 3, 7, 5, 19), (1, 1, 1, 0, 4), (1, 2, 40, 66, 64), (2, 1, 3, 4, 0)]
+    sizes = [(2, 3, 7, 5, 19), (1, 1, 1, 0, 4), (1, 2, 40, 66, 64), (2, 1, 3, 4, 0), (1, 1, 9, 2500, 20)]
     compare(model, *({"x": floats(b, 1, m, k), "w": floats(h, k, n)} for b, h, m, k, n in sizes), kinds={"matmul"})
 
 
@@ -66,13 +67,11 @@ def test_weights_that_fit_16_bits_are_stored_so_and_change_no_bit(narrow):
     if narrow == "float16" and target.host_features().isdisjoint({"f16c", "asimd"}):
         pytest.skip("this processor cannot widen float16 quickly")
     w = floats(128, 256).astype(narrow).astype(np.float32)
-    model, feeds = (
-        with_weights("g (float[n, 128] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=w),
-        {"x": floats(9, 128)},
-    )
+    model = with_weights("g (float[n, 128] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=w)
     small, large = gearline.compile(model), gearline.compile(model, disable=["narrow_weights"])
     assert small.info.weight_bytes * 2 == large.info.weight_bytes == w.nbytes
-    np.testing.assert_array_equal(small.run(feeds)["y"], large.run(feeds)["y"])
+    for feeds in ({"x": floats(rows, 128)} for rows in (1, 9, 100)):
+        np.testing.assert_array_equal(small.run(feeds)["y"], large.run(feeds)["y"])
 
 
 def test_one_inexact_weight_keeps_all_in_float32():
@@ -82,12 +81,21 @@ def test_one_inexact_weight_keeps_all_in_float32():
     assert gearline.compile(model).info.weight_bytes == w.nbytes
 
 
-@pytest.mark.parametrize("zero_point", [0, 127])
-def test_integer_products_are_exact_at_the_extremes(tiles, zero_point):
-    x, w = np.full((7, 301), 255, np.uint8), RNG.choice(np.array([-128, 127], np.int8), (301, 40))
-    model, feeds = one_node("MatMulInteger", x, w, np.uint8(0), np.int8(zero_point), constants=(1, 2, 3))
-    want = x.astype(np.int32) @ (w.astype(np.int32) - zero_point)
+@pytest.mark.parametrize(("dtype", "x_zero", "w_zero"), [("u1", 0, 0), ("u1", 255, 127), ("i1", -128, 0), ("i1", 3, 0)])
+def test_integer_products_are_exact_at_the_extremes(tiles, dtype, x_zero, w_zero):
+    ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    x, w = RNG.choice(ends, (70, 301), p=[0.1, 0.9]), RNG.choice(np.array([-128, 127], np.int8), (301, 40))
+    model, feeds = one_node("MatMulInteger", x, w, np.array(x_zero, dtype), np.int8(w_zero), constants=(1, 3))
+    want = (x.astype(np.int32) - x_zero) @ (w.astype(np.int32) - w_zero)
     np.testing.assert_array_equal(gearline.compile(model, engines=["native"]).run(feeds)["y0"], want)
+
+
+@pytest.mark.parametrize(("shape", "group"), [((20, 3, 3, 3), 1), ((8, 18, 2, 3), 2), ((16, 1, 3, 3), 16)])
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_integer_convolutions_pad_with_the_zero_point(tiles, shape, group, dtype):
+    x, w = RNG.integers(0, 256, (2, shape[1] * group, 6, 9)).astype(dtype), RNG.integers(-128, 128, shape, np.int8)
+    model, feeds = one_node("ConvInteger", x, w, np.array(77, dtype), constants=(1,), pads=[1, 2, 1, 0], group=group)
+    compare(model, feeds, kinds=set(), bound=0)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +103,8 @@ def test_integer_products_are_exact_at_the_extremes(tiles, zero_point):
     [
         ((20, 3, 7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]", "conv"),
         ((24, 18, 3, 2), "dilations = [2, 3], pads = [1, 0, 2, 3]", "conv"),
+        ((70, 300, 3, 3), "strides = [2, 2], pads = [1, 1, 1, 1]", "conv"),
+        ((64, 900, 1, 2), "strides = [2, 2]", "conv"),
         ((32, 16, 1, 1), "strides = [1, 1]", "conv"),
         ((30, 4, 3, 3), "group = 3, pads = [1, 1, 1, 1]", "conv"),
         ((19, 1, 3, 3), "group = 19, pads = [1, 1, 1, 1]", "depthwise"),
@@ -108,8 +118,9 @@ def test_convolution_at_any_image_size(tiles, weights, attributes, kind):
     compare(model, *({"x": floats(n, channels, h, v)} for n, h, v in [(1, 5, 4), (2, 9, 70), (0, 8, 8)]), kinds={kind})
 
 
-@pytest.mark.parametrize(("image", "outputs"), [("h, v", 72), ("7, 7", 400)])
-def test_winograd_stays_within_its_bound(tiles, image, outputs):
+@pytest.mark.parametrize(("image", "outputs", "size"), [("h, v", 72, 4), ("7, 7", 400, 2)])
+def test_winograd_stays_within_its_bound(tiles, monkeypatch, image, outputs, size):
+    monkeypatch.setattr(Choices, "pick", lambda _, family, node, variants: size if size in variants else variants[0])
     text = (
         f"g (float[n, 200, {image}] x) => (float[a, b, c, d] y) {{ c = Conv <pads = [1, 1, 1, 1]> (x, w) y = Relu(c) }}"
     )
@@ -145,10 +156,11 @@ def test_attention_with_masks_and_any_lengths(tiles, depth, width, guard):
 
     def feeds(b, q, k):
         mask = np.where(RNG.random((b, 1, q, k)) < 0.3, -np.inf, 0).astype(np.float32)
-        mask[:, :, 1:2] = -np.inf
+        mask[:, :, 1:2] = mask[:, :, 2:3, :300] = mask[:, :, 3:4, 10:] = -np.inf
+        mask[:, :, 4:5, -1:] = np.nan
         return {"x": floats(b, 3, q, depth), "key": floats(b, 3, k, depth), "v": floats(b, 1, k, width), "mask": mask}
 
-    sizes = [(1, 1, 1), (1, 2, 37), (2, 7, 16), (1, 300, 67), (1, 5, 0), (1, 0, 5)]
+    sizes = [(1, 1, 1), (1, 2, 37), (2, 7, 16), (1, 300, 67), (1, 5, 0), (1, 0, 5), (1, 31, 600)]
     compare(model, *(feeds(*size) for size in sizes), kinds={"attention"})
 
 

@@ -5,28 +5,33 @@ import re
 import pytest
 
 from gearline.codegen.llvm import assembly
-from gearline.graph.dtypes import BF16, F32, I16
+from gearline.graph.dtypes import BF16, F32, I8, I16, U8
+from gearline.kernels.operands import Operands
 from gearline.kernels.tiles import UNROLL, Tile, tile_routine
 from gearline.target import find_target
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "instruction"),
+    ("name", "rows", "weights", "instruction"),
     [
-        ("x86-64-v2", F32, r"mulps"),
-        ("x86-64-v3", F32, r"vfmadd\d+ps.*ymm"),
-        ("x86-64-v3", BF16, r"vfmadd\d+ps.*ymm"),
-        ("x86-64-v3", I16, r"vpmaddwd.*ymm"),
-        ("alderlake", I16, r"vpdpwssd.*ymm"),
-        ("x86-64-v4", F32, r"vfmadd\d+ps.*zmm"),
-        ("x86-64-v4", I16, r"vpmaddwd.*zmm"),
-        ("cascadelake", I16, r"vpdpwssd.*zmm"),
-        ("aarch64", F32, r"fmla\s+v\d+\.4s"),
+        ("x86-64-v2", F32, F32, r"mulps"),
+        ("x86-64-v3", F32, F32, r"vfmadd\d+ps.*ymm"),
+        ("x86-64-v3", F32, BF16, r"vfmadd\d+ps.*ymm"),
+        ("x86-64-v3", I16, I8, r"vpmaddwd.*ymm"),
+        ("alderlake", I16, I8, r"vpdpwssd.*ymm"),
+        ("alderlake", U8, I8, r"vpdpbusd.*ymm"),
+        ("x86-64-v4", F32, F32, r"vfmadd\d+ps.*zmm"),
+        ("x86-64-v4", I16, I8, r"vpmaddwd.*zmm"),
+        ("cascadelake", I16, I8, r"vpdpwssd.*zmm"),
+        ("cascadelake", U8, I8, r"vpdpbusd.*zmm"),
+        ("znver4", BF16, BF16, r"vdpbf16ps.*zmm"),
+        ("aarch64", F32, F32, r"fmla\s+v\d+\.4s"),
+        ("neoverse-n1", I8, I8, r"sdot\s+v\d+\.4s"),
     ],
 )
-def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(name, weights, instruction):
+def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(name, rows, weights, instruction):
     target = find_target(name)
-    tile = Tile.choose(target, 768, weights)
+    tile = Tile.choose(target, 768, Operands(rows, weights))
     blocks = re.split(r"^\.LBB\w+:", assembly(tile_routine(target, tile).text, target), flags=re.MULTILINE)
     busiest = max(blocks, key=lambda block: len(re.findall(instruction, block)))
     loop = re.split(r"\n\s+(?:j\w+|b\.\w+|cbn?z)\s", busiest)[0]

@@ -14,9 +14,9 @@ from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, I64
-from gearline.kernels.product import panel_columns, tile_results
+from gearline.kernels.product import inlined_results, panel_columns
 from gearline.kernels.tensors import Index, Sink, Stored
-from gearline.kernels.tiles import RowTiles, Tile
+from gearline.kernels.tiles import Rows, RowTiles, Tile
 
 _FEWEST_CHUNKS = 12
 
@@ -60,10 +60,8 @@ def expand_depthwise(
         panel = packed.pointer + number * depth * tile.panel
         for t in k.loop(tiles.count):
             start = k.index(k.integer(tiles.start(t)), 0)
-            results = tile_results(
-                k, tile, tiles.height(t), sources + start, 1, depth, panel, number, channels, inline=True
-            )
-            for r, c, value in results:
+            rows = Rows(tiles.height(t), sources + start, depth)
+            for r, c, value in inlined_results(k, tile, rows, panel, number, channels):
                 row, column = dims.unravel(start + r, (last - first, width))
                 frame[k.index(places[start + r]) + c] = between(
                     (n, first + row, column, number * tile.panel + c), value

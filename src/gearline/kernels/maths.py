@@ -35,6 +35,7 @@ _ERF = (
 _LN2_HIGH = 45426 / 65536  # its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+_BIASED_ROUNDER = _ROUNDER + 127  # leaves the exponent field of that power of two
 _WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
 _PI_HIGH = math.floor(math.pi * 2**26) / 2**26  # its products with up to 25 bits are exact in float64
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` lacks
@@ -107,8 +108,12 @@ def exp_nonpositive(x: Val) -> Val:
     """A cheaper `exp` for softmax. It is 0 below -87.7."""
     if x.dtype != F32:
         return library("exp", x)
-    r, shifted = _reduced_exp(x.k.larger(-88, x))
-    return polynomial(r, _EXP) * _power_of_two(shifted.view(I32))
+    k, x = x.k, x.k.larger(-88, x)
+    shifted = k.fma(x, 1 / math.log(2), _BIASED_ROUNDER)
+    n = shifted - _BIASED_ROUNDER
+    # A fused product is exact, so float32's own error in log(2) is all that a single step adds.
+    r = k.fma(n, -math.log(2), x) if k.target.fuses else k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))
+    return polynomial(r, _EXP) * (shifted.view(I32) << 23).view(F32)
 
 
 def expm1(x: Val) -> Val:
@@ -238,6 +243,6 @@ def gelu(x: Val) -> Val:
     if x.dtype != F32:
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
     exponent = k.larger(-127, polynomial(k.intrinsic("fabs", x), _LOG2_TAIL))
-    shifted = exponent + _ROUNDER
-    tail = polynomial(exponent - (shifted - _ROUNDER), _EXP2) * _power_of_two(shifted.view(I32))
+    shifted = exponent + _BIASED_ROUNDER
+    tail = polynomial(exponent - (shifted - _BIASED_ROUNDER), _EXP2) * (shifted.view(I32) << 23).view(F32)
     return x * k.select(x > 0, 1 - tail, tail)

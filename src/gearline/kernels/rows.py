@@ -23,17 +23,20 @@ def fold_lanes(
     neutral: float,
     combine: Callable[[Val, Val], Val],
     term: Callable[[Dim], Val],
+    chains: int = _CHAINS,
 ) -> Val:
     """Combines `term(i)` for all `i` in `range(length)`, each lane for itself."""
     start = k.spread(k.constant(neutral, dtype))
-    totals = [k.variable(start) for _ in range(_CHAINS)]
+    totals = [k.variable(start) for _ in range(chains)]
     for i in k.vectors(length):
         # The chains take turns by swapping registers, which spares unrolling `term`.
         newest = combine(totals[0].get(), k.or_else(k.spread(term(i)), neutral))
         for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
             total.set(following)
-    a, b, c, d = (total.get() for total in totals)
-    return combine(combine(a, b), combine(c, d))
+    results = [total.get() for total in totals]
+    while len(results) > 1:
+        results = [*map(combine, results[::2], results[1::2])]
+    return results[0]
 
 
 def fold_row(
@@ -63,14 +66,14 @@ def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointe
 
 
 def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
-    """Replaces each element `e` of a padded row by `exp(e - peak)`, and gives their sum."""
+    """Replaces each element `e` of a padded row by `exp(e - peak)`, and gives their sum in each lane."""
 
     def term(i: Dim) -> Val:
         with k.unmasked():
             row[i] = value = maths.exp_nonpositive(row[i] - peak)
         return value
 
-    return fold_row(k, length, row.dtype, 0, Val.__add__, term)
+    return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1)
 
 
 def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
@@ -91,7 +94,7 @@ def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
         if log:
             shift = _log_total(k, row, length, peak)
         else:
-            scale = 1 / exponentials(k, row, length, peak)
+            scale = 1 / k.across(exponentials(k, row, length, peak), Val.__add__)
         for i in k.vectors(length):
             y.store((*index, i), row[i] - peak - shift if log else row[i] * scale)
 

@@ -7,51 +7,52 @@ for each row and *tap*. So they may have any strides, and a convolution needs no
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from gearline.codegen.builder import CACHE_LINE, Routine, routine
-from gearline.codegen.dot import dot_pairs
+from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
+from gearline.codegen.dot import dot, halves
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, I8, I16, I32, I64, U8, DType
+from gearline.graph.dtypes import F32, I8, I16, I32, I64, U8, U32
+from gearline.kernels.operands import FLOATS, Blocks, Operands
 from gearline.target import Target
 
 UNROLL = 4
+FEW_ROWS = 2  # with more, the registers cannot hold the scales of blocks too
 _MOST_ROWS = 8  # each takes a general register for its address
 _BUSY = 8  # sums in flight that it takes to hide the latency of a multiply-add
+_FEWEST_TILES = 4  # that fetch the whole of the next panel between them
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Weights are floats, or integers that hold a pair: two int16 or two int8. Narrow ones are widened on the way."""
-
     rows: int
     vectors: int
     lanes: int
-    weights: DType = F32
+    operands: Operands = FLOATS
     block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
 
     @classmethod
-    def choose(cls, target: Target, columns: Dim, weights: DType = F32) -> Tile:
+    def choose(cls, target: Target, columns: Dim, operands: Operands = FLOATS) -> Tile:
         """The shape that wastes least on a product with this many columns."""
 
         def time(vectors: int) -> float:
             penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.1
             return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
 
-        spare_registers = weights == F32 and "fma" in target.features
+        spare_registers = operands == FLOATS and "fma" in target.features
         choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
         vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors
-        return cls(min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, target.lanes, weights)
+        return cls(min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, target.lanes, operands)
 
     def variants(self, target: Target) -> list[Tile]:
         """This tile, and others that may be faster on some processor."""
-        registers = target.tile_rows * target.tile_vectors
-        shapes = [
-            v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, 3 * (self.weights == F32))
-        ]
+        registers, widest = target.tile_rows * target.tile_vectors, 3 * (self.operands == FLOATS)
+        shapes = [v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, widest)]
         reshaped = [replace(self, rows=min(registers // v, _MOST_ROWS), vectors=v) for v in shapes]
         return [self, *reshaped, *(replace(self, block=block) for block in (8, 20, 64))]
 
@@ -60,82 +61,149 @@ class Tile:
         return self.vectors * self.lanes
 
     @property
-    def sums(self) -> DType:
-        """The type of the sums, and of the rows' elements as the tile reads them."""
-        return I32 if self.weights in (I16, I32) else F32
+    def widened(self) -> Tile:
+        return replace(self, operands=self.operands.widened)
+
+    def words(self, steps: Dim) -> Dim:
+        """The length of a panel, in `operands.word`."""
+        return self.operands.words(steps) * self.panel
+
+    def bytes(self, steps: Dim) -> Dim:
+        return self.words(steps) * self.operands.word.itemsize
 
     @property
-    def step_bytes(self) -> int:
-        """The weights that one round of the unrolled loop reads."""
-        return UNROLL * self.panel * self.weights.itemsize
+    def fetches(self) -> int:
+        """The lines that one round of the unrolled loop may prefetch."""
+        return dims.static(dims.ceildiv(self.widened.bytes(UNROLL), _FEWEST_TILES * CACHE_LINE))
 
 
-def _widened(weights: Val) -> Val:
-    return weights.view(I8).to(I16).view(I32) if weights.dtype == I16 else weights
+class Rows(NamedTuple):
+    """Row `r` has `taps` runs of `depth` steps. That of tap `t` begins `start` steps after `table[r * stride + t]`."""
+
+    height: Dim
+    table: Pointer
+    depth: Dim
+    taps: Dim = 1
+    stride: Dim = 1
+    start: Dim = 0
 
 
-def multiply(
-    k: Memory,
-    tile: Tile,
-    height: int,
-    table: Pointer,
-    taps: Dim,
-    depth: Dim,
-    panel: Pointer,
-    ahead: tuple[Pointer, Dim] | None,
-) -> list[list[Val]]:
-    """The sums for `height` rows. `ahead` is a line to prefetch, and the bytes that it moves in each round."""
-    accumulate = dot_pairs if tile.sums == I32 else lambda total, a, b: k.fma(a, b, total)
-    chains = min(dims.static(dims.ceildiv(_BUSY, height * tile.vectors)), UNROLL)
-    zero = k.spread(k.constant(0, tile.sums))
-    sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]
-    rounds = depth // UNROLL
-    for tap in k.loop(taps):
-        rows = [k.pointer(table[r * taps + tap], tile.sums) for r in range(height)]
-        weights = panel + tap * depth * tile.panel
+class Ahead(NamedTuple):
+    """Memory to prefetch during a tile: where it begins, and the bytes to move on in each step."""
 
-        def step(i: Dim, chain: int) -> None:
-            ws = [_widened(weights[i * tile.panel + v * tile.lanes + k.lane]) for v in range(tile.vectors)]
-            for row, totals in zip(rows, sums[chain], strict=True):
-                x = row[i]
-                for total, w in zip(totals, ws, strict=True):
-                    total.set(k.pin(accumulate(total.get(), x, w)))
+    start: Pointer
+    pace: Dim
 
-        for i in k.loop(rounds):
-            if ahead:
-                k.prefetch(ahead[0] + (tap * rounds + i) * ahead[1], level=2)
+    @classmethod
+    def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Ahead:
+        """The part of a panel that falls to one of `tiles` tiles in a row."""
+        step_bytes = -(-dims.static(tile.bytes(1024)) // 1024)
+        pace = dims.minimum(dims.ceildiv(step_bytes, dims.maximum(tiles, 1)), tile.fetches * CACHE_LINE // UNROLL)
+        pace = k.index(k.integer(pace), 0)
+        return cls(panel.view(U8) + number * pace * steps, pace)
+
+
+def _steps(k: Memory, tile: Tile, panel: Pointer, depth: Dim) -> Iterator[tuple[Dim, int | None, list[Val]]]:
+    """Each step of a panel: its number, its place in the unrolled loop if it is in that, and its widened weights."""
+
+    def vectors(word: Dim) -> list[Val]:
+        return [panel[word * tile.panel + v * tile.lanes + k.lane] for v in range(tile.vectors)]
+
+    def widened(step: Dim) -> list[Val]:
+        return [w.view(I8).to(I16).view(I32) if w.dtype == I16 else w for w in vectors(step)]
+
+    blocks = tile.operands.weights
+    if not isinstance(blocks, Blocks):
+        for i in k.loop(depth // UNROLL):
             for u in range(UNROLL):
-                step(UNROLL * i + u, u % chains)
-        for i in k.loop(rounds * UNROLL, depth):
-            step(i, 0)
+                yield UNROLL * i + u, u, widened(UNROLL * i + u)
+        for i in k.loop(depth // UNROLL * UNROLL, depth):
+            yield i, None, widened(i)
+        return
+    for block in k.loop(depth // blocks.length):
+        first = block * blocks.words
+        if blocks.wide:
+            headings = [(z.view(F32), s.view(F32)) for z, s in zip(vectors(first), vectors(first + 1), strict=True)]
+        else:
+            headings = [halves(word) for word in vectors(first)]
+        lines = [(scale, -(zero * scale)) for zero, scale in headings]
+        for i in k.loop(blocks.words - blocks.heading):
+            words = [word.to(U32) for word in vectors(first + blocks.heading + i)]
+            for u in range(blocks.codes_in_word):
+                codes = [(word >> u * blocks.bits & (1 << blocks.bits) - 1).to(I32).to(F32) for word in words]
+                weights = [k.fma(code, *line) for code, line in zip(codes, lines, strict=True)]
+                yield block * blocks.length + i * blocks.codes_in_word + u, u % UNROLL, weights
+
+
+def _prefetch(k: Memory, tile: Tile, ahead: Ahead | None, step: Dim, place: int | None) -> None:
+    if ahead and place == 0:
+        for line in range(tile.fetches):
+            k.prefetch(ahead.start + step * ahead.pace + line * CACHE_LINE, level=2)
+
+
+def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | None) -> list[list[Val]]:
+    """The sums of each row, for a height that is a number."""
+    height, operands = dims.static(rows.height), tile.operands
+    busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
+    chains = min(-(-busy // (height * tile.vectors)), UNROLL)
+    zero = k.spread(k.constant(0, operands.sums))
+    sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]
+    for tap in k.loop(rows.taps):
+        starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
+        for i, place, weights in _steps(k, tile, panel + tap * tile.words(rows.depth), rows.depth):
+            _prefetch(k, tile, ahead, tap * rows.depth + i, place)
+            for row, totals in zip(starts, sums[(place or 0) % chains], strict=True):
+                x = row[i]
+                for total, w in zip(totals, weights, strict=True):
+                    total.set(k.pin(dot(total.get(), x, w, operands.rows)))
     return [
         [functools.reduce(Val.__add__, (chain[r][v].get() for chain in sums)) for v in range(tile.vectors)]
         for r in range(height)
     ]
 
 
+def run_tile(
+    k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
+    ahead: Ahead | None = None, onto: Dim = 0,
+) -> None:  # fmt: skip
+    """`multiply` as a shared routine. It writes rows that are `stride` elements apart, or if `onto` adds to them."""
+    k.run(tile_routine(k.target, tile), *rows, panel, out, stride, onto, *ahead or Ahead(panel.view(U8), 0))
+
+
 @functools.cache
 def tile_routine(target: Target, tile: Tile) -> Routine:
-    """`multiply` for any height up to the tile's, with the sums written to rows that are `stride` elements apart."""
-
     def body(
-        k: Memory, height: Dim, table: Pointer, taps: Dim, depth: Dim, panel: Pointer, out: Pointer, stride: Dim,
-        ahead: Pointer, pace: Dim,
+        k: Memory, height: Dim, table: Pointer, depth: Dim, taps: Dim, row_stride: Dim, start: Dim, panel: Pointer,
+        out: Pointer, stride: Dim, onto: Dim, ahead: Pointer, pace: Dim,
     ) -> None:  # fmt: skip
-        for rows in range(tile.rows, 0, -1):
-            with k.when(k.integer(height).eq(rows)):
-                for r, sums in enumerate(multiply(k, tile, rows, table, taps, depth, panel, (ahead, pace))):
-                    for v, total in enumerate(sums):
-                        out[r * stride + v * tile.lanes + k.lane] = total
+        for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
+            with k.when(k.integer(height).eq(n)):
+                sums = multiply(k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Ahead(ahead, pace))
+                results = {r * stride + v * tile.lanes + k.lane: x for r in range(n) for v, x in enumerate(sums[r])}
+                with k.when(k.integer(onto).ne(0)):
+                    for place, total in results.items():
+                        out[place] = out[place] + total
+                    k.leave()
+                for place, total in results.items():
+                    out[place] = total
                 k.leave()
 
-    parameters = (None, I64, None, None, tile.weights, tile.sums, None, U8, None)
-    return routine(f"tile_{tile.rows}x{tile.panel}_{tile.weights.name}", target, parameters, body)
+    operands = tile.operands
+    parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)
+    return routine(f"tile_{tile.rows}x{tile.panel}_{operands}", target, parameters, body)
 
 
-def prefetch_pace(tile: Tile, tiles: Dim) -> Dim:
-    """The pace at which `tiles` tiles in a row, each from its own start, fetch the whole of the next panel."""
-    return dims.minimum(dims.ceildiv(tile.step_bytes, dims.maximum(tiles, 1)), CACHE_LINE)
+@functools.cache
+def widening_routine(target: Target, tile: Tile) -> Routine:
+    """Copies so many steps of a panel into one for `tile.widened`."""
+
+    def body(k: Memory, panel: Pointer, steps: Dim, wide: Pointer) -> None:
+        for i, _, weights in _steps(k, tile, panel, steps):
+            for v, w in enumerate(weights):
+                wide[i * tile.panel + v * tile.lanes + k.lane] = w
+
+    parameters = (tile.operands.word, None, tile.widened.operands.word)
+    return routine(f"widen_{tile.panel}_{tile.operands}", target, parameters, body)
 
 
 @dataclass(frozen=True)
@@ -145,14 +213,16 @@ class RowTiles:
     rows: Dim
     most: int
 
-    @property
+    @functools.cached_property
     def count(self) -> Dim:
         return dims.ceildiv(self.rows, self.most)
 
+    @functools.cached_property
+    def _lowest(self) -> Dim:
+        return self.rows // dims.maximum(self.count, 1)
+
     def start(self, number: Dim) -> Dim:
-        low = self.rows // dims.maximum(self.count, 1)
-        return number * low + dims.minimum(number, self.rows - low * self.count)
+        return number * self._lowest + dims.minimum(number, self.rows - self._lowest * self.count)
 
     def height(self, number: Dim) -> Dim:
-        low = self.rows // dims.maximum(self.count, 1)
-        return dims.select(self.rows - low * self.count - number - 1, low + 1, low)
+        return dims.select(self.rows - self._lowest * self.count - number - 1, self._lowest + 1, self._lowest)

@@ -8,11 +8,11 @@ from typing import Any
 from gearline.codegen.builder import Builder
 from gearline.graph import dims
 from gearline.graph.dims import Shape
-from gearline.graph.dtypes import F32, I64, U8
+from gearline.graph.dtypes import F32, I64
 from gearline.kernels.loops import nest
 from gearline.kernels.product import panel_columns
 from gearline.kernels.tensors import Sink, Stored
-from gearline.kernels.tiles import UNROLL, RowTiles, Tile, prefetch_pace, tile_routine
+from gearline.kernels.tiles import Ahead, Rows, RowTiles, Tile, run_tile
 
 MultiplyAdd = Callable[[Any, float, Any], Any]
 Transform = Callable[[MultiplyAdd, Sequence[Any]], list[Any]]
@@ -78,7 +78,6 @@ def multiply_points(k: Builder, points: Stored, w: Stored, y: Sink, size: int, t
     first, last = (k.index(k.integer(tiles.start(t)), 0) for t in (first_tile, last_tile))
     stride = (n * n + 1) * tile.panel  # odd, so that rows fall into different cache sets
     sums, table = k.scratch(F32, most * stride), k.local(I64, tile.rows)
-    pace = k.index(k.integer(prefetch_pace(tile, last_tile - first_tile)), 0)
     for point in k.loop(n * n):
         panel = w.pointer + (number * n * n + point) * channels * tile.panel
         for t in k.loop(first_tile, last_tile):
@@ -86,8 +85,8 @@ def multiply_points(k: Builder, points: Stored, w: Stored, y: Sink, size: int, t
             for r in range(tile.rows):
                 table[r] = k.address(points.pointer + ((start + r) * n * n + point) * channels)
             out = sums + ((start - first) * stride + point * tile.panel)
-            ahead = (panel + channels * tile.panel).view(U8) + (t - first_tile) * pace * (channels // UNROLL)
-            k.run(tile_routine(k.target, tile), tiles.height(t), table, 1, channels, panel, out, stride, ahead, pace)
+            ahead = Ahead.share(k, tile, panel + tile.words(channels), channels, t - first_tile, last_tile - first_tile)
+            run_tile(k, tile, Rows(tiles.height(t), table, channels), panel, out, stride, ahead=ahead)
 
     pixels = k.local(F32, size * size * tile.panel)
     for patch in k.loop(first, last):

@@ -1,48 +1,42 @@
-"""Products in the forms that kernels compute. `passes/kernel_forms.py` makes them.
-
-Packed weights are `[..., panels, depth, tile.panel]`: the columns in panels, padded with zeros. For integers, the
-depth is in pairs, and there is a last axis of 2.
-"""
+"""Products in the forms that kernels compute. `passes/kernel_forms.py` makes them."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gearline.codegen.builder import Builder
-from gearline.codegen.values import Val
+from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import I16, Array
+from gearline.graph.dtypes import F32, I16, Array, is_float
 from gearline.kernels.depthwise import depthwise
 from gearline.kernels.expand_depthwise import expand_depthwise
 from gearline.kernels.loops import nest
 from gearline.kernels.product import Product, product
-from gearline.kernels.tensors import broadcast_index
+from gearline.kernels.tensors import Stored, broadcast_index
 from gearline.kernels.tiles import Tile
 from gearline.ops.base import Access, Anchor
 from gearline.ops.chain import Chain
 from gearline.ops.elementwise import broadcast_shapes
+from gearline.ops.movement import Pad
+from gearline.ops.panels import unpacked
 from gearline.ops.products import Conv, MatMul
 
-__all__ = ["Depthwise", "ExpandDepthwise", "PackedConv", "PackedMatMul", "Tile", "unpacked"]
+
+def unpadded(conv: Conv) -> Conv:
+    return replace(conv, before=(0,) * len(conv.before), after=(0,) * len(conv.after))
 
 
-def _pair(dtype: object) -> int:
-    """The elements that a tile reads as one."""
-    return 2 if dtype == I16 else 1
-
-
-def unpacked(w: Array, like: Array, columns: Dim) -> Array:
-    """`[..., depth, columns]`."""
-    if like.dtype == I16:
-        w = np.swapaxes(w, -1, -2).reshape(*w.shape[:-3], w.shape[-3] * 2, w.shape[-2])
-    *batch, panels, depth, panel = w.shape
-    return np.swapaxes(w, -3, -2).reshape(*batch, depth, panels * panel)[..., : dims.static(columns)].astype(like.dtype)
+def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
+    """With the operands in a type whose products have the sums of a tile."""
+    dtype = F32 if is_float(x.dtype) else I16
+    return op.evaluate(x.astype(dtype), w.astype(dtype))
 
 
 @dataclass(frozen=True)
@@ -53,9 +47,12 @@ class _Packed(Anchor):
     def access(self, position: int) -> Access:
         return Access.DENSE if position else Access.ROWS
 
-    def _batch(self, a: Any, w: Any) -> Shape:
+    def _batch(self, w: Any) -> Shape:
         """The leading axes of the weights."""
-        return tuple(w.shape[: -2 - _pair(a.dtype)])
+        return tuple(w.shape[:-4])
+
+    def _first_panel(self, w: Stored, leading: Shape) -> Pointer:
+        return w.at((*leading, 0, 0, 0, 0)).view(self.tile.operands.word)
 
 
 @dataclass(frozen=True)
@@ -65,17 +62,18 @@ class PackedMatMul(_Packed):
         return "matmul"
 
     def infer(self, a: Value, w: Value) -> Sequence[Type]:
-        return [Type(self.tile.sums, (*broadcast_shapes(a.shape[:-2], self._batch(a, w)), a.shape[-2], self.columns))]
+        batch = broadcast_shapes(a.shape[:-2], self._batch(w))
+        return [Type(self.tile.operands.sums, (*batch, a.shape[-2], self.columns))]
 
     def evaluate(self, a: Array, w: Array) -> Sequence[Array]:
-        return MatMul().evaluate(a, unpacked(w, a, self.columns))
+        return _product(MatMul(), a, unpacked(w, self.tile, self.columns))
 
     def flops(self, a: Value, w: Value) -> Dim:
         return 2 * dims.product(self.infer(a, w)[0].shape) * a.shape[-1]
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         (a, w), (y,) = inputs, outputs
-        own = self._batch(a, w)
+        own = self._batch(w)
         # Trailing batch axes along which the weights do not change are just more rows.
         spread = (1,) * (len(y.shape) - 2 - len(own)) + own
         cut = max((axis + 1 for axis, length in enumerate(spread) if length != 1), default=0)
@@ -87,20 +85,22 @@ class PackedMatMul(_Packed):
         def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
             yield 0, k.address(a.at(broadcast_index((*place(index, row), 0), a.shape)))
 
-        def weights(index: Shape) -> Any:
-            leading = broadcast_index(place(index, 0)[:-1], own)
-            return w.at((*leading, *[0] * (len(w.shape) - len(own)))).view(self.tile.weights)
+        def weights(index: Shape) -> Pointer:
+            return self._first_panel(w, broadcast_index(place(index, 0)[:-1], own))
 
         def store(index: Shape, row: Dim, column: Dim, value: Val) -> None:
             y.store((*place(index, row), column), value)
 
-        depth = a.shape[-1] // _pair(a.dtype)
+        depth = a.shape[-1] // self.tile.operands.group
         product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, store))
 
 
 @dataclass(frozen=True)
 class PackedConv(_Packed):
-    """The weights have a leading axis for the groups, each of which has `columns` outputs."""
+    """The weights have a leading axis for the groups, each of which has `columns` outputs.
+
+    A third input is a scalar with which to pad, in place of 0.
+    """
 
     conv: Conv
     kernel: tuple[int, ...]
@@ -109,24 +109,25 @@ class PackedConv(_Packed):
     def kind(self) -> str:
         return "conv"
 
-    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+    def infer(self, x: Value, *_: Value) -> Sequence[Type]:
         image = self.conv.lengths(x.shape[1:-1], self.kernel)
-        return [Type(self.tile.sums, (x.shape[0], *image, self.columns * self.conv.groups))]
+        return [Type(self.tile.operands.sums, (x.shape[0], *image, self.columns * self.conv.groups))]
 
-    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
-        weights = np.moveaxis(unpacked(w, x, self.columns), 0, 1)
-        return self.conv.evaluate(x, weights.reshape(*self.kernel, x.shape[-1] // self.conv.groups, -1))
+    def evaluate(self, x: Array, w: Array, fill: Array | int = 0) -> Sequence[Array]:
+        conv, weights = self.conv, np.moveaxis(unpacked(w, self.tile, self.columns), 0, 1)
+        (padded,) = Pad((0, *conv.before, 0), (0, *conv.after, 0)).evaluate(x, np.asarray(fill))
+        return _product(unpadded(conv), padded, weights.reshape(*self.kernel, x.shape[-1] // conv.groups, -1))
 
-    def flops(self, x: Value, w: Value) -> Dim:
-        return 2 * dims.product((*self.infer(x, w)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
+    def flops(self, x: Value, *_: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        (x, w), (y,), conv = inputs, outputs, self.conv
+        (x, w, *fill), (y,), conv = inputs, outputs, self.conv
         channels, pixels = x.shape[-1] // conv.groups, y.shape[:-1]
         padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
         zeros = k.scratch(x.dtype, dims.round_up(channels, k.target.lanes) if any(padded) else 0)
         for i in k.vectors(dims.round_up(channels, k.target.lanes) if any(padded) else 0):
-            zeros[i] = 0
+            zeros[i] = fill[0].load(()) if fill else 0
 
         def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
             n, *place = dims.unravel(row, pixels)
@@ -140,13 +141,11 @@ class PackedConv(_Packed):
                     k.select(k.all_of(*tests), address, k.address(zeros)),
                 )
 
-        def weights(group: Shape) -> Any:
-            return w.at((*group, *[0] * (len(w.shape) - 1))).view(self.tile.weights)
-
         def store(group: Shape, row: Dim, column: Dim, value: Val) -> None:
             y.store((*dims.unravel(row, pixels), group[0] * self.columns + column), value)
 
-        taps, depth, rows = dims.static(dims.product(self.kernel)), channels // _pair(x.dtype), dims.product(pixels)
+        taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
+        depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, w)
         product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, store))
 
 
@@ -191,7 +190,7 @@ class ExpandDepthwise(_Packed):
         return [Type(x.dtype, (x.shape[0], *self.conv.lengths(x.shape[1:3], w.shape[:2]), self.columns))]
 
     def evaluate(self, x: Array, packed: Array, w: Array, *extras: Array) -> Sequence[Array]:
-        (wide,) = MatMul().evaluate(x, unpacked(packed, x, self.columns))
+        (wide,) = MatMul().evaluate(x, unpacked(packed, self.tile, self.columns))
         return self.conv.evaluate(self.chain.evaluate(wide, extras), w)
 
     def flops(self, x: Value, packed: Value, w: Value, *extras: Value) -> Dim:

@@ -21,7 +21,7 @@ from gearline.graph.dtypes import F32, Array
 from gearline.kernels import winograd
 from gearline.ops.base import Access, Anchor
 from gearline.ops.movement import numbers
-from gearline.ops.packed import Tile, unpacked
+from gearline.ops.panels import Tile, unpacked
 
 ERROR_BOUND = 2e-5
 
@@ -95,7 +95,7 @@ class WinogradProduct(Anchor):
 
     def evaluate(self, points: Array, w: Array) -> Sequence[Array]:
         n, (batch, rows, columns, _, channels) = self.size + 2, points.shape
-        weights = unpacked(w, points, self.columns).reshape(n * n, channels, self.columns)
+        weights = unpacked(w, self.tile, self.columns).reshape(n * n, channels, self.columns)
         sums = np.einsum("brcpi,pio->pbrco", points, weights).reshape(n, n, batch, rows, columns, self.columns)
         y = _on_arrays(winograd.to_pixels, sums).transpose(2, 3, 0, 4, 1, 5)
         height, width = numbers(self.image)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.dtypes import F32
 from gearline.ops.packed import Depthwise, ExpandDepthwise, PackedConv
 from gearline.ops.products import Conv
 from gearline.passes.chains import chain_from
@@ -18,9 +19,8 @@ def expand_depthwise(graph: Graph, settings: Settings) -> None:
             return None
         first = found.start.op
         assert isinstance(first, PackedConv)
-        if (first.conv, first.kernel) != (_POINTWISE, (1, 1)) or dims.typical(
-            node.inputs[0].size
-        ) * 4 < settings.target.l2_bytes // 8:
+        pointwise = (first.conv, first.kernel, first.tile.operands.rows) == (_POINTWISE, (1, 1), F32)
+        if not pointwise or dims.typical(node.inputs[0].size) * 4 < settings.target.l2_bytes // 8:
             return None
         b.absorb(*found.values)
         op = ExpandDepthwise(first.tile, first.columns, found.chain, node.op.conv)

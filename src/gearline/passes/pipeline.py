@@ -52,6 +52,7 @@ _PIPELINE: tuple[Pass, ...] = (
     gelu,
     attention,
     merge_products,
+    fold_constants,  # joins their weights
     winograd,
     kernel_forms,
     expand_depthwise,

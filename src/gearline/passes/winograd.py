@@ -5,14 +5,14 @@ from __future__ import annotations
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dtypes import F32
-from gearline.ops.packed import Tile
+from gearline.ops.panels import Tile, pack
 from gearline.ops.products import Conv
 from gearline.ops.winograd import WinogradInput, WinogradProduct, transformed_weights
-from gearline.passes.kernel_forms import pack
+from gearline.passes.operands import native_source
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 # Times are in multiply-adds.
-_READING_A_WEIGHT = 13  # from memory, which overlaps with the arithmetic
+_READING_A_WEIGHT = 1.6  # for each lane. It comes from memory, which overlaps with the arithmetic.
 _TRANSFORMING_A_POINT = 30
 _SAFE_GAIN = 0.85  # the direct method (size 1) is more exact, so it gets the benefit of the doubt
 
@@ -24,12 +24,14 @@ def winograd(graph: Graph, settings: Settings) -> None:
         (x, w), y = node.inputs, node.output
         if w.data is None or w.dtype != F32 or w.shape[:2] != (3, 3):
             return None
-        channels, outputs = w.data.shape[2:]
+        if native_source(x, settings):
+            return None
+        (channels, outputs), reading = w.data.shape[2:], _READING_A_WEIGHT * settings.target.lanes
 
         def time(size: int) -> float:
             patches = dims.typical(y.shape[0] * dims.ceildiv(y.shape[1], size) * dims.ceildiv(y.shape[2], size))
             transforms = 0 if size == 1 else patches * (channels + outputs) * _TRANSFORMING_A_POINT
-            work = (size + 2) ** 2 * (max(patches, _READING_A_WEIGHT) * channels * outputs + transforms)
+            work = (size + 2) ** 2 * (max(patches, reading) * channels * outputs + transforms)
             return float(work * (_SAFE_GAIN if size == 1 else 1))
 
         size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
