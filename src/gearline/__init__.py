@@ -31,6 +31,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "OutOfMemory",
+    "State",
     "Timeout",
     "Unsupported",
     "ValueInfo",
@@ -46,6 +47,7 @@ __all__ = [
 _HOMES = {
     "Model": "gearline.api.model",
     "ModelInfo": "gearline.api.info",
+    "State": "gearline.runtime.state",
     "ValueInfo": "gearline.api.info",
     "backend": "gearline.api.backend",
     "check": "gearline.api.check",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from gearline.api.info import ModelInfo, ValueInfo
     from gearline.api.model import Model
     from gearline.api.operators import op, register_op
+    from gearline.runtime.state import State
 else:
 
     def __getattr__(name: str) -> object:

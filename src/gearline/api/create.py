@@ -25,6 +25,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     outputs: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     target: str = "host",
     engines: Sequence[str] = ("native", "host"),
     disable: Sequence[str] = (),
@@ -41,6 +42,7 @@ def compile(
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
         outputs: Values at which to cut the graph, in place of its own outputs.
+        state: Inputs that become variables, each with the output that is its next value: `{"past.*": "present.*"}`.
         target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
         engines: The engines allowed, in order of preference.
         disable: Passes and fusions to turn off.
@@ -56,6 +58,7 @@ def compile(
         "shapes": shapes,
         "dims": dims,
         "outputs": outputs,
+        "state": state,
         "target": target,
         "engines": engines,
         "disable": disable,

@@ -15,6 +15,8 @@ from gearline.program.record import HostCall, Program
 from gearline.runtime.arrays import Array
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
+from gearline.runtime.state import State
+from gearline.runtime.variables import Variables
 
 if TYPE_CHECKING:
     from gearline.api.profile import Profile
@@ -23,11 +25,12 @@ if TYPE_CHECKING:
 class Model:
     """What `gearline.compile` and `gearline.load` return. Any number of threads may run it at once."""
 
-    def __init__(self, program: Program, threads: int | None = None) -> None:
+    def __init__(self, program: Program, threads: int | None = None, variables: State | None = None) -> None:
+        self._variables, self._stateful = Variables(program, variables), bool(program.state.variables)
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self._run: Callable[..., dict[str, Any]] = self._executor.run
-        self.inputs = [ValueInfo.of(slot) for slot in program.inputs]
-        self.outputs = [ValueInfo.of(slot) for slot in program.outputs]
+        self.inputs = [ValueInfo.of(slot) for slot in program.state.fed(program.inputs)]
+        self.outputs = [ValueInfo.of(slot) for slot in program.state.returned(program.outputs)]
         self.metadata = dict(program.metadata)
         self.info = ModelInfo.of(self._executor)
 
@@ -37,7 +40,12 @@ class Model:
         return self._executor.program
 
     def run(
-        self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, timeout: float | None = None
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+        state: State | None = None,
     ) -> dict[str, Any]:
         """Computes the outputs, and returns them by name in the graph's order.
 
@@ -47,8 +55,24 @@ class Model:
             out: Arrays to write some outputs to, in place of new ones. Each must be C-contiguous, have exactly the
                 output's dtype and shape, and share no memory with an input.
             timeout: Seconds after which the run stops with `Timeout`, at the end of the task then in hand.
+            state: Variables to use in place of the model's own, from `new_state`. Runs on one state take turns.
         """
+        if self._stateful or state is not None:
+            return self._variables.run(self._run, feeds, out, timeout, state)
         return self._run(feeds, out, timeout)
+
+    @property
+    def variables(self) -> State:
+        """The model's own state, which maps each variable's name to its value. It can be read and assigned to."""
+        return self._variables.own
+
+    def reset(self) -> None:
+        """Gives the model's own variables their first values."""
+        self.variables.reset()
+
+    def new_state(self) -> State:
+        """A separate set of the variables at their first values, for `run(state=)`."""
+        return self._variables.new_state()
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:
@@ -72,6 +96,7 @@ class Model:
     def close(self) -> None:
         """Waits for runs in flight, then releases the model's memory. Arrays that runs returned stay valid."""
         self._executor.close()
+        self._variables.close()
 
     def __enter__(self) -> Self:
         return self

@@ -82,10 +82,10 @@ def _profiles(old: Model, new: Model, feeds: Feeds) -> tuple[list[Row], list[Row
     with old.profile() as first, new.profile() as second:
         while len(first.runs) < _FEWEST_RUNS or time.monotonic() < end:
             try:
-                old.run(feeds)
+                old.run(feeds, state=old.new_state())
             except InvalidInput as error:
                 raise InvalidOption(f"tune needs inputs that the model takes: pass tune=feeds. {error}") from None
-            new.run(feeds)
+            new.run(feeds, state=new.new_state())
     return first.rows, second.rows
 
 

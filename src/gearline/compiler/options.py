@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from gearline.compiler.variables import check_patterns
 from gearline.engines.native import SWITCHES
 from gearline.errors import InvalidOption
 from gearline.graph.dims import LONGEST
@@ -27,6 +28,7 @@ class Options:
     shapes: Mapping[str, Sequence[int | str]] | None = None
     dims: Mapping[str, int | tuple[int, int]] | None = None
     outputs: Sequence[str] | None = None
+    state: Mapping[str, str] | None = None
     target: str = "host"
     engines: Sequence[str] = ENGINES
     disable: Sequence[str] = ()
@@ -43,6 +45,7 @@ class Options:
             raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
         if self.freeze not in (True, False):
             raise InvalidOption(f"freeze must be True or False, not {self.freeze!r}.")
+        check_patterns(self.state)
         _ = self.processor, self.for_import
 
     @cached_property

@@ -11,6 +11,7 @@ from gearline.codegen.cache import cached_objects
 from gearline.codegen.link import link
 from gearline.compiler.options import Options
 from gearline.compiler.progress import report
+from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.engines.native import Emitter
 from gearline.errors import OutOfMemory
 from gearline.onnx_io.importer import import_model
@@ -31,8 +32,12 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     report("read")
     source = read_model(given)
     report("import")
-    imported = import_model(source, options.for_import)
-    optimise(imported.graph, Settings(target, frozenset(options.disable), options.choices), report)
+    settings = Settings(target, frozenset(options.disable), options.choices)
+    pairs = next_values(source.model, options.state or {})
+    imported = import_model(source, with_next_values(options.for_import, source.model, pairs))
+    # Before the passes, which could move a cache's concatenation into another layout.
+    imported, state = declare_variables(imported, pairs, options.outputs or (), settings)
+    optimise(imported.graph, settings, report)
     report("plan")
     emitter = Emitter(imported.graph, imported.output_names, target, options.disable)
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
@@ -62,6 +67,7 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "disable": tuple(options.disable),
             "registered": imported.registered,
         },
+        state=state,
         seed=None if options.seed is None else int(options.seed),
         regions=tuple(emitter.asm.regions),
         results=tuple(emitter.results),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gearline.program.record import Default, Fault, HostCall, Image, Program, Region, Results, Slot, Task
+from gearline.program.variables import StatePlan
 
 Reference = dict[str, int]  # where the container keeps a binary part
 
@@ -45,6 +46,7 @@ def rebuild(description: bytes, fetch: Callable[[str, Reference], bytes], weight
         tasks=tuple(
             Task(**item | {"nodes": tuple(item["nodes"]), "waits": tuple(item["waits"])}) for item in fields["tasks"]
         ),
+        state=StatePlan.from_json(fields["state"]),
         stages=fields["stages"],
         image=Image(fetch("code", image["code"]), image["symbols"], image["imports"]),
         context=fetch("context", fields["context"]),

@@ -6,8 +6,10 @@ A run's whole state is its *context*, an array of 64-bit words. A *register* is 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from gearline.program.variables import StatePlan
 
 
 @dataclass(frozen=True)
@@ -134,4 +136,5 @@ class Program:
     plan: bytes  # read only by the image's own task loop
     attachments: tuple[bytes, ...]
     weights: memoryview  # aligned to 64 bytes
+    state: StatePlan = field(default_factory=StatePlan)
     stages: int = 1  # how many items a pipeline can work on at once
