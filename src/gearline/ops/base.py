@@ -1,18 +1,48 @@
-"""The two ways in which an operator becomes machine code."""
+"""The two ways in which an operator becomes machine code, and how it states its gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.values import Val
-from gearline.graph.core import Op, Type
+from gearline.graph.core import Op, Type, Value
 from gearline.graph.dims import Dim, Shape, product
 from gearline.graph.dtypes import Array
 from gearline.kernels.tensors import Index, Source
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A node, as the rule for its gradient sees it."""
+
+    inputs: tuple[Value, ...]
+    varied: tuple[bool, ...]  # for each input, whether its gradient is wanted
+    y: Value  # the result
+    dy: Value  # the result's gradient
+
+
+@dataclass(frozen=True)
+class Differentiable(Op):
+    """Has one output, and a rule for `differentiate.gradients`."""
+
+    @property
+    def has_gradient(self) -> bool:
+        return True
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value | None:
+        """The gradient of an input of floats, or None for zeros.
+
+        The caller sums it over the axes along which the input was broadcast. What the rules for several inputs have in
+        common may be written again for each, since a pass merges it.
+        """
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -38,7 +68,7 @@ class Indexed(Op):
 
 
 @dataclass(frozen=True)
-class Movement(Indexed):
+class Movement(Indexed, Differentiable):
     """Each element of its output is an element of its one input. Where strides can say which, it is a view."""
 
     def source(self, index: Index, shape: Shape) -> Shape:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.narrow import rounded_to
 from gearline.graph.core import ShapeError, Type, Value
-from gearline.graph.dtypes import F64, Array, DType, is_float, is_integer
+from gearline.graph.dtypes import F64, I64, Array, DType, is_float, is_integer
 from gearline.kernels import loops
 from gearline.kernels.tensors import Sink, Source
-from gearline.ops.base import Anchor
+from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS
-from gearline.ops.movement import replaced
+from gearline.ops.movement import replaced, reversed_along
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
 
 NEUTRALS = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 
@@ -27,7 +30,7 @@ def _wide(dtype: DType) -> DType:
 
 
 @dataclass(frozen=True)
-class Cumulate(Anchor):
+class Cumulate(Anchor, Differentiable):
     """Element `i` along `axis` combines the input's elements 0 to `i`. Floats are carried in float64."""
 
     function: Literal["add", "mul", "logaddexp"]
@@ -56,3 +59,25 @@ class Cumulate(Anchor):
                 index = replaced(line, self.axis, i)
                 total.set(function.kernel(total.get(), x.load(index).to(wide)))
                 y.store(index, rounded_to(total.get(), x.dtype))
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        (x,), sums = at.inputs, Cumulate("add", self.axis)
+
+        def from_the_end(op: Cumulate, terms: Value) -> Value:
+            return reversed_along(b, b.emit(op, reversed_along(b, terms, self.axis)), self.axis)
+
+        if self.function == "add":
+            return from_the_end(sums, at.dy)
+        if self.function == "mul":
+            # A factor is divided out of the later results. For the first zero they are taken again without it.
+            zero = b.equal(x, 0)
+            first = b.map("and", zero, b.equal(b.emit(sums, b.cast(zero, I64)), 1))
+            at_first = from_the_end(sums, b.mul(at.dy, b.emit(self, b.where(first, 1, x))))
+            return b.where(first, at_first, b.div(from_the_end(sums, b.mul(at.dy, at.y)), b.where(zero, 1, x)))
+
+        def positive_part(dy: Value) -> Value:
+            """The sum over j >= i of `dy[j] * exp(x[i] - y[j])`, by logarithms, so that nothing overflows."""
+            logs = b.where(b.map("less_equal", dy, 0), -math.inf, b.sub(b.map("log", dy), at.y))
+            return b.map("exp", b.add(x, from_the_end(self, logs)))
+
+        return b.sub(positive_part(at.dy), positive_part(b.map("neg", at.dy)))

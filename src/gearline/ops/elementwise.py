@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +20,10 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BF16, BOOL, F16, I32, U16, Array, DType, is_float, is_integer, working
 from gearline.kernels import maths
 from gearline.kernels.tensors import Index, Source, broadcast_index
-from gearline.ops.base import Indexed
+from gearline.ops.base import Backward, Differentiable, Indexed
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,77 @@ FUNCTIONS = {
 _ON_BOOL_DIMS: dict[str, Callable[..., Dim]] = {"and": dims.minimum, "or": dims.maximum, "not": lambda a: 1 - a}
 
 
+def _root(b: GraphBuilder, x: Value, sign: int, offset: int) -> Value:
+    """`sqrt(sign * x * x + offset)`."""
+    return b.map("sqrt", b.add(b.mul(b.mul(x, x), sign), offset))
+
+
+def _bell(b: GraphBuilder, x: Value, rate: float, height: float) -> Value:
+    return b.mul(b.map("exp", b.mul(b.mul(x, x), -rate)), height)
+
+
+def _gelu_gradient(b: GraphBuilder, dy: Value, y: Value, x: Value) -> Value:
+    below = b.add(b.mul(b.map("erf", b.mul(x, math.sqrt(0.5))), 0.5), 0.5)
+    return b.mul(dy, b.add(below, b.mul(x, _bell(b, x, 0.5, 1 / math.sqrt(2 * math.pi)))))
+
+
+def _base_gradient(b: GraphBuilder, dy: Value, y: Value, p: Value, q: Value) -> Value:
+    return b.mul(dy, b.where(b.equal(q, 0), 0, b.mul(q, b.map("pow", p, b.sub(q, 1)))))
+
+
+def _exponent_gradient(b: GraphBuilder, dy: Value, y: Value, p: Value, q: Value) -> Value:
+    flat = b.map("and", b.equal(p, 0), b.map("less_equal", 0, q))
+    return b.mul(dy, b.where(flat, 0, b.mul(y, b.map("log", p))))
+
+
+def _divisor_gradient(b: GraphBuilder, dy: Value, y: Value, p: Value, q: Value) -> Value:
+    return b.mul(dy, b.map("round", b.div(b.sub(y, p), q)))
+
+
+def _same(b: GraphBuilder, dy: Value, *unused: Value) -> Value:
+    return dy
+
+
+# A rule for each operand. It takes the builder, the result's gradient, the result and the operands. Where it can, it
+# reads the result and not the operand, which then need not be kept in memory. Those without rules are step functions.
+GRADIENTS: dict[str, tuple[Callable[..., Value], ...]] = {
+    "add": (_same, _same),
+    "sub": (_same, lambda b, dy, y, p, q: b.map("neg", dy)),
+    "mul": (lambda b, dy, y, p, q: b.mul(dy, q), lambda b, dy, y, p, q: b.mul(dy, p)),
+    "div": (lambda b, dy, y, p, q: b.div(dy, q), lambda b, dy, y, p, q: b.map("neg", b.mul(b.div(dy, q), y))),
+    "fmod": (_same, _divisor_gradient),
+    "mod": (_same, _divisor_gradient),
+    "pow": (_base_gradient, _exponent_gradient),
+    "logaddexp": (
+        lambda b, dy, y, p, q: b.mul(dy, b.map("sigmoid", b.sub(p, q))),
+        lambda b, dy, y, p, q: b.mul(dy, b.map("sigmoid", b.sub(q, p))),
+    ),
+    "neg": (lambda b, dy, y, x: b.map("neg", dy),),
+    "abs": (lambda b, dy, y, x: b.mul(dy, b.map("sign", x)),),
+    "sqrt": (lambda b, dy, y, x: b.div(dy, b.add(y, y)),),
+    "exp": (lambda b, dy, y, x: b.mul(dy, y),),
+    "expm1": (lambda b, dy, y, x: b.mul(dy, b.add(y, 1)),),
+    "log": (lambda b, dy, y, x: b.div(dy, x),),
+    "log1p": (lambda b, dy, y, x: b.div(dy, b.add(x, 1)),),
+    "erf": (lambda b, dy, y, x: b.mul(dy, _bell(b, x, 1, 2 / math.sqrt(math.pi))),),
+    "sigmoid": (lambda b, dy, y, x: b.mul(dy, b.mul(y, b.sub(1, y))),),
+    "gelu": (_gelu_gradient,),
+    "sin": (lambda b, dy, y, x: b.mul(dy, b.map("cos", x)),),
+    "cos": (lambda b, dy, y, x: b.mul(dy, b.map("neg", b.map("sin", x))),),
+    "tan": (lambda b, dy, y, x: b.mul(dy, b.add(1, b.mul(y, y))),),
+    "sinh": (lambda b, dy, y, x: b.mul(dy, b.map("cosh", x)),),
+    "cosh": (lambda b, dy, y, x: b.mul(dy, b.map("sinh", x)),),
+    "tanh": (lambda b, dy, y, x: b.mul(dy, b.sub(1, b.mul(y, y))),),
+    "asin": (lambda b, dy, y, x: b.div(dy, _root(b, x, -1, 1)),),
+    "acos": (lambda b, dy, y, x: b.map("neg", b.div(dy, _root(b, x, -1, 1))),),
+    "atan": (lambda b, dy, y, x: b.div(dy, b.add(1, b.mul(x, x))),),
+    "asinh": (lambda b, dy, y, x: b.div(dy, _root(b, x, 1, 1)),),
+    "acosh": (lambda b, dy, y, x: b.div(dy, _root(b, x, 1, -1)),),
+    "atanh": (lambda b, dy, y, x: b.div(dy, b.sub(1, b.mul(x, x))),),
+    **dict.fromkeys(("sign", "floor", "ceil", "round"), ()),
+}
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Core operators broadcast only axes whose length is the number 1. `GraphBuilder` sees to the other cases."""
     rank = max(map(len, shapes))
@@ -188,7 +262,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class Map(Indexed):
+class Map(Indexed, Differentiable):
     """`function` is a key of `FUNCTIONS`, or "where", "cast", "bitcast" or "identity". `dtype` is the result's."""
 
     function: str
@@ -240,6 +314,24 @@ class Map(Indexed):
             return None
         result = np.asarray(np.frompyfunc(rule, len(inputs), 1)(*inputs), object)
         return None if any(item is None for item in result.flat) else result
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.function != "bitcast"
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value | None:
+        if self.function in ("cast", "identity"):
+            return b.cast(at.dy, at.inputs[0].dtype)
+        if self.function == "where":
+            return b.where(at.inputs[0], at.dy, 0) if position == 1 else b.where(at.inputs[0], 0, at.dy)
+        if self.function in ("max", "min"):
+            other = at.inputs[1 - position]
+            lost = b.equal(at.y, other)
+            if not at.varied[1 - position]:  # a limit, as in Relu and Clip
+                return b.where(lost, 0, at.dy)
+            return b.where(lost, b.where(b.equal(at.inputs[position], other), b.mul(at.dy, 0.5), 0), at.dy)
+        rules = GRADIENTS[self.function]
+        return rules[position](b, at.dy, at.y, *at.inputs) if rules else None
 
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:
         return inputs[position].size != dims.product(result.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import Array
+from gearline.graph.dtypes import BOOL, Array
 from gearline.kernels.tensors import Index, Source, reshape_groups, reshaped_index
-from gearline.ops.base import Indexed, Movement
+from gearline.ops.base import Backward, Differentiable, Indexed, Movement
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
 
 __all__ = [
     "Concat",
@@ -26,8 +30,10 @@ __all__ = [
     "Transpose",
     "Windows",
     "numbers",
+    "placed",
     "replaced",
     "reshape_groups",
+    "reversed_along",
 ]
 
 
@@ -38,6 +44,23 @@ def numbers(shape: Sequence[Dim]) -> tuple[int, ...]:
 def replaced(shape: Sequence[Dim], axis: int, *lengths: Dim) -> Shape:
     """A shape or an index with one axis replaced by any number of others."""
     return *shape[:axis], *lengths, *shape[axis + 1 :]
+
+
+def reversed_along(b: GraphBuilder, x: Value, axis: int) -> Value:
+    return x if x.shape[axis] == 1 else b.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def placed(b: GraphBuilder, x: Value, axis: int, start: Dim, step: Dim, length: Dim) -> Value:
+    """Zeros of this length along an axis, with element `i` of `x` at `start + i * step` if that is in range."""
+    count, nothing = x.shape[axis], (0,) * x.rank
+    if step == 1 or count == 1:
+        return b.pad(x, replaced(nothing, axis, start), replaced(nothing, axis, length - start - count))
+    # Each place looks up its element, or a zero after the last, so nothing is scattered.
+    offset = b.sub(b.iota(length), start)
+    source = b.div(offset, step)
+    exists = b.map("and", b.equal(b.mul(source, step), offset), b.less(-1, source))
+    source = b.where(exists, b.map("min", source, count), count)
+    return b.gather(b.pad(x, nothing, replaced(nothing, axis, 1)), source, axis)
 
 
 @dataclass(frozen=True)
@@ -52,6 +75,9 @@ class Reshape(Movement):
 
     def source(self, index: Index, shape: Shape) -> Shape:
         return reshaped_index(index, self.shape, shape)
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        return b.emit(Reshape(at.inputs[0].shape), at.dy)
 
 
 @dataclass(frozen=True)
@@ -73,6 +99,9 @@ class Transpose(Movement):
     def source(self, index: Index, shape: Shape) -> Shape:
         return tuple(index[axis] for axis in self.inverse)
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        return b.transpose(at.dy, self.inverse)
+
 
 @dataclass(frozen=True)
 class Slice(Movement):
@@ -86,11 +115,18 @@ class Slice(Movement):
         return [Type(x.dtype, self.shape)]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        from_starts = x[(*(slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True)), ...)]
-        return [from_starts[(*map(slice, self.shape), ...)]]
+        onwards: Any = *(slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True)), ...
+        kept: Any = *map(slice, self.shape), ...
+        return [x[onwards][kept]]
 
     def source(self, index: Index, shape: Shape) -> Shape:
         return tuple(start + i * step for start, i, step in zip(self.starts, index, self.steps, strict=True))
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        dx = at.dy
+        for axis, place in enumerate(zip(self.starts, self.steps, at.inputs[0].shape, strict=True)):
+            dx = placed(b, dx, axis, *place)
+        return dx
 
 
 @dataclass(frozen=True)
@@ -109,6 +145,13 @@ class Expand(Movement):
         new = len(self.shape) - len(shape)
         axes = zip(index[new:], shape, self.shape[new:], strict=True)
         return tuple(i if have == want else i * dims.minimum(have - 1, 1) for i, have, want in axes)
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        dx, shape = at.dy, at.inputs[0].shape
+        for axis, have in enumerate(shape, dx.rank - len(shape)):
+            if have not in (1, self.shape[axis]):  # only a run knows whether it stretches
+                dx = b.where(b.equal(have, 1), b.reduce("add", dx, [axis]), placed(b, dx, axis, 0, 1, have))
+        return dx
 
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:
         return True
@@ -135,12 +178,28 @@ class Windows(Movement):
         i, j = index[self.axis : self.axis + 2]
         return *index[: self.axis], i * self.stride + j * self.dilation, *index[self.axis + 2 :]
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        """Each element gathers from the windows that cover it.
+
+        With a window cut into `layers` blocks of the stride's length, block q of the input is block m of window q - m,
+        for all m. Those lie on a diagonal, and the diagonals are themselves windows over the blocks laid end to end.
+        """
+        axis, stride, shape = self.axis, self.stride, at.inputs[0].shape
+        layers = dims.maximum(dims.ceildiv((self.size - 1) * self.dilation + 1, stride), 1)
+        dx, blocks = placed(b, at.dy, axis + 1, 0, self.dilation, layers * stride), self.count + layers - 1
+        if layers != 1:
+            total = blocks + layers - 1
+            dx = b.reshape(placed(b, dx, axis, layers - 1, 1, total), replaced(shape, axis, total * layers, stride))
+            dx = placed(b, dx, axis, 1 - layers, 1, total * layers)
+            dx = b.reduce("add", b.emit(Windows(axis, blocks, layers, layers, layers - 1), dx), [axis + 1])
+        return placed(b, b.reshape(dx, replaced(shape, axis, blocks * stride)), axis, 0, 1, shape[axis])
+
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:
         return not dims.at_most(self.size, self.stride)
 
 
 @dataclass(frozen=True)
-class Pad(Indexed):
+class Pad(Indexed, Differentiable):
     """Surrounds its first input with its second, a scalar. A negative amount crops."""
 
     before: Shape
@@ -166,6 +225,14 @@ class Pad(Indexed):
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:
         return position == 1
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        x = at.inputs[0]
+        if position == 1:
+            return b.where(b.pad(b.full(x.shape, 0, BOOL), self.before, self.after, 1), at.dy, 0)
+        if all(dims.at_most(0, amount) for amount in (*self.before, *self.after)):
+            return b.emit(Slice(self.before, (1,) * x.rank, x.shape), at.dy)  # which can be a view
+        return b.pad(at.dy, [-amount for amount in self.before], [-amount for amount in self.after])
+
     def element(self, k: Builder, result: Type, index: Index, x: Source, fill: Source) -> Val:
         inner = [i - before for i, before in zip(index, self.before, strict=True)]
         tests = [k.less(-1, i) for i, before in zip(inner, self.before, strict=True) if before != 0]
@@ -174,7 +241,7 @@ class Pad(Indexed):
 
 
 @dataclass(frozen=True)
-class Concat(Indexed):
+class Concat(Indexed, Differentiable):
     axis: int
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
@@ -195,6 +262,9 @@ class Concat(Indexed):
 
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:
         return False
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        return b.slice(at.dy, self.axis, self.starts(at.inputs)[position], at.inputs[position].shape[self.axis])
 
     def element(self, k: Builder, result: Type, index: Index, *inputs: Source) -> Val:
         starts, i = self.starts(inputs), index[self.axis]

@@ -8,15 +8,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gearline.graph import dims
-from gearline.graph.core import Op, ShapeError, Type, Value
+from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import I16, I32, Array, DType, is_float
+from gearline.ops import convolutions
+from gearline.ops.base import Backward, Differentiable
 from gearline.ops.elementwise import broadcast_shapes
-from gearline.ops.movement import numbers
+from gearline.ops.movement import Transpose, numbers
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
 
 
 def product_type(a: DType, b: DType) -> DType:
@@ -36,7 +42,7 @@ def _narrowed(total: Array, dtype: DType) -> Array:
 
 
 @dataclass(frozen=True)
-class MatMul(Op):
+class MatMul(Differentiable):
     """`[..., m, k] @ [..., k, n]`. Both have at least two axes, and the leading ones broadcast."""
 
     def infer(self, a: Value, b: Value) -> Sequence[Type]:
@@ -49,9 +55,22 @@ class MatMul(Op):
         with np.errstate(all="ignore"):
             return [_narrowed(_summable(a) @ _summable(b), product_type(a.dtype, b.dtype))]
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        (x, w), dy = at.inputs, at.dy
+        if position == 0:
+            return b.matmul(dy, b.move_axis(w, -1, -2))
+        if dims.product(w.shape[:-2]) == 1:  # weights: one product over all rows
+            x, dy = (b.reshape(each, (dims.product(each.shape[:-1]), each.shape[-1])) for each in (x, dy))
+        if (moved := w.made_by(Transpose)) and moved[0].order[-2] == w.rank - 1:
+            # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
+            dw = b.move_axis(b.matmul(b.move_axis(dy, -1, -2), x), -1, -2)
+        else:
+            dw = b.matmul(b.move_axis(x, -1, -2), dy)
+        return b.unsqueeze(dw, *range(w.rank - dw.rank))
+
 
 @dataclass(frozen=True)
-class Conv(Op):
+class Conv(Differentiable):
     """Channels last: `[batch, *image, channels]` with weights `[*kernel, channels / groups, outputs]`.
 
     `before` and `after` are the zero padding of each image axis, and are not negative.
@@ -90,3 +109,9 @@ class Conv(Op):
                 total += seen.reshape(rows, self.groups, depth).swapaxes(0, 1) @ weights.swapaxes(0, 1)
             result = total.swapaxes(0, 1).reshape(len(x), *lengths, outputs)
             return [_narrowed(result, product_type(x.dtype, w.dtype))]
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        x, w = at.inputs
+        if position == 0:
+            return convolutions.input_gradient(b, self, at.dy, w, x.shape[1:-1])
+        return convolutions.weight_gradient(b, self, x, at.dy, w.shape)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from gearline.codegen.builder import Builder
+from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
-from gearline.graph.dtypes import BOOL, Array, DType, highest, is_arithmetic, is_float, lowest
-from gearline.kernels import loops, rows
+from gearline.graph.dtypes import BOOL, F64, I32, I64, Array, DType, highest, is_arithmetic, is_float, lowest
+from gearline.kernels import loops, row_gradients, rows
 from gearline.kernels.tensors import Sink, Source
-from gearline.ops.base import Anchor
+from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS
+from gearline.ops.movement import Windows
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
 
 Combiner = Literal["add", "mul", "max", "min"]
 
@@ -29,8 +34,37 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float64) if is_float(x.dtype) else x
 
 
+def term_gradients(
+    b: GraphBuilder,
+    function: Combiner,
+    at: Backward,
+    terms: Sequence[Value],
+    combine: Callable[[Combiner, Sequence[Value]], Value],
+    spread: Callable[[Value], Sequence[Value]],
+) -> list[Value]:
+    """The gradients of the tensors whose elements a product, a maximum or a minimum has combined.
+
+    `combine` groups other tensors as the operator did these. `spread` gives each element the value of its group.
+    """
+    wide = F64 if at.y.dtype == F64 else I32  # for counts, in lanes as wide as those of the terms
+    if function != "mul":  # ties share
+        hits = [_is_result(b, x, y) for x, y in zip(terms, spread(at.y), strict=True)]
+        shares = b.div(at.dy, b.cast(combine("add", [b.cast(hit, wide) for hit in hits]), at.dy.dtype))
+        return [b.where(hit, share, 0) for hit, share in zip(hits, spread(shares), strict=True)]
+    # The product of the others. Zeros are counted and left out, since they could not be divided out again.
+    zeros = [b.cast(b.equal(x, 0), wide) for x in terms]
+    factors = [b.where(b.equal(x, 0), 1, x) for x in terms]
+    counts, wholes = spread(combine("add", zeros)), spread(b.mul(at.dy, combine("mul", factors)))
+    groups = zip(zeros, factors, counts, wholes, strict=True)
+    return [b.where(b.equal(count, zero), b.div(whole, factor), 0) for zero, factor, count, whole in groups]
+
+
+def _is_result(b: GraphBuilder, x: Value, extreme: Value) -> Value:
+    return b.map("or", b.equal(x, extreme), b.map("isnan", x))
+
+
 @dataclass(frozen=True)
-class Reduce(Anchor):
+class Reduce(Anchor, Differentiable):
     """Combines the elements along `axes`, which stay with length 1."""
 
     function: Combiner
@@ -57,6 +91,20 @@ class Reduce(Anchor):
         start, combine = neutral(self.function, inputs[0].dtype), FUNCTIONS[self.function].kernel
         loops.reduce(k, inputs[0], outputs[0], self.axes, start, combine, sums=self.function == "add")
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        (x,) = at.inputs
+        if self.function == "add":
+            return b.expand(at.dy, x.shape)
+        if self.function != "mul" and x.made_by(Windows):  # a pool, in which the first of equal taps wins
+            window = [length if axis in self.axes else 1 for axis, length in enumerate(x.shape)]
+            count = dims.product(window)
+            taps = b.cast(b.reshape(b.iota(count), window), I32 if dims.at_most(count, (1 << 31) - 1) else I64)
+            first = b.reduce("min", b.where(_is_result(b, x, at.y), taps, count), self.axes)
+            return b.where(b.equal(taps, first), at.dy, 0)
+        return term_gradients(
+            b, self.function, at, [x], lambda function, terms: b.reduce(function, terms[0], self.axes), lambda y: [y]
+        )[0]
+
 
 def _row_type(x: Value) -> Sequence[Type]:
     if not is_float(x.dtype) or not x.rank:
@@ -65,7 +113,7 @@ def _row_type(x: Value) -> Sequence[Type]:
 
 
 @dataclass(frozen=True)
-class Softmax(Anchor):
+class Softmax(Anchor, Differentiable):
     """Along the last axis."""
 
     log: bool = False
@@ -83,9 +131,54 @@ class Softmax(Anchor):
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         rows.softmax(k, inputs[0], outputs[0], log=self.log)
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        return b.emit(SoftmaxGradient(self.log), at.y, at.dy)
+
 
 @dataclass(frozen=True)
-class Norm(Anchor):
+class SoftmaxGradient(Anchor, Differentiable):
+    """Takes the result `p` of a softmax and its gradient `g`.
+
+    Gives `p * (g - sum(g * p))`, or with `log`, `g - exp(p) * sum(g)`.
+    """
+
+    log: bool
+
+    @property
+    def kind(self) -> str:
+        return "softmax_gradient"
+
+    def infer(self, p: Value, g: Value) -> Sequence[Type]:
+        return _row_type(p)
+
+    def evaluate(self, p: Array, g: Array) -> Sequence[Array]:
+        dtype, p, g = p.dtype, _widened(p), _widened(g)
+        with np.errstate(all="ignore"):
+            total = (g if self.log else g * p).sum(-1, keepdims=True)
+            return [(g - np.exp(p) * total if self.log else p * (g - total)).astype(dtype)]
+
+    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
+        row_gradients.softmax_gradient(k, inputs[0], inputs[1], outputs[0], log=self.log)
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        p, g = at.inputs
+        if self.log:
+            weighted = b.mul(at.dy, b.map("exp", p))
+            if position == 0:
+                return b.map("neg", b.mul(weighted, b.reduce("add", g, [-1])))
+            return b.sub(at.dy, b.reduce("add", weighted, [-1]))
+        if position == 0:
+            of_g, of_dy = (b.reduce("add", b.mul(each, p), [-1]) for each in (g, at.dy))
+            return b.sub(b.mul(at.dy, b.sub(g, of_g)), b.mul(g, of_dy))
+        return b.emit(self, p, at.dy)
+
+
+def _mean(x: Array) -> Array:
+    return np.asarray(x.sum(-1, keepdims=True) / np.float64(x.shape[-1]))
+
+
+@dataclass(frozen=True)
+class Norm(Anchor, Differentiable):
     """Scales the last axis to a mean square of 1, after moving its mean to 0 if `centred`."""
 
     epsilon: float
@@ -95,12 +188,51 @@ class Norm(Anchor):
         return _row_type(x)
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        def mean(wide: Array) -> Array:
-            return np.asarray(wide.sum(-1, keepdims=True) / np.float64(x.shape[-1]))
-
         with np.errstate(all="ignore"):
-            deviation = _widened(x) - mean(_widened(x)) if self.centred else _widened(x)
-            return [(deviation / np.sqrt(mean(deviation**2) + self.epsilon)).astype(x.dtype)]
+            deviation = _widened(x) - _mean(_widened(x)) if self.centred else _widened(x)
+            return [(deviation / np.sqrt(_mean(deviation**2) + self.epsilon)).astype(x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         rows.normalise(k, inputs[0], outputs[0], self.epsilon, centred=self.centred)
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        return b.emit(NormGradient(self), at.inputs[0], at.dy)
+
+
+@dataclass(frozen=True)
+class NormGradient(Anchor, Differentiable):
+    """Takes the input `x` of a norm, and the gradient `g` of its result `n`, which is the deviation times `r`.
+
+    Gives `r * (g - mean(g) - n * mean(g * n))`, without `mean(g)` unless the norm is centred.
+    """
+
+    norm: Norm
+
+    @property
+    def kind(self) -> str:
+        return "norm_gradient"
+
+    def infer(self, x: Value, g: Value) -> Sequence[Type]:
+        return _row_type(x)
+
+    def evaluate(self, x: Array, g: Array) -> Sequence[Array]:
+        with np.errstate(all="ignore"):
+            d, g = (each - _mean(each) if self.norm.centred else each for each in (_widened(x), _widened(g)))
+            square = _mean(d**2) + self.norm.epsilon
+            return [((g - d * _mean(g * d) / square) / np.sqrt(square)).astype(x.dtype)]
+
+    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
+        row_gradients.norm_gradient(k, inputs[0], inputs[1], outputs[0], self.norm.epsilon, centred=self.norm.centred)
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        """It is a symmetric linear map `G` of `g`. For the gradient `u` of its result, that of `x` is therefore
+        `-r * (n * mean(u * G(g)) + G(u) * mean(g * n) + G(g) * mean(u * n))`."""
+        x, g = at.inputs
+        mapped = b.emit(self, x, at.dy)
+        if position == 1:
+            return mapped
+        n, deviation = b.emit(self.norm, x), b.sub(x, b.mean(x, [-1])) if self.norm.centred else x
+        spread = b.map("sqrt", b.add(b.mean(b.mul(deviation, deviation), [-1]), self.norm.epsilon))
+        triples = (n, at.dy, at.y), (mapped, g, n), (at.y, at.dy, n)
+        terms = [b.mul(factor, b.mean(b.mul(p, q), [-1])) for factor, p, q in triples]
+        return b.div(functools.reduce(b.add, terms), b.map("neg", spread))

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import CHUNK_COST, Builder
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
-from gearline.graph.dims import Shape
-from gearline.graph.dtypes import Array
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import I64, Array
 from gearline.kernels.loops import nest
 from gearline.kernels.tensors import Source, Stored, broadcast_index
-from gearline.ops.base import Anchor
+from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS, broadcast_shapes
-from gearline.ops.gather import checked_index, checked_indices, require_integers
-from gearline.ops.reduce import Combiner, Reduce
+from gearline.ops.indices import checked_index, checked_indices, require_integers
+from gearline.ops.reduce import Combiner, Reduce, term_gradients
+
+if TYPE_CHECKING:
+    from gearline.ops.build import GraphBuilder
+
+_MOST_SHARES = 16  # of one item of the batch
+_INDEX_COST = 8  # instructions to read and check an index
+_STRIP = 64  # columns that a chunk takes at least, so that it has whole cache lines
 
 
 @dataclass(frozen=True)
-class Scatter(Anchor):
+class Scatter(Anchor, Differentiable):
     """A copy of `x` in which `x[..., i, j, ...]` is replaced by `updates`, or combined with them by `function`.
 
     The inputs are `x`, `updates`, and an index tensor for each of some axes after the first `batch`. `updates` has the
@@ -68,29 +75,70 @@ class Scatter(Anchor):
                 ufunc.at(result[None], places, updates)
         return [result]
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        x, updates, *indices = at.inputs
+        lead, part = self._groups(x.shape, updates.shape, len(indices))
+        places = [*(b.iota(n, axis, len(lead)) for axis, n in enumerate(lead[: self.batch])), *indices]
+
+        def read(whole: Value) -> Value:
+            """What each update finds at its place."""
+            return b.pick(whole, *places) if places else whole
+
+        if self.function is None and position == 0:
+            return b.emit(self, at.dy, b.full(updates.shape, 0, x.dtype), *indices)
+        if self.function is None:  # of the updates for one place, only the last counts
+            turns = b.reshape(b.iota(dims.product(lead)), lead)
+            last = b.emit(self, b.full(x.shape[: len(places)], 0, I64), turns, *indices)
+            return b.where(b.reshape(b.equal(read(last), turns), lead + (1,) * len(part)), read(at.dy), 0)
+        if self.function == "add":
+            return b.expand(read(at.dy), updates.shape) if position else at.dy
+
+        def combine(function: Combiner, terms: Sequence[Value]) -> Value:
+            return b.emit(Scatter(function, self.batch), *terms, *indices)
+
+        return term_gradients(b, self.function, at, [x, updates], combine, lambda whole: [whole, read(whole)])[position]
+
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Stored]) -> None:
+        """A chunk owns a box of the result. It copies that, and then applies in order the updates that fall into it.
+
+        The box is a range of the first indexed axis, so that rows stay whole. Too few rows are also cut into strips.
+        """
         (x, updates, *indices), (y,) = inputs, outputs
         lead, part = self._groups(x.shape, updates.shape, len(indices))
-        item, rounds = x.shape[self.batch :], lead[self.batch :]
-        cost = dims.product(item) // 4 + dims.product(rounds) * (dims.product(part) // 4 + 8)
-        for outer in k.grid(x.shape[: self.batch], cost):
-            for inner in _elements(k, item):
+        item, rounds, lanes = x.shape[self.batch :], lead[self.batch :], k.target.lanes
+        height, width = item[0] if indices else 1, part[-1] if part else 1
+        search = dims.product(rounds) * _INDEX_COST  # which every chunk repeats
+        work = 2 * dims.product(item) // lanes + dims.product(rounds) * (3 * dims.product(part) // lanes)
+        shares = dims.maximum(dims.minimum(work // dims.maximum(2 * search, CHUNK_COST), _MOST_SHARES), 1)
+        bands = dims.maximum(dims.minimum(shares, height), 1)
+        strips = dims.maximum(dims.minimum(shares // bands, width // _STRIP), 1)
+        for *outer, band, strip in k.grid((*x.shape[: self.batch], bands, strips), work // shares + search):
+            top, bottom = k.part(height, bands, band)
+            first, last = k.part(dims.ceildiv(width, _STRIP), strips, strip)
+            box: list[tuple[Dim, Dim]] = [(0, length) for length in item]
+            if indices:
+                box[0] = top, bottom
+            if strips != 1:
+                box[-1] = first * _STRIP, dims.minimum(last * _STRIP, width)
+            for inner in _elements(k, box):
                 y.store((*outer, *inner), x.load((*outer, *inner)))
             for step in nest(k, rounds):
                 given = [i.load(broadcast_index((*outer, *step), i.shape)) for i in indices]
                 place = [checked_index(k, i, axis, x.shape[axis]) for axis, i in enumerate(given, self.batch)]
-                for inner in _elements(k, part):
-                    target, value = (*outer, *place, *inner), updates.load((*outer, *step, *inner))
-                    if self.function is not None:
-                        value = FUNCTIONS[self.function].kernel(y.load(target), value)
-                    y.store(target, value)
+                for _ in k.where(k.all_of(*(k.within(row - top, bottom - top) for row in place[:1]))):
+                    for inner in _elements(k, box[len(indices) :]):
+                        target, value = (*outer, *place, *inner), updates.load((*outer, *step, *inner))
+                        if self.function is not None:
+                            value = FUNCTIONS[self.function].kernel(y.load(target), value)
+                        y.store(target, value)
 
 
-def _elements(k: Builder, shape: Shape) -> Iterator[Shape]:
-    """A serial loop over all indices of a shape, with vectors along its last axis that is longer than 1."""
-    if not shape or shape[-1] == 1:
-        yield from ((*index, 0) for index in _elements(k, shape[:-1])) if shape else [()]
+def _elements(k: Builder, box: Sequence[tuple[Dim, Dim]]) -> Iterator[Shape]:
+    """A serial loop over a range of each axis, with vectors along the last one that is longer than 1."""
+    if not box:
+        yield ()
         return
-    for outer in nest(k, shape[:-1]):
-        for i in k.vectors(shape[-1]):
-            yield *outer, i
+    loop = k.vectors if box[0] != (0, 1) and all(span == (0, 1) for span in box[1:]) else k.loop
+    for i in loop(*box[0]):
+        for rest in _elements(k, box[1:]):
+            yield i, *rest

@@ -58,3 +58,16 @@ def test_a_linear_cache_is_not_overrun(start, message):
 def test_shapes_that_do_not_fit(op_type, inputs, message):
     with pytest.raises(gearline.InvalidModel, match=message):
         imported(one_node(op_type, *inputs)[0])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("rows", "width", "count"), [(701, 333, 900), (2, 1003, 400)], ids=["bands", "strips"])
+def test_a_scatter_that_threads_share_adds_in_order(rows, width, count, symbolic):
+    rng = np.random.default_rng(0)
+    x, updates = (rng.normal(size=(n, width)).astype(np.float32) for n in (rows, count))
+    indices, want = rng.integers(-rows, rows, (count, 1)), x.copy()
+    np.add.at(want, indices[:, 0], updates)
+    model, feeds = one_node("ScatterND", x, indices, updates, reduction="add", symbolic=symbolic)
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_value = 1
+    for threads in (1, 3):
+        np.testing.assert_array_equal(run(model, feeds, threads=threads)[0], want)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from gearline.graph import dims
@@ -13,17 +12,14 @@ from gearline.onnx_io.converters.operands import (
     check_min_rank,
     check_positive,
     check_rank,
-    merge_axes,
     pad_axis,
     quotient,
-    resized_axis,
-    reverse,
     shaped,
-    split_axis,
     widened,
 )
 from gearline.onnx_io.converters.windows import AUTO_PADS, leading_share, per_axis, place_windows, span
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.convolutions import transposed
 from gearline.ops.movement import Windows
 from gearline.ops.products import Conv
 
@@ -68,14 +64,6 @@ def conv(b: Context, x: Value, w: Value, bias: Value | None = None, **attributes
     return b.move_axis(convolve(b, x, w, bias, **attributes), -1, 1)
 
 
-@dataclass(frozen=True)
-class _Crop:
-    """The part of a full transposed convolution, along one axis, that is its result."""
-
-    start: Dim
-    length: Dim
-
-
 @converts("ConvTranspose")
 def conv_transpose(
     b: Context,
@@ -100,72 +88,20 @@ def conv_transpose(
     extras = per_axis("output_padding", output_padding, rank, 0)
     # Some exporters put the batch and the channels into output_shape as well.
     wanted = per_axis("output_shape", output_shape[2:] if len(output_shape) == x.rank else output_shape, rank, 0)
-    crops = []
+    crops: list[tuple[Dim, Dim]] = []  # the start and the length of the part of a full result that is kept
     for i, (length, size) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
         b.require(size - 1, "a length of the kernel must be positive, but is ", size)
         full = (length - 1) * strides[i] + span(size, dilations[i]) + extras[i]
         if output_shape or auto_pad.startswith("SAME"):
             kept = wanted[i] if output_shape else length * strides[i]
-            crops.append(_Crop(leading_share(dims.maximum(full - kept, 0), auto_pad), kept))
+            crops.append((leading_share(dims.maximum(full - kept, 0), auto_pad), kept))
         else:
-            crops.append(_Crop(pads[i], b.length(full - pads[i] - pads[rank + i], "a length of the result")))
-    y = _by_phases(b, _channels_last(b, x, w.shape[0]), w, bias, group, strides, dilations, crops)
-    return b.move_axis(y, -1, 1)
-
-
-def _by_phases(
-    b: Context,
-    x: Value,
-    w: Value,
-    bias: Value | None,
-    groups: int,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    crops: Sequence[_Crop],
-) -> Value:
-    """A transposed convolution as an ordinary one of stride 1, which multiplies no inserted zeros.
-
-    Along an axis of stride s, y[q*s + p] is the sum over j of x[q - j] * w[j*s + p]. For each phase p that is a
-    convolution over q with every s-th tap, reversed. So the phases become output channels, and are then interleaved.
-    """
-    rank, outputs = len(strides), w.shape[1]
-    w = _phase_weights(b, w, groups, strides, dilations)
-    dilations = [dilation if stride == 1 else 1 for stride, dilation in zip(strides, dilations, strict=True)]
-    reaches = [(taps - 1) * dilation for taps, dilation in zip(w.shape, dilations, strict=False)]
-    firsts = [dims.minimum(crop.start // s, reach) for crop, s, reach in zip(crops, strides, reaches, strict=True)]
-    before = tuple(reach - first for reach, first in zip(reaches, firsts, strict=True))
-    after = tuple(
-        dims.maximum(dims.ceildiv(crop.start + crop.length, s) - length, 0)
-        for crop, s, length in zip(crops, strides, x.shape[1:-1], strict=True)
-    )
-    y = b.emit(Conv((1,) * rank, tuple(dilations), before, after, groups), x, w)
-    if bias is not None:
-        bias = b.reshape(shaped(b, "the bias", bias, [groups * outputs]), (groups, 1, outputs))
-        y = b.add(y, b.reshape(b.expand(bias, (groups, dims.product(strides), outputs)), y.shape[-1:]))
-    image = [length * stride for length, stride in zip(y.shape[1:-1], strides, strict=True)]
-    if rank > 1 or groups > 1:
-        y = split_axis(b, y, -1, groups, *strides, outputs)
-        paired = (axis for i in range(rank) for axis in (1 + i, rank + 2 + i))
-        y = b.transpose(y, (0, *paired, rank + 1, y.rank - 1))
-    y = b.reshape(y, (y.shape[0], *image, groups * outputs))
-    for axis, (crop, first, stride) in enumerate(zip(crops, firsts, strides, strict=True), 1):
-        y = b.slice(y, axis, crop.start - first * stride, crop.length)
-    return y
-
-
-def _phase_weights(b: Context, w: Value, groups: int, strides: Sequence[int], dilations: Sequence[int]) -> Value:
-    """`[channels, outputs, *kernel]` as `[*taps, channels / groups, groups * phases * outputs]`."""
-    rank = len(strides)
-    for axis, stride, dilation in zip(range(2, 2 + 2 * rank, 2), strides, dilations, strict=True):
-        covered = w.shape[axis]
-        if stride > 1 and dilation > 1:
-            covered = span(covered, dilation)
-            w = merge_axes(b, pad_axis(b, b.unsqueeze(w, axis + 1), axis + 1, 0, dilation - 1), axis)
-        taps = dims.ceildiv(covered, stride)
-        w = reverse(b, split_axis(b, resized_axis(b, w, axis, taps * stride), axis, taps, stride), axis)
-    w = split_axis(b, w, 0, groups, w.shape[0] // groups)
-    w = b.transpose(w, (*range(3, w.rank, 2), 1, 0, *range(4, w.rank, 2), 2))
-    return merge_axes(b, w, rank + 1, rank + 2)
+            crops.append((pads[i], b.length(full - pads[i] - pads[rank + i], "a length of the result")))
+    starts, image = zip(*crops, strict=True)
+    forward = Conv(tuple(strides), tuple(dilations), starts, (0,) * rank, group)
+    bias = bias and shaped(b, "the bias", bias, [group * w.shape[1]])
+    x, w = _channels_last(b, x, w.shape[0]), b.transpose(w, (*range(2, w.rank), 1, 0))
+    return b.move_axis(transposed(b, forward, x, w, image, bias), -1, 1)
 
 
 @converts("CausalConvWithState")

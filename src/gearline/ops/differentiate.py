@@ -1,0 +1,107 @@
+"""Reverse-mode differentiation of a graph of core operators.
+
+`gradients` appends the backward graph to the forward one, in core operators, so that the same passes, fusion and memory
+plan serve both. It finds the nodes that lie between the values to differentiate by and the outputs, and visits them
+last to first. Each is `Differentiable`: its rule turns the gradient of its result into a term of the gradient of each
+input. The terms are summed over the axes along which the input was broadcast, and added up in the order of the visit.
+Only floats carry gradients, so comparisons, indices and casts to integers end a path.
+
+Differentiate after the passes that recognise norms and GELU, whose rules are faster than those of their parts, and
+before those that make fused or packed forms, which have no rules. Do not run `layout` afterwards: the backward graph
+already has the layout of the forward one, and the pass would push the transposes that end the gradients of weights
+into whatever reads those.
+
+Where there is no derivative, the rules choose as PyTorch does. Relu has 0 at 0, and Clip has 0 at its limits, like
+`relu6` and `hardtanh`. Equal operands of a maximum share the gradient, but in a pool the first one gets it all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gearline.errors import Unsupported
+from gearline.graph import dims
+from gearline.graph.core import Node, ShapeError, Value
+from gearline.graph.dims import Shape
+from gearline.graph.dtypes import is_float
+from gearline.ops.base import Backward, Differentiable
+from gearline.ops.build import GraphBuilder
+from gearline.ops.elementwise import Map
+
+BACKWARD = " (backward)"  # follows the user's name for a node, in the origin of the nodes that compute its gradients
+
+_LARGE_ITEM = 4096  # elements
+
+
+def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Sequence[Value]) -> list[Value]:
+    """The gradient, for each value in `by`, of the sum of `output * cotangent` over the pairs in `outputs`.
+
+    A cotangent broadcasts to its output. The values in `by` are floats, and no constants, of which the builder leaves
+    no trace: see `independent`. One on which no output depends gets zeros. If some nodes on the way have no gradient,
+    `Unsupported` names them all, and the graph stays as it was.
+    """
+    for x in (*by, *(y for y, _ in outputs)):
+        if x.opaque or not is_float(x.dtype):
+            raise ShapeError(f"only tensors of floats have gradients, but {x.name!r} is a {x.type}")
+    assert all(x.data is None for x in by), "a constant must be made independent before it is used"
+    path, varied = _path(b.graph.nodes, [y for y, _ in outputs], by)
+    _refuse([node for node in path if not (isinstance(node.op, Differentiable) and node.op.has_gradient)])
+
+    caller, totals = b.origin, dict[Value, Value]()
+
+    def add(x: Value, term: Value) -> None:
+        assert term.type == x.type, f"in {b.origin}, the gradient of a {x.type} is a {term.type}"
+        totals[x] = b.add(totals[x], term) if x in totals else term
+
+    for y, cotangent in outputs:
+        add(y, b.expand(b.cast(cotangent, y.dtype), y.shape))
+    for node in reversed(path):
+        if node.output not in totals:
+            continue
+        assert isinstance(node.op, Differentiable)
+        b.origin = tuple(name.removesuffix(BACKWARD) + BACKWARD for name in node.origin)
+        at = Backward(tuple(node.inputs), tuple(x in varied for x in node.inputs), node.output, totals[node.output])
+        for position, x in enumerate(node.inputs):
+            if x in varied and (term := node.op.gradient(b, at, position)) is not None:
+                add(x, _summed_to(b, term, x.shape))
+    b.origin = caller
+    return [totals.get(x) or b.full(x.shape, 0, x.dtype) for x in by]
+
+
+def independent(b: GraphBuilder, x: Value) -> Value:
+    """A twin of `x` to differentiate by. It is never a constant, and no earlier node reads it."""
+    node = Node(Map("identity", x.dtype), [x], [], b.origin)
+    node.outputs = [Value(x.type, x.name, producer=node)]
+    b.graph.nodes.append(node)
+    return node.output
+
+
+def _path(nodes: Sequence[Node], outputs: Sequence[Value], by: Sequence[Value]) -> tuple[list[Node], set[Value]]:
+    """The nodes through which an output depends on a value in `by`, and all floats that depend on one."""
+    varied, reached = set(by), []
+    for node in nodes:
+        if not varied.isdisjoint(node.inputs):
+            reached.append(node)
+            varied.update(y for y in node.outputs if y.type.dtype is None or is_float(y.type.dtype))
+    needed, path = varied.intersection(outputs), []
+    for node in reversed(reached):
+        if not needed.isdisjoint(node.outputs):
+            path.append(node)
+            needed.update(x for x in node.inputs if x in varied)
+    return path[::-1], varied
+
+
+def _refuse(nodes: Sequence[Node]) -> None:
+    if names := dict.fromkeys(f"{name!r} ({node.op.kind})" for node in nodes for name in node.origin or ("",)):
+        raise Unsupported(f"These nodes have no gradient, but lie on the way of one: {', '.join(names)}")
+
+
+def _summed_to(b: GraphBuilder, term: Value, shape: Shape) -> Value:
+    """Undoes broadcasting."""
+    spread = (1,) * (term.rank - len(shape)) + shape
+    axes = [axis for axis, length in enumerate(spread) if length != term.shape[axis]]
+    assert all(spread[axis] == 1 for axis in axes), f"in {b.origin}, {list(shape)} does not broadcast to {term.type}"
+    if len(axes) > 1 and dims.typical(dims.product(term.shape[axes[0] + 1 :])) >= _LARGE_ITEM:
+        # A sum down columns passes over its rows once for each vector. Those of one item of a batch stay in the cache.
+        term, axes = b.reduce("add", term, axes[1:]), axes[:1]
+    return b.reshape(b.reduce("add", term, axes), shape)
