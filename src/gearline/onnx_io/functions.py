@@ -9,10 +9,12 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from gearline.errors import Unsupported
-from gearline.onnx_io.order import MAX_NESTING, defined_in, domain_of, node_name, subgraphs, walk
+from gearline.onnx_io.order import MAX_NESTING, defined_in, domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.schemas import BadNode
 
 _Key = tuple[str, str, str]
+
+GRADIENT = "ai.onnx.preview.training", "Gradient"
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -43,7 +45,34 @@ def without_functions(model: onnx.ModelProto) -> list[onnx.NodeProto]:
                 graph.node.extend(inner)
         return flat
 
-    return expand(model.graph.node, (), 0) if functions else list(model.graph.node)
+    nodes = expand(model.graph.node, (), 0) if functions else list(model.graph.node)
+    for position, node in enumerate(nodes):
+        if node.op_type == GRADIENT[1] and node.domain == GRADIENT[0] and not any(subgraphs(node)):
+            nodes[position] = _with_subgraph(node, nodes)
+    return nodes
+
+
+def _with_subgraph(gradient: onnx.NodeProto, nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:
+    """A Gradient only names the part of the graph that it differentiates. With a copy of it, it can stand alone."""
+
+    def text(name: bytes) -> str:
+        return name.decode(errors="replace")
+
+    given = {attribute.name: attribute for attribute in gradient.attribute}
+    if "y" not in given or not given["y"].s:  # its schema will refuse it
+        return gradient
+    y, inputs = text(given["y"].s), [text(name) for key in ("xs", "zs") if key in given for name in given[key].strings]
+    others = [node for node in nodes if node is not gradient]
+    for position, node in enumerate(others):
+        if not set(node.output).isdisjoint(inputs):  # the path ends here, but the node's other outputs may be on it
+            others[position] = copied(node)
+            others[position].name = node_name(node)
+            _rename_all(others[position].output, lambda name: f"{name}::replaced" if name in inputs else name)
+    body = needed_nodes(others, [y], {y, *(name for node in others for name in reads(node))})
+    takes, gives = ([onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, [y]))
+    result = copied(gradient)
+    result.attribute.append(helper.make_attribute("__function", helper.make_graph(body, "function", takes, gives)))
+    return result
 
 
 def standard_body(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -21,7 +22,7 @@ from gearline.onnx_io.control import CONTROL_CONVERTERS, Taken
 from gearline.onnx_io.custom import HOST_OPERATORS, call_function
 from gearline.onnx_io.deferral import Demand, demand_for
 from gearline.onnx_io.fallback import call_host, inferred_types
-from gearline.onnx_io.functions import instantiate, opsets_of, splice, standard_body
+from gearline.onnx_io.functions import GRADIENT, instantiate, opsets_of, splice, standard_body
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.placement import Placements, host_refusal, lacks_native_form
 from gearline.onnx_io.registry import CONVERTERS, Context, NeedsValue, NotNative
@@ -155,7 +156,10 @@ class Walker:
             self._enter(inner, node)
             return results
 
-        results = _call(converter, [b, *[inline] * bool(control), *inputs], attributes(self.source, node), rules)
+        leading: list[Any] = [inline] * bool(control)
+        if key == GRADIENT:
+            leading = [next((functools.partial(inline, b, graph) for graph in subgraphs(node)), None)]
+        results = _call(converter, [b, *leading, *inputs], attributes(self.source, node), rules)
         return results if isinstance(results, Taken) else _checked(node, results)
 
     def _outputs(self, b: Context, nodes: Sequence[onnx.NodeProto], names: Sequence[str], scope: Scope) -> list[Value]:

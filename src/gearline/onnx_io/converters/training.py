@@ -1,18 +1,25 @@
-"""Losses, and the optimisers of `ai.onnx.preview.training`."""
+"""Losses, and the gradient and the optimisers of `ai.onnx.preview.training`."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from gearline.graph.core import ShapeError, Value
+from gearline.errors import Unsupported
+from gearline.graph.core import Node, ShapeError, Value
+from gearline.graph.dims import Shape
 from gearline.graph.dtypes import F64, I64
 from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.converters.indexing import along_axis, require_nonnegative
 from gearline.onnx_io.converters.reductions import softmax_along
+from gearline.onnx_io.functions import GRADIENT
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.differentiate import gradients, independent
 from gearline.ops.movement import replaced
+from gearline.ops.random import RandomBits
 
-_TRAINING = "ai.onnx.preview.training"
+_TRAINING = GRADIENT[0]
 _EPSILON = 9.999999974752427e-07  # 1e-6 as float32, which is the type of ONNX's attributes
 
 
@@ -60,6 +67,46 @@ def cross_entropy_loss(
     logs = softmax_along(b, widened(b, scores), 1, log=True)
     loss = likelihood_loss(b, logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return [b.cast(loss, scores.dtype), b.cast(logs, scores.dtype)]
+
+
+@converts("Gradient", domain=_TRAINING)
+def gradient(
+    b: Context,
+    function: Callable[[Sequence[Value]], list[Value]] | None,
+    *inputs: Value,
+    xs: Sequence[str],
+    y: str,
+    zs: Sequence[str] = (),
+) -> list[Value | None]:
+    """`function` converts the nodes from `xs` and `zs` to `y` again, on the inputs. A pass merges what is repeated.
+
+    If `y` has several elements, their sum is differentiated.
+    """
+    if function is None:
+        raise Unsupported("it must stand in the model's own graph, after any other Gradient that its `y` depends on")
+    if len({*xs, *zs}) != len(xs) + len(zs) or len(inputs) != len(xs) + len(zs) or len(b.wanted) > len(xs):
+        raise ShapeError(
+            f"xs = {list(xs)} and zs = {list(zs)} must be distinct names, one for each of the {len(inputs)} inputs,"
+            f" and xs must have one for each of the {len(b.wanted)} outputs"
+        )
+    start, wanted = len(b.graph.nodes), [i for i in range(len(xs)) if b.wants(i)]
+    arguments = [independent(b, x) if i in wanted else x for i, x in enumerate(inputs)]
+    (result,) = function(arguments)
+    _draw_alike(b.graph.nodes[:start], b.graph.nodes[start:])
+    found = dict(zip(wanted, gradients(b, [(result, b.constant(1.0))], [arguments[i] for i in wanted]), strict=True))
+    return [found.get(i) for i in range(len(xs))]
+
+
+def _draw_alike(earlier: Sequence[Node], repeated: Sequence[Node]) -> None:
+    """Gives random nodes the keys of those that they repeat, so that a gradient has the dropout of its loss."""
+    keys: dict[tuple[str, ...], deque[Shape]] = {}
+    for node in earlier:
+        if isinstance(node.op, RandomBits):
+            keys.setdefault(node.origin, deque()).append(node.op.key)
+    for node in repeated:
+        if isinstance(node.op, RandomBits) and (own := keys.get(node.origin)):
+            node.op = replace(node.op, key=own[0])
+            own.rotate(-1)  # a node may draw several tensors
 
 
 def _optimise(
