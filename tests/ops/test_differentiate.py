@@ -18,6 +18,7 @@ from gearline.ops.build import GraphBuilder
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.differentiate import BACKWARD, gradients, independent
 from gearline.ops.elementwise import FUNCTIONS, Map
+from gearline.ops.mirror import Mirror
 from gearline.ops.movement import Expand, Slice, Windows
 from gearline.ops.products import Conv
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
@@ -103,6 +104,7 @@ CASES = {
     "unused": (lambda b, x, y: x, normal(3), normal(2)),
     "reshape": (lambda b, x: b.reshape(x, [x.shape[1], x.shape[0]]), normal(2, 3)),
     "transpose": (lambda b, x: b.transpose(x, (1, 2, 0)), normal(2, 3, 4)),
+    "mirror": (emitting(Mirror()), normal(2, 3, 4)),
     "slice": (emitting(Slice((1, 6, 1), (1, -2, 3), (2, 3, 2))), normal(4, 8, 6)),
     "slice with a symbolic step": (lambda b, x: b.slice(x, 1, 6, 3, -x.shape[0]), normal(2, 8)),
     "empty slice": (lambda b, x: b.slice(x, 0, 3, 0, 2), normal(3)),

@@ -19,7 +19,8 @@ from gearline.graph.dtypes import I16, I32, Array, DType, is_float
 from gearline.ops import convolutions
 from gearline.ops.base import Backward, Differentiable
 from gearline.ops.elementwise import broadcast_shapes
-from gearline.ops.movement import Transpose, numbers
+from gearline.ops.mirror import is_mirrored, mirrored
+from gearline.ops.movement import numbers
 
 if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
@@ -58,14 +59,14 @@ class MatMul(Differentiable):
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         (x, w), dy = at.inputs, at.dy
         if position == 0:
-            return b.matmul(dy, b.move_axis(w, -1, -2))
+            return b.matmul(dy, mirrored(b, w))
         if dims.product(w.shape[:-2]) == 1:  # weights: one product over all rows
             x, dy = (b.reshape(each, (dims.product(each.shape[:-1]), each.shape[-1])) for each in (x, dy))
-        if (moved := w.made_by(Transpose)) and moved[0].order[-2] == w.rank - 1:
+        if is_mirrored(w):
             # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
-            dw = b.move_axis(b.matmul(b.move_axis(dy, -1, -2), x), -1, -2)
+            dw = b.move_axis(b.matmul(mirrored(b, dy), x), -1, -2)
         else:
-            dw = b.matmul(b.move_axis(x, -1, -2), dy)
+            dw = b.matmul(mirrored(b, x), dy)
         return b.unsqueeze(dw, *range(w.rank - dw.rank))
 
 

@@ -144,6 +144,16 @@ def test_compiled_gradients_agree_with_interpreted_ones(name):
     assert_same(run(model, feeds), expected, 1e-4, 1e-5)
 
 
+def test_weight_gradients_at_sizes_around_whole_vectors_and_blocks():
+    model = model_of("""g (float[n, d] x, float[d, 3] w, float[n, 3] c) => (dw) {
+        h = MatMul(x, w)  y = Mul(h, c)  dw = Gradient<xs = ["w"], zs = ["x", "c"], y = "y">(w, x, c) }""")
+    rng = np.random.default_rng(0)
+    with gearline.compile(model, threads=1) as compiled:
+        for n, d in [(0, 5), (1, 1), (16, 64), (64, 21), (75, 128), (131, 70)]:
+            x, w, c = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(n, d), (d, 3), (n, 3)])
+            assert_same(compiled.run({"x": x, "w": w, "c": c})["dw"], x.T @ c, 0, 0)
+
+
 def test_a_profile_tells_forward_from_backward():
     model, _ = network("mlp")
     with gearline.compile(model, threads=1) as compiled:
