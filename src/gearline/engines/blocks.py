@@ -52,7 +52,7 @@ def segments(schedule: Schedule, given: Collection[Buffer]) -> list[Segment]:
     uses = [[step.use for step in run] for run in runs]
     uses[-1].append(Use(tuple(view.buffer for view in schedule.outputs if view)))
     last = {buffer: n for n, run in enumerate(uses) for use in run for buffer in (*use.reads, *use.writes)}
-    result, seen = [], set(given)
+    result, seen = [], {*given, *(view.buffer for view in schedule.inputs if view)}  # jobs may write to inputs
     for n, run in enumerate(runs):
         calls = [step for step in run if isinstance(step, Call)]
         end = calls.pop() if n + 1 < len(runs) else None
