@@ -13,6 +13,7 @@ from gearline.program import memory
 from gearline.program.abi import WORD, Context, Trace
 from gearline.runtime.arrays import Array
 from gearline.runtime.executor import Executor
+from gearline.runtime.limits import check_timeout
 
 MOST_EVENTS = 1 << 19  # in one run; only the pages in use are ever touched
 
@@ -37,14 +38,17 @@ class Tracer:
         self._registers = np.array([(task.flops, task.traffic) for task in self._tasks], np.int64).reshape(-1, 2)
         self._spare: list[memoryview] = []
 
-    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None) -> dict[str, Any]:
+    def run(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None, workspace: object = None
+    ) -> dict[str, Any]:
+        check_timeout(timeout)
         trace = self._empty_trace()
         host_calls: list[tuple[int, int, int]] = []
         with self._executor.borrowed() as instance:
             try:
                 instance.words[Context.TRACE], instance.host_log = memory.buffer_address(trace), host_calls
                 start = time.monotonic_ns()
-                results = instance.run(feeds, out, timeout)
+                results = instance.run(feeds, out, timeout, workspace)
                 end = time.monotonic_ns()
             finally:
                 instance.words[Context.TRACE], instance.host_log = 0, None
