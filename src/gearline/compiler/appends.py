@@ -52,6 +52,10 @@ class _Place:
         return _Place(view, rows) if view and rows else None
 
     @property
+    def end_row(self) -> Dim:
+        return self.rows.offset + dims.dot([length - 1 for length in self.rows.type.shape], self.rows.strides) + 1
+
+    @property
     def op(self) -> Strided:
         return Strided(self.view.offset, self.view.strides, self.view.type.shape)
 
@@ -117,13 +121,16 @@ class _Append:
     def join(self, b: GraphBuilder, node: Node) -> Value:
         """Stands in for one of the concatenations."""
         (place, writes), group = self.joins[node.output], self.group
+        # An inner one guards only its own rows, since the lengths of the rest may not be known yet.
+        outermost = node.output is next(reversed(self.joins))
+        last = group.next_length if outermost else place.end_row
         for axis, (have, want) in enumerate(zip(self.old.shape, self.new.shape, strict=True)):
-            if axis != self.axis:
+            if outermost and axis != self.axis:
                 b.same(have, want, f"the lengths of axis {axis} of variable {self.old.name!r} and of its next value")
         first = dims.minimum(group.length, *(part.rows.offset for _, part in writes))
-        test = dims.minimum(group.capacity - group.next_length, first + group.reach - group.length)
+        test = dims.minimum(group.capacity - last, first + group.reach - group.length)
         origin, b.origin = b.origin, ()  # the runtime knows this guard by its first words
-        b.require(test, NO_ROOM[0], group.number, NO_ROOM[1], first, NO_ROOM[2], group.next_length)
+        b.require(test, NO_ROOM[0], group.number, NO_ROOM[1], first, NO_ROOM[2], last)
         b.origin = origin
         for position, part in writes:
             self.latest = b.emit(Write(part.op), self.latest, node.inputs[position])

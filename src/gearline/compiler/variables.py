@@ -91,7 +91,7 @@ def declare_variables(
     outputs = [
         (name, y) for name, y in zip(names, graph.outputs, strict=True) if name in shown or name not in pairs.values()
     ]
-    growths = []
+    growths: list[Growth] = []
     for x, variable in variables.items():
         if group := groups.get(x):
             if group.number == len(growths):
