@@ -62,11 +62,8 @@ class MatMul(Differentiable):
             return b.matmul(dy, mirrored(b, w))
         if dims.product(w.shape[:-2]) == 1:  # weights: one product over all rows
             x, dy = (b.reshape(each, (dims.product(each.shape[:-1]), each.shape[-1])) for each in (x, dy))
-        if is_mirrored(w):
-            # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
-            dw = b.move_axis(b.matmul(mirrored(b, dy), x), -1, -2)
-        else:
-            dw = b.matmul(mirrored(b, x), dy)
+        # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
+        dw = b.move_axis(b.matmul(mirrored(b, dy), x), -1, -2) if is_mirrored(w) else b.matmul(mirrored(b, x), dy)
         return b.unsqueeze(dw, *range(w.rank - dw.rank))
 
 
