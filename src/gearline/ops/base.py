@@ -68,7 +68,7 @@ class Indexed(Op):
 
 
 @dataclass(frozen=True)
-class Movement(Indexed, Differentiable):
+class Movement(Indexed):
     """Each element of its output is an element of its one input. Where strides can say which, it is a view."""
 
     def source(self, index: Index, shape: Shape) -> Shape:

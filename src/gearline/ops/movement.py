@@ -64,7 +64,7 @@ def placed(b: GraphBuilder, x: Value, axis: int, start: Dim, step: Dim, length: 
 
 
 @dataclass(frozen=True)
-class Reshape(Movement):
+class Reshape(Movement, Differentiable):
     shape: Shape
 
     def infer(self, x: Value) -> Sequence[Type]:
@@ -81,7 +81,7 @@ class Reshape(Movement):
 
 
 @dataclass(frozen=True)
-class Transpose(Movement):
+class Transpose(Movement, Differentiable):
     order: tuple[int, ...]
 
     @property
@@ -104,7 +104,7 @@ class Transpose(Movement):
 
 
 @dataclass(frozen=True)
-class Slice(Movement):
+class Slice(Movement, Differentiable):
     """Element `i` of an axis is the input's element `start + i * step`."""
 
     starts: Shape
@@ -130,7 +130,7 @@ class Slice(Movement):
 
 
 @dataclass(frozen=True)
-class Expand(Movement):
+class Expand(Movement, Differentiable):
     """Broadcasts. A symbolic length that is not the result's is, at run time, either equal to it or 1."""
 
     shape: Shape
@@ -158,7 +158,7 @@ class Expand(Movement):
 
 
 @dataclass(frozen=True)
-class Windows(Movement):
+class Windows(Movement, Differentiable):
     """Sliding windows: `[..., n, ...]` becomes `[..., count, size, ...]`, holding `x[i * stride + j * dilation]`."""
 
     axis: int
