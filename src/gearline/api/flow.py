@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import numbers
 import os
 import queue
@@ -19,9 +18,10 @@ import numpy as np
 
 from gearline.errors import Error, InvalidInput, InvalidOption, Timeout
 from gearline.runtime.arrays import empty
-from gearline.runtime.limits import check_timeout, timed_out
+from gearline.runtime.limits import check_timeout, stop_if_abandoned, timed_out
 from gearline.runtime.queueing import Request, RunQueue
 from gearline.runtime.stages import Pipeline
+from gearline.runtime.state import State
 from gearline.runtime.team import usable_cpus
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -53,11 +53,6 @@ class Order:
         self._pipeline, self._staged = Pipeline(), staged
         self._lock = threading.RLock()  # a queue's order must be this one, or its places could all wait for a later
 
-    @classmethod
-    def of(cls, state: object) -> Order:
-        """The order of all queued runs that change this state."""
-        return _orders.setdefault(state, cls(staged=False))
-
     def submit(self, requests: RunQueue, work: Callable[[], Outputs], counted: bool) -> Request:
         def in_turn() -> Outputs:
             if self._staged:
@@ -77,8 +72,17 @@ class Order:
         return request
 
 
-_orders: weakref.WeakKeyDictionary[object, Order] = weakref.WeakKeyDictionary()
+_orders: dict[int, Order] = {}  # by the id of a state, which as a mapping has no hash
 os.register_at_fork(after_in_child=_orders.clear)
+
+
+def order_for(own: State, options: Mapping[str, Any]) -> Order:
+    """The order of all queued runs that change the same state as one with these options."""
+    given = options.get("state")
+    state, new = given if isinstance(given, State) else own, Order(staged=False)
+    if (order := _orders.setdefault(id(state), new)) is new:
+        weakref.finalize(state, _orders.pop, id(state), None)
+    return order
 
 
 def submit(requests: RunQueue, run: Run, order: Order | None, feeds: Feeds, *, counted: bool = True) -> Request:
@@ -86,21 +90,21 @@ def submit(requests: RunQueue, run: Run, order: Order | None, feeds: Feeds, *, c
     return order.submit(requests, work, counted) if order else requests.submit(work, counted=counted)
 
 
-def limited(run: Callable[..., Outputs], /, timeout: float | None = None, **options: Any) -> Run:
-    """A model's `run`, for requests that may have spent some of their time limit in a queue."""
-    check_timeout(timeout)
-    if options:
-        inspect.signature(run).bind({}, **options)  # so that a misspelt keyword is refused at once
+def check_options(run: Callable[..., Outputs], options: Mapping[str, Any]) -> None:
+    """Refuses now what `run` would refuse on another thread."""
+    check_timeout(options.get("timeout"))
+    if unknown := sorted(options.keys() - (known := run.__kwdefaults__ or {}).keys()):
+        raise InvalidOption(f"{unknown[0]!r} is not an option of a run. The options are {list(known)}.")
 
-    def run_since(feeds: Feeds, asked: float) -> Outputs:
-        if timeout is None:
-            return run(feeds, **options)
-        try:
-            return run(feeds, timeout=max(asked + timeout - time.monotonic(), 0), **options)
-        except Timeout:
-            raise timed_out(timeout) from None
 
-    return run_since
+def run_since(run: Callable[..., Outputs], options: dict[str, Any], feeds: Feeds, asked: float) -> Outputs:
+    """A model's `run`, for a request that may have spent some of its time limit in a queue."""
+    if (timeout := options.get("timeout")) is None:
+        return run(feeds, **options)
+    try:
+        return run(feeds, **options | {"timeout": max(asked + timeout - time.monotonic(), 0)})
+    except Timeout:
+        raise timed_out(timeout) from None
 
 
 def _snapshot(value: Any) -> Any:
@@ -139,9 +143,7 @@ class Results(Iterator[Outputs]):
     def __init__(self, line: Line, items: Iterable[Feeds]) -> None:
         self._pending: deque[Request] = deque()
         if isinstance(items, Mapping) or not isinstance(items, Iterable):
-            raise InvalidInput(
-                f"`map` takes an iterable of feeds, such as a list, not {type(items).__name__}."
-            )
+            raise InvalidInput(f"`map` takes an iterable of feeds, such as a list, not {type(items).__name__}.")
         self._line = line
         self._items: Iterator[Feeds] | None = iter(items)
 
@@ -190,7 +192,9 @@ def serve(line: Line, inbox: Inbox, outbox: Outbox) -> None:
     pending: deque[tuple[Request, Request]] = deque()  # each item's run and its delivery
 
     def deliver(future: Future[Outputs]) -> None:
-        outbox.put(future.exception() or future.result())
+        answer = future.exception() or future.result()
+        stop_if_abandoned()
+        outbox.put(answer)
 
     def settle(most: int) -> None:
         while len(pending) > most or (pending and pending[0][1].future.done()):

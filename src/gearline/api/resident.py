@@ -21,6 +21,7 @@ from gearline.api.flow import checked_count
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
+from gearline.runtime.state import State
 
 if TYPE_CHECKING:
     import onnx
@@ -99,8 +100,9 @@ class _OpenFile(os.PathLike[str]):
 
 
 class Resident:
-    def __init__(self, source: Source, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, source: Source, recipe: Recipe, variables: State) -> None:
+        self.recipe, self._variables = recipe, variables
+        self.has_variables, self.was_built = bool(recipe.options.get("state")), False
         self.last_used = 0.0
         self.held_bytes = 0
         self._source: Any = source  # let go of once it is compiled
@@ -112,7 +114,8 @@ class Resident:
         if isinstance(source, str | os.PathLike) and "://" not in os.fspath(source):
             self._source = Path(source).absolute()  # the working folder may change before the first use
         if recipe.is_compiled:
-            create.load(self._source).close()  # so that a bad file is refused now, and under its own name
+            with create.load(self._source) as model:  # so that a bad file is refused now, and under its own name
+                self.has_variables = bool(model.variables)
             self._stored = _OpenFile(self._source) if isinstance(self._source, Path) else self._source
 
     def restart(self) -> None:
@@ -161,11 +164,10 @@ class Resident:
     def _build(self) -> Model:
         if self._is_closed:
             raise Error("The graph has been removed from its session.")
-        if self._stored is None:
-            model = create.compile(self._source, **self.recipe.options)
-            self._source = None
-            return model
-        model = create.load(self._stored, threads=self.recipe.options.get("threads"))
+        options = self.recipe.options
+        alone = create.compile(self._source, **options) if self._stored is None else create.load(self._stored)
+        model = Model(alone.program, options.get("threads"), self._variables)
+        self._source, self.was_built = None, True
         if self._random is not None:
             model._executor.random.setstate(self._random)
         return model

@@ -17,9 +17,8 @@ from gearline.api.flow import Feeds, Outputs, checked_count
 from gearline.api.model import Model
 from gearline.api.resident import Recipe, Resident, Source
 from gearline.errors import Error, InvalidInput, InvalidOption
-from gearline.runtime.arrays import Array
-from gearline.runtime.limits import check_timeout
 from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
+from gearline.runtime.state import State
 from gearline.runtime.team import usable_cpus
 
 _CLOSED = "The session is closed. Make a new one."
@@ -47,6 +46,7 @@ class Session:
     def __init__(self, *, memory_limit: int | None = None, queue_limit: int = QUEUE_LIMIT) -> None:
         self._memory_limit = None if memory_limit is None else checked_count("memory_limit", memory_limit, 0)
         self._queue_limit = checked_count("queue_limit", queue_limit, 0)
+        self._variables = State()
         self._graphs: dict[str, _Graph] = {}
         self._leaving: set[_Graph] = set()  # removed, but with requests still to finish
         self._is_closed = False
@@ -70,7 +70,7 @@ class Session:
             if self._is_closed:
                 raise Error(_CLOSED)
             if (graph := self._graphs.get(name)) is None:
-                self._graphs[name] = _Graph(name, Resident(source, recipe), width, self._queue_limit)
+                self._graphs[name] = _Graph(name, Resident(source, recipe, self._variables), width, self._queue_limit)
             elif graph.instances != width or not graph.resident.recipe.matches(recipe):
                 raise InvalidOption(
                     f"The session has a graph {name!r} already, from another source or with other options. "
@@ -82,23 +82,17 @@ class Session:
         with self._using(self._graph(name).resident):
             pass
 
-    def run(
-        self, name: str, feeds: Feeds, *, out: dict[str, Array] | None = None, timeout: float | None = None
-    ) -> Outputs:
+    def run(self, name: str, feeds: Feeds, **options: Any) -> Outputs:
         """As `Model.run`. `timeout` counts the wait for an instance, but not the graph's compiling or loading."""
-        check_timeout(timeout)
         graph = self._graph(name)
-        work = functools.partial(self._run, graph.resident, out, timeout, feeds, time.monotonic())
-        return graph.requests.call(work, timeout)
+        work = functools.partial(self._runner(graph.resident, options), feeds, time.monotonic())
+        return graph.requests.call(work, options.get("timeout"))
 
-    def submit(
-        self, name: str, feeds: Feeds, *, out: dict[str, Array] | None = None, timeout: float | None = None
-    ) -> Future[Outputs]:
+    def submit(self, name: str, feeds: Feeds, **options: Any) -> Future[Outputs]:
         """As `Model.submit`. If the graph cannot be compiled, the future has that error."""
-        check_timeout(timeout)
         graph = self._graph(name)
-        run = functools.partial(self._run, graph.resident, out, timeout)
-        return flow.submit(graph.requests, run, None, feeds).future
+        order = flow.order_for(self._variables, options) if graph.resident.has_variables else None
+        return flow.submit(graph.requests, self._runner(graph.resident, options), order, feeds).future
 
     def remove(self, name: str) -> None:
         """Frees the name at once, waits for the requests that the graph has taken, and releases its memory."""
@@ -110,12 +104,21 @@ class Session:
             self._leaving.discard(graph)
 
     @property
+    def variables(self) -> State:
+        """What its graphs share by name, loaded or not. Graphs with variables are built here if they never were."""
+        for graph in self._graphs.copy().values():
+            if graph.resident.has_variables and not graph.resident.was_built:
+                with self._using(graph.resident):
+                    pass
+        return self._variables
+
+    @property
     def graphs(self) -> dict[str, int]:
         """The bytes that each graph holds now, by name. That is 0 before it is built and while it is unloaded."""
         return {name: graph.resident.held_bytes for name, graph in self._graphs.copy().items()}
 
     def close(self) -> None:
-        """Removes all graphs."""
+        """Removes all graphs, and lets go of the variables' values."""
         with self._lock:
             self._is_closed = True
             self._leaving.update(self._graphs.values())
@@ -125,6 +128,7 @@ class Session:
             graph.close()
         with self._lock:
             self._leaving.clear()
+        self._variables.reset()
 
     def __enter__(self) -> Self:
         return self
@@ -150,12 +154,15 @@ class Session:
         with self._lock:
             return [*self._graphs.values(), *self._leaving]
 
-    def _run(
-        self, resident: Resident, out: dict[str, Array] | None, timeout: float | None, feeds: Feeds, asked: float
-    ) -> Outputs:
-        began = time.monotonic()
-        with self._using(resident) as model:
-            return flow.limited(functools.partial(model.run, out=out), timeout)(feeds, asked + time.monotonic() - began)
+    def _runner(self, resident: Resident, options: dict[str, Any]) -> flow.Run:
+        flow.check_options(Model.run, options)
+
+        def run(feeds: Feeds, asked: float) -> Outputs:
+            began = time.monotonic()
+            with self._using(resident) as model:
+                return flow.run_since(model.run, options, feeds, asked + time.monotonic() - began)
+
+        return run
 
     @contextmanager
     def _using(self, resident: Resident) -> Iterator[Model]:
