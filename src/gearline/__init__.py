@@ -31,6 +31,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "OutOfMemory",
+    "Session",
     "State",
     "Timeout",
     "Unsupported",
@@ -41,12 +42,14 @@ __all__ = [
     "load",
     "op",
     "register_op",
+    "workspace_bytes",
 ]
 
 # These need NumPy, so they are imported on first use: `import gearline` and `gearline --help` stay instant.
 _HOMES = {
     "Model": "gearline.api.model",
     "ModelInfo": "gearline.api.info",
+    "Session": "gearline.api.session",
     "State": "gearline.runtime.state",
     "ValueInfo": "gearline.api.info",
     "backend": "gearline.api.backend",
@@ -55,15 +58,18 @@ _HOMES = {
     "load": "gearline.api.create",
     "op": "gearline.api.operators",
     "register_op": "gearline.api.operators",
+    "workspace_bytes": "gearline.api.footprint",
 }
 
 if TYPE_CHECKING:
     from gearline.api.backend import backend
     from gearline.api.check import check
     from gearline.api.create import compile, load
+    from gearline.api.footprint import workspace_bytes
     from gearline.api.info import ModelInfo, ValueInfo
     from gearline.api.model import Model
     from gearline.api.operators import op, register_op
+    from gearline.api.session import Session
     from gearline.runtime.state import State
 else:
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from gearline.api.info import ModelInfo, ValueInfo
-from gearline.errors import Error
+from gearline.errors import Error, InvalidOption
 from gearline.program import file
 from gearline.program.record import HostCall, Program
 from gearline.runtime.arrays import Array
-from gearline.runtime.executor import Executor
+from gearline.runtime.executor import CLOSED, Executor
 from gearline.runtime.host_calls import HostFunction
+from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.runtime.state import State
 from gearline.runtime.variables import Variables
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from gearline.api import flow
     from gearline.api.profile import Profile
 
 
@@ -29,6 +33,8 @@ class Model:
         self._variables, self._stateful = Variables(program, variables), bool(program.state.variables)
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self._run: Callable[..., dict[str, Any]] = self._executor.run
+        self._threads = threads
+        self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
         self.inputs = [ValueInfo.of(slot) for slot in program.state.fed(program.inputs)]
         self.outputs = [ValueInfo.of(slot) for slot in program.state.returned(program.outputs)]
         self.metadata = dict(program.metadata)
@@ -46,6 +52,7 @@ class Model:
         out: Mapping[str, Array] | None = None,
         timeout: float | None = None,
         state: State | None = None,
+        workspace: Array | bytearray | memoryview | None = None,
     ) -> dict[str, Any]:
         """Computes the outputs, and returns them by name in the graph's order.
 
@@ -56,10 +63,54 @@ class Model:
                 output's dtype and shape, and share no memory with an input.
             timeout: Seconds after which the run stops with `Timeout`, at the end of the task then in hand.
             state: Variables to use in place of the model's own, from `new_state`. Runs on one state take turns.
+            workspace: The caller's own work memory, of at least `info.arena_bytes` for these inputs.
         """
+        run = self._run if workspace is None else functools.partial(self._run, workspace=workspace)
         if self._stateful or state is not None:
-            return self._variables.run(self._run, feeds, out, timeout, state)
-        return self._run(feeds, out, timeout)
+            return self._variables.run(run, feeds, out, timeout, state)
+        return run(feeds, out, timeout)
+
+    def submit(self, feeds: Mapping[str, Any], **options: Any) -> Future[dict[str, Any]]:
+        """Queues a `run`, with its options, on a copy of the feeds. Raises `Busy` if 1,024 are waiting already."""
+        from gearline.api import flow
+
+        return flow.submit(self._requests, *self._queued(options), feeds).future
+
+    def map(self, items: Iterable[Mapping[str, Any]], *, in_flight: int | None = None, **options: Any) -> flow.Results:
+        """The outputs for each of the feeds in `items`, in order. A failed item raises, and the next can follow.
+
+        Args:
+            items: Taken only as results are asked for, and copied, so a generator may refill one buffer.
+            in_flight: How many items may be taken ahead of the results. By default, twice the CPUs or the stages.
+            options: Those of `run` that suit every item. `timeout` counts from when an item is taken.
+        """
+        from gearline.api import flow
+
+        return flow.Results(self._line(in_flight, options), items)
+
+    def serve(self, inbox: flow.Inbox, outbox: flow.Outbox, *, in_flight: int | None = None, **options: Any) -> None:
+        """Runs the feeds from one queue, and puts the outputs or the error of each into another, in order.
+
+        Returns once the model is closed or the inbox gives None, and all that was taken is answered. The keywords
+        are those of `map`.
+        """
+        from gearline.api import flow
+
+        flow.serve(self._line(in_flight, options), inbox, outbox)
+
+    def _queued(self, options: dict[str, Any]) -> tuple[flow.Run, flow.Order | None]:
+        from gearline.api import flow
+
+        flow.check_options(Model.run, options)
+        order = flow.order_for(self.variables, options) if self._stateful else None
+        return functools.partial(flow.run_since, self.run, options), order
+
+    def _line(self, in_flight: int | None, options: dict[str, Any]) -> flow.Line:
+        from gearline.api import flow
+
+        if shared := sorted(options.keys() & {"out", "workspace"}):
+            raise InvalidOption(f"Items that are in flight together cannot share {shared[0]!r}. Use `submit` or `run`.")
+        return flow.Line(self._requests, *self._queued(options), in_flight, self.program.stages)
 
     @property
     def variables(self) -> State:
@@ -94,19 +145,32 @@ class Model:
         file.save(self.program, path)
 
     def close(self) -> None:
-        """Waits for runs in flight, then releases the model's memory. Arrays that runs returned stay valid."""
+        """Waits for runs in flight or queued, then releases the memory. Arrays that runs returned stay valid."""
+        self._requests.close()
         self._executor.close()
         self._variables.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._requests.abandon()
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For other processes: the bytes of its `.gear` file, and its variables as they are now."""
+        return _restored, (b"".join(file.parts(self.program)), self._threads, self.variables.copy())
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(value.name for value in values) for values in (self.inputs, self.outputs))
         return f"<gearline.Model ({inputs}) -> ({outputs}) for {self.info.target}>"
+
+
+def _restored(contents: bytes, threads: int | None, variables: State) -> Model:
+    from gearline.api.create import load
+
+    return Model(load(contents).program, threads, variables)
 
 
 def _prepare_host_call(threads: int | None, program: Program, call: HostCall) -> HostFunction:
