@@ -28,7 +28,8 @@ from tests.support import imported, parse
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Iota RandomBits Require Sizes Suppress",
-    "it is made after differentiation": "Attention Depthwise Overwrite Strided WinogradInput WinogradProduct Write _Packed",
+    "kernel forms come after differentiation": "Attention Depthwise WinogradInput WinogradProduct _Packed",
+    "so does work in place": "Overwrite Strided Write",
     "what it computes is not known": "Custom Host",
     "the values of its subgraphs are not kept": "If Loop",
 }
