@@ -111,17 +111,18 @@ class InputTypes:
         dtype, lengths = element_type(declared.type), self._shapes.get(declared.name, declared_shape(declared.type))
         if dtype is None and declared.type.WhichOneof("value") in (None, "tensor_type"):
             raise InvalidModel(f"Input {declared.name!r} has no element type.")
-        shape = None if lengths is None else tuple(self._dim(declared.name, *axis) for axis in enumerate(lengths))
+        shape = None if lengths is None else tuple(self.dim(declared.name, *axis) for axis in enumerate(lengths))
         if dtype is None or shape is None or not is_storable(dtype):
             return Opaque(declared.type.SerializeToString(), type_text(declared.type), dtype, shape)
         return Type(dtype, shape)
 
-    def _dim(self, input_name: str, axis: int, length: int | str) -> Dim:
+    def dim(self, input_name: str, axis: int, length: int | str, within: tuple[int, int] = (0, LONGEST)) -> Dim:
+        """`within` is the range of a new dim that the option `dims` does not name."""
         if isinstance(length, int) and length >= 0:
             return length
         name = f"{input_name}[{axis}]" if str(length) in _MEANINGLESS else str(length)
         if name not in self._dims:
-            low, high = self._ranges.get(name, (0, LONGEST))
+            low, high = self._ranges.get(name, within)
             self._dims[name] = low if low == high else Symbol(name, low, high, typical=typical_length(axis)).dim
         return self._dims[name]
 

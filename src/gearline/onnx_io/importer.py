@@ -10,6 +10,8 @@ import onnx
 from gearline.errors import InvalidModel
 from gearline.graph.core import Graph, Value
 from gearline.graph.dtypes import Array
+from gearline.images import Image
+from gearline.onnx_io.adapters import Adapters, Boundary
 from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text, unknown_name
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
@@ -33,6 +35,7 @@ class ImportOptions:
     outputs: Sequence[str] | None = None
     freeze: bool = False
     engines: Sequence[str] = ("native", "host")
+    boundary: Boundary = field(default_factory=Boundary)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Imported:
     output_names: tuple[str, ...]
     defaults: dict[str, Array]
     registered: tuple[str, ...] = ()  # the users' operators that a run needs
+    images: Mapping[str, Image] = field(default_factory=dict)  # the preprocessing of inputs
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def import_model(source: Source, options: ImportOptions) -> Imported:
     if job.walker.placements.blockers:
         raise refusal(job.walker.placements.blockers)
     graph = job.interpreted() if options.engines[0] == "host" else job.compiled()
-    return Imported(graph, job.outputs, job.defaults, registered_in(graph))
+    return Imported(graph, job.outputs, job.defaults, registered_in(graph), job.images)
 
 
 def survey(source: Source, options: ImportOptions) -> Survey:
@@ -74,7 +78,7 @@ class _Import:
         self.scope = initializers(source, model.graph)
         self.defaults: dict[str, Array] = {}
         self._inputs = self._declare_inputs(options)
-        self._given = dict(self.scope)
+        options.boundary.outputs.check_names(self.outputs)
 
         for owner in (model.graph, *model.functions):
             for _ in walk(owner.node):  # refuses deep nesting before anything recurses into it
@@ -96,7 +100,10 @@ class _Import:
             domain: version for owner in (*model.functions, model) for domain, version in opsets_of(owner).items()
         }
         self.walker = Walker(source, opsets, "host" in options.engines)
-        self._b = Context(Graph(list(self._inputs)))
+        self.images = self._adapters.images(self._inputs)
+        self._inputs, self.defaults = self._adapters.fed(self._inputs, self.defaults)
+        self._given = dict(self.scope)
+        self._b = self._enter(self.scope)
         self.walker.convert(self._b, self._nodes, self.scope)
         self._hand_over()
 
@@ -113,8 +120,22 @@ class _Import:
                 if x.type.dtype != default.dtype:
                     raise InvalidModel(f"Input {x.name!r} is a {x.type}, but its default value is a {default.type}.")
                 self.defaults[x.name] = default.data
+        self._adapters = Adapters(options.boundary, inputs, self.defaults, types)
         types.check_options()
         return list(inputs.values())
+
+    def _enter(self, scope: dict[str, Value]) -> Context:
+        """Starts a graph from what a run feeds, and puts the inputs that are made from that into `scope`."""
+        b = Context(Graph(list(self._inputs)))
+        convolutional = bool(self.images) and any(
+            "Conv" in node.op_type or "Pool" in node.op_type for node in walk(self._nodes)
+        )
+        scope.update(self._adapters.enter(b, convolutional=convolutional))
+        return b
+
+    def _leave(self, b: Context, results: Mapping[str, Value]) -> Graph:
+        b.graph.outputs = [self._adapters.leave(b, name, results[name]) for name in self.outputs]
+        return b.graph
 
     def _hand_over(self) -> None:
         """Outputs that exist only at import, such as a known sequence or constant strings, are made on the host."""
@@ -145,18 +166,16 @@ class _Import:
             b.origin = tuple(dict.fromkeys(map(node_name, walker.deferred)))
             values = call_host(b, "specialise", stored, [self._declared(name) for name in names], constants)
             results.update(zip(names, values, strict=True))
-        b.graph.outputs = [results[name] for name in self.outputs]
-        return b.graph
+        return self._leave(b, results)
 
     def interpreted(self) -> Graph:
         """A graph of one node, which runs the whole model by the NumPy meaning of the core operators."""
-        b, names, types = Context(Graph(list(self._inputs))), list(dict.fromkeys(self.outputs)), OnnxTypes()
+        b, names, types = self._enter(self._given), list(dict.fromkeys(self.outputs)), OnnxTypes()
         b.origin = tuple(dict.fromkeys(map(node_name, self._nodes))) or ("the model",)
         stored = cut_out(self._source, self.walker.opsets, self._nodes, names, self._given)
         known = [types.of(self.scope[name]) if name in self.scope else self._declared(name) for name in names]
         results = dict(zip(names, call_host(b, "interpret", stored, known), strict=True))
-        b.graph.outputs = [results[name] for name in self.outputs]
-        return b.graph
+        return self._leave(b, results)
 
     def _declared(self, name: str) -> onnx.TypeProto:
         """The kind of a deferred output, for users to read. No machine code relies on it."""
