@@ -52,7 +52,7 @@ class Preprocess(Anchor):
         return Access.OFTEN if position else Access.DENSE
 
     def flops(self, *inputs: Any) -> Dim:
-        return inputs[0].shape[0] * dims.product(self.size) * self.form.channels * 8
+        return 8 * dims.product((inputs[0].shape[0], *self.size, self.form.channels))
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         def values_of(image: Dim) -> Values:
