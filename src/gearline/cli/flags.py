@@ -62,6 +62,7 @@ class CompileFlags(GraphFlags):
 
     target: Annotated[str | None, _compiling("--target", "NAME", "Such as x86-64-v3. By default, this CPU.")] = None
     disable: Annotated[list[str] | None, _compiling("--disable", "PASS,...", "Turn passes or fusions off.")] = None
+    state: Annotated[list[str] | None, _compiling("--state", "INPUT=OUTPUT", "Make variables; * is any text.")] = None
     seed: Annotated[int | None, _compiling("--seed", "N", "Make random operators repeatable.")] = None
     tune: Annotated[bool, _compiling("--tune", None, "Time variants of heavy kernels, and keep the best.")] = False
     cache: Annotated[Path | None, _compiling("--cache", "FOLDER", "Keep compiled models here, and reuse them.")] = None
@@ -69,7 +70,8 @@ class CompileFlags(GraphFlags):
     def options(self) -> dict[str, Any]:
         more = {"target": self.target, "disable": _names(self.disable) or None, "seed": self.seed, "cache": self.cache}
         more["tune"] = self.tune or None
-        return super().options() | {name: value for name, value in more.items() if value is not None}
+        state = {"state": assignments("--state", self.state, str, "past.*=present.*")} if self.state else {}
+        return super().options() | state | {name: value for name, value in more.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def _describe(model: Model) -> dict[str, Any]:
     with suppress(InvalidFile, InvalidInput, OutOfMemory):
         arena = info.arena_bytes()
 
+    shapes = [x.shape or () for x in model.inputs] + [x.shape for x in program.state.variables]
+
     def value(slot: Slot) -> dict[str, Any]:
         return {"name": slot.name, "type": slot.dtype or slot.onnx_type, "shape": slot.shape}
 
@@ -70,9 +72,14 @@ def _describe(model: Model) -> dict[str, Any]:
         "target": program.target,
         "features": program.features,
         "cannot_run_here": obstacle,
-        "inputs": [value(slot) | {"has_default": slot.name in program.defaults} for slot in program.inputs],
-        "outputs": [value(slot) for slot in program.outputs],
-        "dims": {dim: [low, high if high < LONGEST_AXIS else None] for dim, (low, high) in program.ranges.items()},
+        "inputs": [value(x) | {"has_default": x.name in program.defaults} for x in program.state.fed(program.inputs)],
+        "outputs": [value(slot) for slot in program.state.returned(program.outputs)],
+        "variables": [{"name": x.name, "type": x.dtype, "shape": x.shape} for x in program.state.variables],
+        "dims": {
+            dim: [low, high if high < LONGEST_AXIS else None]
+            for dim, (low, high) in program.ranges.items()
+            if any(dim in shape for shape in shapes)
+        },
         "engines": info.engines,
         "host_nodes": info.host_nodes,
         "deferred_nodes": [node for call in program.host_calls if call.mode == "specialise" for node in call.nodes],
@@ -113,7 +120,7 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
             "type": value["type"],
             "shape": shape_text(value["shape"]),
         }
-        for role in ("input", "output")
+        for role in ("input", "output", "variable")
         for value in report[f"{role}s"]
     ]
     show_table(values, left=["role", "name", "type", "shape"])
