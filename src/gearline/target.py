@@ -25,6 +25,7 @@ class Target:
     llvm_features: str = ""  # beyond `cpu`
     l2_bytes: int = 1 << 20
     dots: frozenset[str] = frozenset()  # the types, besides int16, in whose dot products it has an advantage
+    matrices: bool = False  # whether those use matrix registers
 
     @property
     def fuses(self) -> bool:
@@ -65,7 +66,7 @@ _LEVELS = {
 class _Extension(NamedTuple):
     """Instructions that kernels use beyond a level."""
 
-    level: str
+    level: str  # on which "host" uses them
     llvm_features: str
     dot: str
 
@@ -74,6 +75,9 @@ _EXTENSIONS = {  # by Linux's names
     "avx_vnni": _Extension("x86-64-v3", "+avxvnni,+fast-dpwssd", "uint8"),
     "avx512_vnni": _Extension("x86-64-v4", "+avx512vnni,+fast-dpwssd", "uint8"),
     "avx512_bf16": _Extension("x86-64-v4", "+avx512bf16", "bfloat16"),
+    "amx_tile": _Extension("opt-in", "+amx-tile", "uint8"),
+    "amx_int8": _Extension("opt-in", "+amx-int8", "uint8"),
+    "amx_bf16": _Extension("opt-in", "+amx-bf16", "bfloat16"),
     "asimddp": _Extension("aarch64", "+dotprod", "int8"),
 }
 
@@ -85,6 +89,7 @@ _PROCESSORS = {
     ("x86-64-v4",): "skylake-avx512 cannonlake",
     ("x86-64-v4", "avx512_vnni"): "cascadelake icelake-client icelake-server tigerlake rocketlake",
     ("x86-64-v4", "avx512_vnni", "avx512_bf16"): "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    ("x86-64-v4", "avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"): "x86-64-v4-amx",
     ("aarch64",): "cortex-a53 cortex-a72",
     ("aarch64", "asimddp"): "cortex-a55 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1",
 }
@@ -135,4 +140,5 @@ def _host_target() -> Target:
 def _extend(level: Target, extensions: list[str]) -> Target:
     flags = [level.llvm_features, *(_EXTENSIONS[name].llvm_features for name in extensions)]
     features, dots = level.features | set(extensions), frozenset(_EXTENSIONS[name].dot for name in extensions)
-    return replace(level, features=features, llvm_features=",".join(filter(None, flags)), dots=dots)
+    llvm_features, matrices = ",".join(filter(None, flags)), "amx_tile" in features
+    return replace(level, features=features, llvm_features=llvm_features, dots=dots, matrices=matrices)

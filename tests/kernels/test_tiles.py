@@ -37,3 +37,14 @@ def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(na
     loop = re.split(r"\n\s+(?:j\w+|b\.\w+|cbn?z)\s", busiest)[0]
     assert len(re.findall(instruction, loop)) == UNROLL * tile.rows * tile.vectors
     assert not re.findall(r".*(?:[xyz]mm.*\(%r[sb]p\)|\(%rsp\).*[xyz]mm|\bq\d+, \[sp).*", loop)
+
+
+@pytest.mark.parametrize(("rows", "weights", "instruction"), [(U8, I8, "tdpbusd"), (BF16, BF16, "tdpbf16ps")])
+def test_the_matrix_tile_sums_four_products_of_four_loads(rows, weights, instruction):
+    target = find_target("x86-64-v4-amx")
+    text = assembly(tile_routine(target, Tile.for_matrices(target, Operands(rows, weights))).text, target)
+    (loop,) = [block for block in re.split(r"^\.LBB\w+:", text, flags=re.MULTILINE) if instruction in block]
+    products = re.findall(instruction + r"\s+%tmm(\d), %tmm(\d), %tmm(\d)", loop)
+    assert ["".join(registers) for registers in products] == ["640", "741", "652", "753"]
+    assert sorted(re.findall(r"tileloadd.*%tmm(\d)", loop)) == list("4567")
+    assert text.index("ldtilecfg") < text.index("tilezero")

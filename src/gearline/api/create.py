@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
@@ -26,6 +26,11 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    precision: str = "f32",
+    weights: str | None = None,
+    keep_precision: Sequence[str] = (),
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    tolerance: float | None = None,
     target: str = "host",
     engines: Sequence[str] = ("native", "host"),
     disable: Sequence[str] = (),
@@ -43,6 +48,11 @@ def compile(
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
         outputs: Values at which to cut the graph, in place of its own outputs.
         state: Inputs that become variables, each with the output that is its next value: `{"past.*": "present.*"}`.
+        precision: "f32" lowers nothing. "bf16", "f16" and "int8" lower the products that have constant weights.
+        weights: "int8" or "int4" rounds the weights of matrix products, in blocks, and computes in float32.
+        keep_precision: Names of nodes, or operator types, that are not to be lowered.
+        calibration: Sample inputs that fix the scales of int8. Without them, each run scales each token itself.
+        tolerance: Keep the most harmful layers in float32, until the outputs' error on the samples is within this.
         target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
         engines: The engines allowed, in order of preference.
         disable: Passes and fusions to turn off.
@@ -54,11 +64,17 @@ def compile(
     threads = _checked_threads(threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
+    from gearline.api.calibration import Calibration
+
+    samples = Calibration.of(calibration, tolerance)
     options: dict[str, Any] = {
         "shapes": shapes,
         "dims": dims,
         "outputs": outputs,
         "state": state,
+        "precision": precision,
+        "weights": weights,
+        "keep_precision": keep_precision,
         "target": target,
         "engines": engines,
         "disable": disable,
@@ -71,17 +87,21 @@ def compile(
         from gearline.compiler.options import Options
         from gearline.compiler.stages import build
 
+        checked, with_options = Options(**options), functools.partial(build, source)
+        if samples:
+            checked = samples.apply(with_options, checked, threads)
         if not tune:
-            return build(source, Options(**options))
+            return with_options(checked)
         from gearline.api.tuning import tuned
 
-        return tuned(functools.partial(build, source), Options(**options), None if tune is True else tune, threads)
+        return tuned(with_options, checked, None if tune is True else tune, threads)
 
     if cache is None:
         return Model(compiled(), threads)
     from gearline.compiler.model_cache import cached_program
 
-    return Model(cached_program(cache, source, options | {"tune": bool(tune)}, compiled), threads)
+    key = options | {"tune": bool(tune), "calibration": samples and samples.digest()}
+    return Model(cached_program(cache, source, key, compiled), threads)
 
 
 def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from gearline.compiler.precision import check_precision
 from gearline.compiler.variables import check_patterns
 from gearline.engines.native import SWITCHES
 from gearline.errors import InvalidOption
@@ -16,6 +17,7 @@ from gearline.graph.dims import LONGEST
 from gearline.onnx_io.importer import ImportOptions
 from gearline.passes.choices import Choices
 from gearline.passes.pipeline import PASSES
+from gearline.passes.precision import WEIGHT_BITS, Precision
 from gearline.target import Target, find_target
 
 ENGINES = ("native", "host")
@@ -29,12 +31,16 @@ class Options:
     dims: Mapping[str, int | tuple[int, int]] | None = None
     outputs: Sequence[str] | None = None
     state: Mapping[str, str] | None = None
+    precision: str = "f32"
+    weights: str | None = None
+    keep_precision: Sequence[str] = ()
     target: str = "host"
     engines: Sequence[str] = ENGINES
     disable: Sequence[str] = ()
     freeze: bool = False
     seed: int | None = None
     choices: Choices = field(default_factory=Choices)  # set by tuning
+    measured: Precision = field(default_factory=Precision)  # set by calibration
 
     def __post_init__(self) -> None:
         _check_names("engines", self.engines, ENGINES, may_be_empty=False)
@@ -46,11 +52,17 @@ class Options:
         if self.freeze not in (True, False):
             raise InvalidOption(f"freeze must be True or False, not {self.freeze!r}.")
         check_patterns(self.state)
+        check_precision(self.precision, self.weights)
+        _check_names("keep_precision", self.keep_precision, None, may_be_empty=True)
         _ = self.processor, self.for_import
 
     @cached_property
     def processor(self) -> Target:
         return find_target(str(self.target))
+
+    @cached_property
+    def lowering(self) -> Precision:
+        return replace(self.measured, products=self.precision, weight_bits=WEIGHT_BITS.get(self.weights or ""))
 
     @cached_property
     def for_import(self) -> ImportOptions:

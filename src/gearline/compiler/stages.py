@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+from dataclasses import replace
 
 import onnx
 
 from gearline.codegen.cache import cached_objects
 from gearline.codegen.link import link
 from gearline.compiler.options import Options
+from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.engines.native import Emitter
@@ -32,12 +34,17 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     report("read")
     source = read_model(given)
     report("import")
-    settings = Settings(target, frozenset(options.disable), options.choices)
+    kept = options.measured.kept | named_nodes("keep_precision", source.model, options.keep_precision)
+    settings = Settings(target, frozenset(options.disable), options.choices, replace(options.lowering, kept=kept))
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(options.for_import, source.model, pairs))
     # Before the passes, which could move a cache's concatenation into another layout.
     imported, state = declare_variables(imported, pairs, options.outputs or (), settings)
+    if probe := options.measured.probe:
+        probe.graph = imported.graph
     optimise(imported.graph, settings, report)
+    if probe and probe.kind == "ranges":
+        imported = replace(imported, output_names=(*imported.output_names, *probe.layers))
     report("plan")
     emitter = Emitter(imported.graph, imported.output_names, target, options.disable)
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
@@ -66,6 +73,8 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "engines": tuple(options.engines),
             "disable": tuple(options.disable),
             "registered": imported.registered,
+            "precision": (options.precision, *filter(None, [options.weights])),
+            "kept": tuple(sorted(kept)),
         },
         state=state,
         seed=None if options.seed is None else int(options.seed),

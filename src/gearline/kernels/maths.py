@@ -34,8 +34,8 @@ _ERF = (
 )
 _LN2_HIGH = 45426 / 65536  # its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
-_BIASED_ROUNDER = _ROUNDER + 127  # leaves the exponent field of that power of two
+ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+_BIASED_ROUNDER = ROUNDER + 127  # leaves the exponent field of that power of two
 _WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
 _PI_HIGH = math.floor(math.pi * 2**26) / 2**26  # its products with up to 25 bits are exact in float64
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` lacks
@@ -84,10 +84,10 @@ def _is_number(x: Val) -> bool:
 
 
 def _reduced_exp(x: Val) -> tuple[Val, Val]:
-    """`r` and `n + _ROUNDER` such that `exp(x) = exp(r) * 2**n`, with `r` as small as it can be."""
+    """`r` and `n + ROUNDER` such that `exp(x) = exp(r) * 2**n`, with `r` as small as it can be."""
     k = x.k
-    shifted = k.fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = k.fma(x, 1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
     return k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x)), shifted
 
 
@@ -99,7 +99,7 @@ def exp(x: Val) -> Val:
     if x.dtype != F32:
         return library("exp", x)
     r, shifted = _reduced_exp(clamp(x, -105, 89))
-    n = shifted.view(I32) - x.k.constant(_ROUNDER, F32).view(I32)
+    n = shifted.view(I32) - x.k.constant(ROUNDER, F32).view(I32)
     # Two factors, since 2**n itself is out of range near both ends.
     return polynomial(r, _EXP) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 

@@ -161,7 +161,8 @@ def product(k: Builder, p: Product) -> None:
             table[(row - first_row) * p.taps + tap] = address
 
     weights = p.weights(batch)
-    inline = dims.at_most(length, _SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES and not narrow
+    inline = dims.at_most(length, _SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
+    inline = inline and not (narrow or tile.in_matrices)
     if sliced:
         partial = k.scratch(tile.operands.sums, _LONGEST_SLICED_RUN * most_rows * tile.panel)
     else:

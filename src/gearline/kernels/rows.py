@@ -1,4 +1,4 @@
-"""Softmax and normalisation, along the last axis. Each reads its source once and keeps the row in scratch memory."""
+"""Kernels along the last axis. Each reads its source once and keeps the row in scratch memory."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import DType, working
+from gearline.graph.dtypes import F32, I16, I32, DType, lowest, working
 from gearline.kernels import maths
 from gearline.kernels.tensors import Sink, Source
 
+SMALLEST_SCALE = 1e-37  # of a row's codes. Its inverse is finite.
 _CHAINS = 4  # sums that run side by side, so that none waits for its last addition
 
 
@@ -115,3 +116,21 @@ def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) 
         scale = 1 / k.intrinsic("sqrt", squares / count + epsilon)
         for i in k.vectors(length):
             y.store((*index, i), deviation(i) * scale)
+
+
+def quantise(k: Builder, x: Source, codes: Sink, scales: Sink, zeros: Sink) -> None:
+    """See `ops.quantise.QuantiseRows`."""
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 12):
+        high = fold_row(k, length, F32, 0, maths.maximum, fetch)
+        low = fold_row(k, length, F32, 0, k.smaller, row.__getitem__)
+        scale = (high - low) / 255
+        inverse = k.select(scale > SMALLEST_SCALE, 1 / scale, 0)
+        first = k.intrinsic("rint", low * inverse)
+        zero = k.constant(0, F32) if codes.dtype == I16 else lowest(codes.dtype) - first
+        scales.store((*index, 0), scale)
+        zeros.store((*index, 0), zero.to(I32).to(codes.dtype))
+        shift = zero + maths.ROUNDER
+        for i in k.vectors(length):
+            rounded = k.smaller(k.larger(k.fma(row[i], inverse, shift), shift + first), shift + first + 255)
+            codes.store((*index, i), rounded.view(I32).to(codes.dtype))

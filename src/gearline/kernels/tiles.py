@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
 from gearline.codegen.dot import dot, halves
+from gearline.codegen.matrices import matrices
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
@@ -35,6 +36,13 @@ class Tile:
     lanes: int
     operands: Operands = FLOATS
     block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
+    in_matrices: bool = False  # then its rows must be equally far apart, and have one tap of whole `unit`s
+
+    @classmethod
+    def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
+        """Two by two matrix registers, if the target has them for these operands."""
+        fits = target.matrices and operands.group > 1 and operands.rows.name in target.dots
+        return cls(2 * target.lanes, 2, target.lanes, operands, in_matrices=True) if fits else None
 
     @classmethod
     def choose(cls, target: Target, columns: Dim, operands: Operands = FLOATS) -> Tile:
@@ -59,6 +67,11 @@ class Tile:
     @property
     def panel(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def unit(self) -> int:
+        """The elements of which a row must have a multiple."""
+        return self.operands.group * (self.lanes if self.in_matrices else 1)
 
     @property
     def widened(self) -> Tile:
@@ -162,6 +175,27 @@ def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | N
     ]
 
 
+def _multiply_matrices(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
+    """The two halves of the rows are equally high, so of an odd number they share the middle one."""
+    half, lanes = dims.ceildiv(rows.height, 2), tile.lanes
+    first, second = rows.table[0], rows.table[dims.minimum(rows.height - 1, 1) * rows.stride]
+    apart, x = k.index((second - first) >> 2), k.pointer(first, I32) + rows.start
+    tops, registers = (0, rows.height - half), matrices(k, [half] * 6 + [lanes] * 2)
+    corners = [out + (top * stride + v * lanes) for top in tops for v in range(2)]
+    for sums, corner in enumerate(corners):
+        registers.zero(sums)
+        with k.when(k.integer(onto).ne(0)):
+            registers.load(sums, corner, stride)
+    for step in k.loop(0, rows.depth, lanes):
+        for n, top in enumerate(tops):
+            registers.load(4 + n, x + (top * apart + step), apart)
+            registers.load(6 + n, panel + (step * tile.panel + n * lanes), tile.panel)
+        for sums in range(4):
+            registers.multiply(sums, 4 + sums // 2, 6 + sums % 2, tile.operands.rows)
+    for sums, corner in enumerate(corners):
+        registers.store(sums, corner, stride)
+
+
 def run_tile(
     k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
     ahead: Ahead | None = None, onto: Dim = 0,
@@ -176,6 +210,9 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
         k: Memory, height: Dim, table: Pointer, depth: Dim, taps: Dim, row_stride: Dim, start: Dim, panel: Pointer,
         out: Pointer, stride: Dim, onto: Dim, ahead: Pointer, pace: Dim,
     ) -> None:  # fmt: skip
+        if tile.in_matrices:
+            _multiply_matrices(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
+            return
         for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
             with k.when(k.integer(height).eq(n)):
                 sums = multiply(k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Ahead(ahead, pace))
@@ -190,7 +227,9 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
 
     operands = tile.operands
     parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)
-    return routine(f"tile_{tile.rows}x{tile.panel}_{operands}", target, parameters, body)
+    return routine(
+        f"{'matrices' if tile.in_matrices else 'tile'}_{tile.rows}x{tile.panel}_{operands}", target, parameters, body
+    )
 
 
 @functools.cache

@@ -45,7 +45,7 @@ class _Packed(Anchor):
     columns: Dim
 
     def access(self, position: int) -> Access:
-        return Access.DENSE if position else Access.ROWS
+        return Access.DENSE if position or self.tile.in_matrices else Access.ROWS
 
     def _batch(self, w: Any) -> Shape:
         """The leading axes of the weights."""

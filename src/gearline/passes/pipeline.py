@@ -15,10 +15,12 @@ from gearline.passes.gelu import gelu
 from gearline.passes.hoist import hoist_invariants
 from gearline.passes.kernel_forms import kernel_forms
 from gearline.passes.layout import layout
+from gearline.passes.lower_precision import lower_precision
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
 from gearline.passes.movements import movements
 from gearline.passes.norms import norms
+from gearline.passes.quantised_products import quantised_products
 from gearline.passes.rewrite import Settings, remove_dead_code
 from gearline.passes.winograd import winograd
 
@@ -37,6 +39,7 @@ def hoist(graph: Graph, settings: Settings) -> None:
 
 _PIPELINE: tuple[Pass, ...] = (
     dead_code,
+    quantised_products,
     fold_constants,  # so that the weights that loops read are constants, and move into their bodies to be packed
     hoist,
     fold_constants,
@@ -53,6 +56,8 @@ _PIPELINE: tuple[Pass, ...] = (
     attention,
     merge_products,
     fold_constants,  # joins their weights
+    lower_precision,
+    common_subexpressions,  # layers that read one value share its codes
     winograd,
     kernel_forms,
     expand_depthwise,
@@ -62,7 +67,8 @@ _PIPELINE: tuple[Pass, ...] = (
     hoist,  # the packing of weights that are not constant
 )
 
-PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step is not kernel_forms), "narrow_weights")
+_ALWAYS = (lower_precision, kernel_forms)
+PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step not in _ALWAYS), "narrow_weights")
 
 
 def optimise(graph: Graph, settings: Settings, report: Callable[[str], None] = lambda name: None) -> None:

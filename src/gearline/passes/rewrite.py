@@ -11,6 +11,7 @@ from gearline.graph.marks import Marks
 from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
 from gearline.passes.choices import Choices
+from gearline.passes.precision import Precision
 from gearline.target import Target
 
 
@@ -19,6 +20,7 @@ class Settings:
     target: Target
     disabled: frozenset[str] = frozenset()
     choices: Choices = field(default_factory=Choices)
+    precision: Precision = field(default_factory=Precision)
     marks: Marks = field(default_factory=Marks)
 
 

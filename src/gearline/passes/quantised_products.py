@@ -1,0 +1,121 @@
+"""Finds products of dequantised tensors, before folding turns their weights into floats.
+
+If both operands are dequantised bytes, as in a QDQ file, the product is one of integers. If only the weights are, as
+with MatMulNBits, they stay in their blocks. Either way the result is the file's own, but for the rounding of sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gearline.graph.core import Graph, Node, Op, Value, constant
+from gearline.graph.dtypes import BF16, F16, F32, I8, I16, U8, Array, is_float
+from gearline.ops.base import Movement
+from gearline.ops.elementwise import Map
+from gearline.ops.products import Conv, MatMul
+from gearline.passes.blocks import BLOCK_LENGTHS, Coded, coded_product, in_blocks
+from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
+
+_DEEPEST = 32  # operators between a product and the constants that its weights come from
+_LONGEST_SUM = (1 << 31) // 255**2  # that is sure to fit int32
+
+
+def quantised_products(graph: Graph, settings: Settings) -> None:
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, MatMul | Conv) or node.output.dtype not in (F32, F16, BF16):
+            return None
+        x, w = node.inputs
+        if (isinstance(node.op, MatMul) and w.rank != 2) or not (weights := _weights(w)):
+            return None
+        steps, scales = weights
+        per_column = scales[(0,) * (w.rank - 1)]
+        if steps[..., 0].size <= _LONGEST_SUM and (scales == per_column).all() and (found := _activations(b, x)):
+            sums = b.emit(node.op, found[0], constant(steps))
+            return b.cast(b.mul(b.cast(sums, F32), b.mul(found[1], constant(per_column.copy()))), x.dtype)
+        coded = _coded(steps, scales) if isinstance(node.op, MatMul) else None
+        return coded_product(b, x, coded, settings) if coded else None
+
+    rewrite(graph, rule)
+
+
+def _scaled(value: Value) -> tuple[list[Value], list[Op]]:
+    """The operands of the float32 multiplication that a value comes from, and the movements after that."""
+    moves: list[Op] = []
+    for _ in range(_DEEPEST):
+        if moved := value.made_by(Movement):
+            moves.insert(0, moved[0])
+            value = moved[1][0]
+        elif (source := operands(value, "cast")) and is_float(source[0].dtype):
+            value = source[0]
+    return operands(value, "mul") if value.dtype == F32 else [], moves
+
+
+def _constant(value: Value, room: int = _DEEPEST) -> Array | None:
+    if value.data is not None:
+        return value.data
+    node = value.producer
+    if not node or not room or not isinstance(node.op, Movement | Map) or not node.op.is_static:
+        return None
+    arrays = []
+    for x in node.inputs:
+        if (array := _constant(x, room - 1)) is None:
+            return None
+        arrays.append(array)
+    return node.op.evaluate(*arrays)[0]
+
+
+def _weights(w: Value) -> tuple[Array, Array] | None:
+    """int16 steps and their scales, both in the shape of `w`."""
+    pair, moves = _scaled(w)
+    if not pair or not all(op.is_static for op in moves) or w.size == 0:
+        return None
+    if (steps := _constant(pair[0])) is None or (scales := _constant(pair[1])) is None:
+        return None
+    if not (abs(steps).max() < 256 and (steps == np.rint(steps)).all() and np.isfinite(scales).all()):
+        return None
+    both: Sequence[Array] = np.broadcast_arrays(steps.astype(I16), scales)
+    for op in moves:
+        both = [op.evaluate(array)[0] for array in both]
+    return both[0], both[1]
+
+
+def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
+    """int16 steps in the shape of `x`, and their one scale."""
+    pair, moves = _scaled(x)
+    if not pair or pair[1].size != 1:
+        return None
+    wide, *zeros = operands(pair[0], "sub") or [pair[0]]
+    codes = next(iter(operands(wide, "cast")), None)
+    if codes is None or codes.dtype not in (U8, I8) or any(z.size != 1 or z.rank > codes.rank for z in zeros):
+        return None
+    zero = next((_code(z, codes) for z in zeros), constant(np.zeros((), codes.dtype)))
+    if zero is None or pair[1].rank > codes.rank:
+        return None
+    for op in moves:
+        codes = b.emit(op, codes)
+    return b.sub(b.cast(codes, I16), b.cast(b.reshape(zero, ()), I16)), b.reshape(pair[1], ())
+
+
+def _code(zero: Value, like: Value) -> Value | None:
+    """A float32 zero point in the type of the codes, if it is one of those."""
+    if zero.data is not None:
+        fits = (zero.data == np.clip(np.rint(zero.data), np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)).all()
+        return constant(zero.data.astype(like.dtype)) if fits else None
+    return next((source for source in operands(zero, "cast") if source.dtype == like.dtype), None)
+
+
+def _coded(steps: Array, scales: Array) -> Coded | None:
+    """In the longest blocks that have one scale and need the fewest bits, and best without padding."""
+    found = []
+    for length in sorted(BLOCK_LENGTHS, key=lambda n: len(steps) % n != 0):
+        by_block = in_blocks(scales, length, "edge")
+        if (by_block == by_block[:, :1]).all():
+            blocks = in_blocks(steps, length, "edge")
+            low = blocks.min(1, keepdims=True)
+            if (span := (blocks.max(1, keepdims=True) - low).max()) < 256:
+                found.append(Coded((blocks - low).astype(U8), -low.astype(F32), by_block[:, :1].copy()))
+                if span < 16 or span > 30:  # else shorter blocks, each with its own zero, may fit 4 bits
+                    return found[-1]
+    return next(iter(found), None)
