@@ -18,14 +18,14 @@ DType: TypeAlias = np.dtype[Any]
 DENSE = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED, in `array.flags.num`
 
 # NumPy's ABI puts the data pointer straight after the object's header. Reading it there is ten times quicker than
-# `array.ctypes.data`, which alone would cost as much as all the rest of a small run.
-_DATA_FIELD = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
+# `array.ctypes.data`, which alone would cost as much as all the rest of a small run. Objects start at multiples of 8,
+# so one pointer reaches that field of every array, at the index `id(array) >> 3`, and no object is made on the way.
+DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 _NOWHERE = ctypes.c_int64()  # an empty array from another library may have a null pointer
 
 
 def address_of(array: Array) -> int:
-    return _pointer_at(id(array) + _DATA_FIELD).value or ctypes.addressof(_NOWHERE)
+    return DATA_POINTERS[id(array) >> 3] or ctypes.addressof(_NOWHERE)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from gearline.program.abi import Context, Status
 from gearline.program.deadline import limited
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
-from gearline.runtime.arrays import Array, DType, address_of, dtype_named, empty
+from gearline.runtime.arrays import DATA_POINTERS, Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
@@ -113,7 +113,7 @@ class Instance:
             shapes = []
             for index, register in self._input_addresses:
                 array = arrays[index]
-                words[register] = address_of(array)
+                words[register] = DATA_POINTERS[id(array) >> 3] or address_of(array)
                 shapes.append(array.shape)
             words[_SEED] = loaded.random_bits(63)
 
@@ -122,7 +122,7 @@ class Instance:
                 words[_POSITION] = shortcut.position
                 for name, shape, dtype, register in shortcut.outputs:
                     array = callers_array(out, name, shape) if out and name in out else np.empty(shape, dtype)
-                    words[register] = address_of(array)
+                    words[register] = DATA_POINTERS[id(array) >> 3] or address_of(array)
                     results[name] = array
             else:
                 shortcut = None
