@@ -1,7 +1,8 @@
 """Shares the process's CPUs among the runs of all its models.
 
-More runs than CPUs finish no sooner for starting together: they push each other out of the caches, and each needs an
-arena. So a run waits for its turn, asleep and in order of arrival, and team threads help only on the CPUs left over.
+Many more runs than CPUs finish no sooner for starting together: they push each other out of the caches, and each
+needs an arena. So a run waits for its turn, asleep and in order of arrival, and team threads help only on the CPUs
+left over.
 
 A turn is advice and never a lock. No run waits for one that is long, or for longer than its own patience, so one that
 blocks or never ends holds nobody up for long.
@@ -20,6 +21,10 @@ from typing import NamedTuple
 from gearline.runtime.team import team, usable_cpus
 
 LEASE = 0.1  # seconds after which a run keeps nobody waiting, and the system's scheduler shares out the CPUs
+
+# A waiter is woken while all CPUs are still busy, so the system often puts it behind the wrong run and leaves a CPU
+# idle. One run more than there are CPUs is ready to fill that gap.
+_SPARE = 1
 
 
 class _Waiter(NamedTuple):
@@ -89,7 +94,7 @@ class Turns:
                 self._cpus = usable_cpus()
             now = time.monotonic()
             leases = [start + LEASE for start in self._running.copy().values() if start + LEASE > now]
-            while self._waiting and len(leases) < self._cpus:
+            while self._waiting and len(leases) < self._cpus + _SPARE:
                 waiter = self._waiting.popleft()
                 self._running[waiter.thread] = now
                 leases.append(now + LEASE)
