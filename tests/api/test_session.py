@@ -1,0 +1,237 @@
+import os
+import pickle
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gearline
+from gearline.api import create
+from gearline.api import model as model_module
+from tests.api.models import assert_computes_dense, dense, rows
+from tests.runtime.toy import Mode, feeds, toy_program
+from tests.support import parse
+
+WAIT = 60
+
+
+@pytest.fixture
+def toy(tmp_path):
+    gearline.Model(toy_program(seed=1)).save(tmp_path / "toy.gear")
+    return tmp_path / "toy.gear"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    sources, real = [], create.compile
+
+    def counted(source, *, threads=None, state=None):
+        sources.append(source)
+        return real(source, threads=1, state=state)
+
+    monkeypatch.setattr(create, "compile", counted)
+    return sources
+
+
+class Held:
+    """Plays the toy's host: a run in the mode HOST says that it is there, and waits to be released."""
+
+    def __init__(self):
+        self.arrived, self.release = threading.Semaphore(0), threading.Event()
+
+    def __call__(self, values):
+        self.arrived.release()
+        assert self.release.wait(WAIT)
+        return values
+
+    def start(self, session, name):
+        future = session.submit(name, feeds(mode=Mode.HOST))
+        assert self.arrived.acquire(timeout=WAIT)
+        return future
+
+
+@pytest.fixture
+def held(monkeypatch):
+    host = Held()
+    monkeypatch.setattr(model_module, "_prepare_host_call", lambda *_: host)
+    yield host
+    host.release.set()
+
+
+class Named:
+    def __init__(self, session, name):
+        self.run = lambda feeds: session.run(name, feeds)
+
+
+def loaded(session):
+    return {name for name, size in session.graphs.items() if size}
+
+
+def test_threads_that_add_the_same_graph_cause_one_compile(compiles):
+    with gearline.Session() as session, ThreadPoolExecutor(6) as pool:
+
+        def add_and_run(count):
+            session.add("dense", dense())
+            assert_computes_dense(Named(session, "dense"), count)
+
+        list(pool.map(add_and_run, range(6)))
+        assert len(compiles) == 1
+
+
+def test_a_name_is_for_one_graph_until_it_is_removed(toy):
+    with gearline.Session() as session:
+        session.add("g", toy, threads=1)
+        for source, options in (dense(), {}), (toy, {}), (toy, {"threads": 1, "instances": 1}):
+            with pytest.raises(gearline.InvalidOption, match="already"):
+                session.add("g", source, **options)
+        session.remove("g")
+        with pytest.raises(gearline.InvalidInput, match="no graph 'g'"):
+            session.run("g", feeds())
+        session.add("g", toy.read_bytes(), threads=1)
+        assert session.run("g", feeds())["y"].tolist() == [1, 2, 3, 4]
+    for use in lambda: session.run("g", feeds()), lambda: session.add("g", toy):
+        with pytest.raises(gearline.Error, match="closed"):
+            use()
+
+
+def test_add_refuses_what_it_can_see_is_wrong(toy, tmp_path):
+    (tmp_path / "cut.gear").write_bytes(toy.read_bytes()[:100])
+    session = gearline.Session()
+    for source, options, error, message in [
+        (tmp_path / "absent.onnx", {}, gearline.InvalidModel, "absent.onnx"),
+        (tmp_path / "cut.gear", {}, gearline.InvalidFile, "cut.gear is truncated"),
+        (7, {}, gearline.InvalidModel, "int"),
+        (toy, {"dims": {"n": 1}}, gearline.InvalidOption, "compiled already"),
+        (dense(), {"dimz": {}}, gearline.InvalidOption, "dimz"),
+        (toy, {"instances": 0}, gearline.InvalidOption, "instances"),
+        (toy, {"threads": 0}, gearline.InvalidOption, "threads"),
+    ]:
+        with pytest.raises(error, match=message):
+            session.add("g", source, **options)
+    assert session.graphs == {}
+    with pytest.raises(gearline.InvalidOption, match="memory_limit"):
+        gearline.Session(memory_limit="2 GB")
+
+
+def test_a_graph_that_does_not_compile_fails_its_own_requests_only(toy):
+    with gearline.Session() as session:
+        session.add("bad", b"no model")
+        session.add("toy", toy, threads=1)
+        assert isinstance(session.submit("bad", {}).exception(WAIT), gearline.InvalidModel)
+        with pytest.raises(gearline.InvalidModel):
+            session.build("bad")
+        assert session.run("toy", feeds(1))["y"] == 1
+
+
+def test_requests_take_an_idle_instance_and_then_queue(toy, held):
+    with gearline.Session(queue_limit=1) as session:
+        session.add("g", toy, instances=2, threads=1)
+        first = held.start(session, "g")
+        assert [session.run("g", feeds(1))["y"] for _ in range(3)] == [1] * 3
+        second = held.start(session, "g")
+        with pytest.raises(gearline.Timeout):
+            session.run("g", feeds(), timeout=0.01)
+        waiting = session.submit("g", feeds())
+        for ask in session.submit, session.run:
+            with pytest.raises(gearline.Busy, match="'g' has 2 requests running and 1 waiting"):
+                ask("g", feeds())
+        assert not waiting.done()
+        held.release.set()
+        assert [future.result(WAIT)["y"].size for future in (first, second, waiting)] == [4] * 3
+        assert session.run("g", feeds(1))["y"] == 1
+
+
+def test_remove_lets_requests_finish(toy, held):
+    with gearline.Session() as session, ThreadPoolExecutor(1) as pool:
+        session.add("g", toy, instances=1, threads=1)
+        futures = [held.start(session, "g"), session.submit("g", feeds())]
+        removal = pool.submit(session.remove, "g")
+        with pytest.raises(TimeoutError):
+            removal.result(0.05)
+        held.release.set()
+        removal.result(WAIT)
+        assert [future.result(0)["y"].size for future in futures] == [4, 4]
+
+
+def test_the_least_recently_used_idle_graph_is_unloaded(toy, held):
+    big = feeds(1 << 18)  # a megabyte of work memory
+    with gearline.Session(memory_limit=5 << 19) as session:
+        for name in "abc":
+            session.add(name, toy, threads=1)
+        toy.unlink()
+        for name in "abac":
+            session.run(name, big)
+        assert loaded(session) == {"a", "c"}
+        running = held.start(session, "a")
+        session.run("c", big)
+        assert session.run("b", big)["y"][-1] == 1 << 18
+        assert loaded(session) == {"a", "b"}
+        held.release.set()
+        assert running.result(WAIT)["y"].size == 4
+
+
+def test_an_unloaded_graph_comes_back_without_a_compile_and_leaves_no_file(compiles, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    with gearline.Session(memory_limit=0) as session:
+        session.add("dense", dense())
+        for _ in range(3):
+            assert_computes_dense(Named(session, "dense"))
+            assert (loaded(session), len(compiles), list(tmp_path.iterdir())) == (set(), 1, [])
+    assert len(os.listdir("/proc/self/fd")) <= descriptors  # noqa: PTH208
+
+
+def test_a_graph_that_cannot_be_saved_stays_loaded(tmp_path, monkeypatch):
+    with gearline.Session(memory_limit=0) as session:
+        session.add("dense", dense(), threads=1)
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+        with pytest.warns(RuntimeWarning, match="stays loaded"):
+            session.run("dense", rows(1))
+        assert_computes_dense(Named(session, "dense"))
+
+
+def test_unloading_does_not_restart_a_seeded_sequence(toy):
+    with gearline.Session(memory_limit=0) as session, gearline.load(toy, threads=1) as model:
+        session.add("g", toy, threads=1)
+        for _ in range(3):
+            assert session.run("g", feeds())["notes"][0] == model.run(feeds())["notes"][0]
+
+
+def test_many_threads_under_a_limit_that_unloads_all_the_time(toy):
+    with gearline.Session(memory_limit=0) as session, ThreadPoolExecutor(6) as pool:
+        for name in "abc":
+            session.add(name, toy, instances=2, threads=1)
+        sums = pool.map(lambda n: session.run("abc"[n % 3], feeds(n))["y"].sum(), range(150))
+        assert list(sums) == [n * (n + 1) / 2 for n in range(150)]
+        assert loaded(session) == set()
+
+
+def updating(operator):
+    return parse(f"""g (float[2] x, float[2] total) => (float[2] y, float[2] next) {{
+        next = {operator}(total, x)
+        y = Neg(next)
+    }}""")
+
+
+def test_graphs_share_variables_in_the_order_of_their_requests_and_across_unloading():
+    with gearline.Session(memory_limit=0) as session:
+        for operator in "Add", "Mul":
+            session.add(operator, updating(operator), state={"total": "next"}, threads=1)
+        session.variables["total"] = total = np.float32([1, 2])
+        steps = [("Add", np.add, n) if n % 2 else ("Mul", np.multiply, -1) for n in range(20)]
+        futures = [session.submit(name, {"x": [x, x]}) for name, _, x in steps]
+        for future, (_, update, x) in zip(futures, steps, strict=True):
+            total = update(total, x)
+            assert future.result(WAIT)["y"].tolist() == (-total).tolist()
+        assert session.run("Add", {"x": [5, 5]}, state=gearline.State())["y"].tolist() == [-5, -5]
+        assert session.variables["total"].tolist() == total.tolist()
+
+
+def test_map_changes_variables_in_order_and_a_pickle_carries_them():
+    with gearline.compile(updating("Add"), state={"total": "next"}, threads=1) as model:
+        sums = [-results["y"][0] for results in model.map({"x": [n, n]} for n in range(100))]
+        assert sums == np.arange(100).cumsum().tolist()
+        twin = pickle.loads(pickle.dumps(model))
+    assert twin.run({"x": [1, 1]})["y"].tolist() == [-4951] * 2
