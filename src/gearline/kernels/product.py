@@ -12,12 +12,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gearline.codegen.builder import CHUNK_COST, THREADS, Builder
+from gearline.codegen.builder import CACHE_LINE, CHUNK_COST, THREADS, Builder
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import I64
 from gearline.kernels.operands import Blocks
+from gearline.kernels.tensors import Index, Sink
 from gearline.kernels.tiles import FEW_ROWS, Ahead, Rows, RowTiles, Tile, multiply, run_tile, widening_routine
 
 _CHUNK_WORK = 60_000  # vector multiply-adds in a chunk, where the sizes leave a choice
@@ -27,6 +28,7 @@ _TALLEST_BLOCK = 40  # tiles
 _LOWEST_BLOCK = 16
 _SHORT_SUM = 128
 _MANY_TILES = 64
+_PREFETCH = 1
 _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
 _SLICE_UNIT = 128  # steps. Blocks of weights divide it.
 _SLICE_SHARE = 6  # of the cache
@@ -45,7 +47,8 @@ class Product:
     depth: Dim
     addresses: Callable[[Shape, Dim], Iterator[tuple[Dim, Val]]]  # each tap of a row, and where its elements are
     weights: Callable[[Shape], Pointer]  # the first panel
-    store: Callable[[Shape, Dim, Dim, Val], None]  # takes the batch, the row and a varying column
+    result: Sink
+    place: Callable[[Shape, Dim, Dim], Index]  # of a batch's row and column, in the result
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
@@ -182,8 +185,12 @@ def product(k: Builder, p: Product) -> None:
 
         def store(results: Iterator[tuple[Dim, Dim, Val]]) -> None:
             for r, column, value in results:
-                p.store(batch, start + r, number * tile.panel + column, value)
+                p.result.store(p.place(batch, start + r, number * tile.panel + column), value)
 
+        for _ in k.where(k.less(slices.count - 2, part)) if _PREFETCH else ():
+            for r in k.loop(rows.height):
+                for column in range(0, tile.panel, CACHE_LINE // p.result.dtype.itemsize):
+                    p.result.prefetch(p.place(batch, start + r, number * tile.panel + column))
         if inline:
             return store(inlined_results(k, tile, rows, panel, number, p.columns, ahead))
         sums = partial + ((number - first_panel) * most_rows + start - first_row) * tile.panel if sliced else partial

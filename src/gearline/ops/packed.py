@@ -79,20 +79,17 @@ class PackedMatMul(_Packed):
         cut = max((axis + 1 for axis, length in enumerate(spread) if length != 1), default=0)
         batch, rows = y.shape[:cut], y.shape[cut:-1]
 
-        def place(index: Shape, row: Dim) -> Shape:
-            return *index, *dims.unravel(row, rows)
+        def place(index: Shape, row: Dim, column: Dim = 0) -> Shape:
+            return *index, *dims.unravel(row, rows), column
 
         def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
-            yield 0, k.address(a.at(broadcast_index((*place(index, row), 0), a.shape)))
+            yield 0, k.address(a.at(broadcast_index(place(index, row), a.shape)))
 
         def weights(index: Shape) -> Pointer:
-            return self._first_panel(w, broadcast_index(place(index, 0)[:-1], own))
-
-        def store(index: Shape, row: Dim, column: Dim, value: Val) -> None:
-            y.store((*place(index, row), column), value)
+            return self._first_panel(w, broadcast_index(place(index, 0)[:-2], own))
 
         depth = a.shape[-1] // self.tile.operands.group
-        product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, store))
+        product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
 
 
 @dataclass(frozen=True)
@@ -130,9 +127,9 @@ class PackedConv(_Packed):
             zeros[i] = fill[0].load(()) if fill else 0
 
         def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
-            n, *place = dims.unravel(row, pixels)
+            n, *pixel = dims.unravel(row, pixels)
             for tap in nest(k, self.kernel):
-                axes = zip(place, tap, conv.strides, conv.dilations, conv.before, strict=True)
+                axes = zip(pixel, tap, conv.strides, conv.dilations, conv.before, strict=True)
                 source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
                 tests = [k.within(i, n) for i, n, pads in zip(source, x.shape[1:-1], padded, strict=True) if pads]
                 address = k.address(x.at((n, *source, group[0] * channels)))
@@ -141,12 +138,12 @@ class PackedConv(_Packed):
                     k.select(k.all_of(*tests), address, k.address(zeros)),
                 )
 
-        def store(group: Shape, row: Dim, column: Dim, value: Val) -> None:
-            y.store((*dims.unravel(row, pixels), group[0] * self.columns + column), value)
+        def place(group: Shape, row: Dim, column: Dim) -> Shape:
+            return *dims.unravel(row, pixels), group[0] * self.columns + column
 
         taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
         depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, w)
-        product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, store))
+        product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place))
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,8 @@ def _centred(b: Rewriter, y: Value, f: Factors, depth_axes: tuple[int, ...]) -> 
 
 def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     *kernel, channels, outputs = w.shape
-    if x.dtype not in _TILED or not dims.is_static(*w.shape):
+    lone = outputs == 1 and x.dtype == F32 and dims.at_most(_SHALLOW, channels)  # it would use one lane of a tile
+    if x.dtype not in _TILED or not dims.is_static(*w.shape) or lone:
         return _unfolded(b, op, x, w)
     if channels == 1 and outputs == op.groups > 1 and dims.at_most(dims.product(kernel), _MOST_DEPTHWISE_TAPS):
         # So few products of 9-bit integers, which is what quantised operators have, are exact in float32.
