@@ -31,8 +31,14 @@ class ModelInfo:
     threads: int  # the most that one run uses in this process
     engines: tuple[str, ...]  # those that have work to do
     tasks: tuple[Task, ...] = field(repr=False)
+    streams: int  # each task says which it is on
+    events: int  # the counters through which they wait for each other
+    stages: int
     host_nodes: tuple[str, ...]  # the nodes that run in Python
     weight_bytes: int
+    precision: str
+    weights: str | None  # "int8" or "int4", if they have been rounded to that
+    kept: tuple[str, ...]  # the nodes that `keep_precision` or `tolerance` has exempted from both
     _executor: Executor = field(repr=False, compare=False)
 
     @classmethod
@@ -42,13 +48,20 @@ class ModelInfo:
         native = program.tasks or len(in_python) < len(program.host_calls) or not in_python
         if in_python and "native" not in program.options.get("engines", ("native",)):
             native = False  # its tasks only copy the host's results to the outputs
+        precision, weights, *_ = *program.options.get("precision", ("f32",)), None
         return cls(
             target=program.target,
             threads=executor.threads,
             engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),
             tasks=program.tasks,
+            streams=len({task.stream for task in program.tasks}) or 1,
+            events=len({task.stream for task in program.tasks if task.signals}),
+            stages=program.stages,
             host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
             weight_bytes=program.weights.nbytes,
+            precision=str(precision),
+            weights=weights,
+            kept=program.options.get("kept", ()),
             _executor=executor,
         )
 

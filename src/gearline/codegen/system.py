@@ -38,6 +38,10 @@ class System(Memory):
     def fetch_add(self, word: Pointer, value: Operand) -> Val:
         return self.emit(f"atomicrmw add {word}, {self.value(value, I64)} seq_cst", I64)
 
+    def lower(self, word: Pointer, value: Operand) -> None:
+        """Stores `value` if the word holds more."""
+        self.emit(f"atomicrmw min {word}, {self.value(value, I64)} seq_cst", I64)
+
     def replace(self, word: Pointer, old: Operand, new: Operand) -> Val:
         """Stores `new` if the word holds `old`, and says whether it did."""
         pair = self.emit(f"cmpxchg {word}, {self.value(old, I64)}, {self.value(new, I64)} seq_cst seq_cst", I64)

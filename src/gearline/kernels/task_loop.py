@@ -1,10 +1,4 @@
-"""The machine code that reads a plan: shape arithmetic, branches, and tasks shared among threads.
-
-A task's chunks are dealt out to the seats in runs, so that a thread works on neighbouring data. A thread takes chunks
-from the front of its own run, and then from the back of the others'. The task ends when its chunks are done, whoever
-did them, so the calling thread can finish alone. While a thread holds a chunk the task cannot end, which is why it
-may read the task's arguments without a lock.
-"""
+"""The machine code that reads a plan: shape arithmetic, branches, tasks and forks."""
 
 from __future__ import annotations
 
@@ -12,25 +6,24 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gearline.codegen.builder import Argument
 from gearline.codegen.system import System
 from gearline.codegen.values import Operand, Pointer, Val
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I32, I64
-from gearline.kernels import team
+from gearline.kernels import sharing, stream_loop, team
 from gearline.program import abi
-from gearline.program.abi import Context, Seat, Status, Trace
-from gearline.program.steps import RANGE, TOO_LARGE, Private, Step, TaskField
+from gearline.program.abi import Context, Status
+from gearline.program.steps import TOO_LARGE, ForkField, Private, Step, TaskField
 from gearline.target import Target
 
-_HALF = 1 << 32
 _STEPS = "gearline_steps"
 
 
 @functools.cache
-def modules(target: Target) -> tuple[str, ...]:
-    """The IR of all that an image holds besides its kernels."""
-    return _run(target), _Steps(target).build(), _help(target), team.worker(target), team.invite(target)
+def modules(target: Target, *, forks: bool) -> tuple[str, ...]:
+    """The IR of all that an image holds besides its kernels. A plan without forks pays nothing for streams."""
+    loops = _run(target), _Steps(target).build(forks), _help(target, forks), sharing.take(target)
+    return *loops, team.worker(target), team.invite(target), *(stream_loop.modules(target) if forks else ())
 
 
 def _run(target: Target) -> str:
@@ -46,50 +39,12 @@ def _run(target: Target) -> str:
     return k.text(abi.RUN, [str(context)], returns=True)
 
 
-def _seat(k: System, context: Pointer, number: Dim) -> Pointer:
-    return k.words(context[Context.SEATS]) + number * Seat.WORDS
-
-
-def _do_chunk(k: System, context: Pointer, chunk: Val, seat: Val) -> None:
-    scratch = k.words(context[Private.SCRATCH] + seat * context[Private.SCRATCH_STRIDE])
-    k.call_address(context[Private.KERNEL], [context + Private.ARGUMENTS, chunk, scratch])
-
-
-def _traced_time(k: System, context: Pointer) -> Val:
-    return k.choose(context[Context.TRACE].ne(0), k.now, lambda: k.constant(0, I64))
-
-
-def _trace(k: System, context: Pointer, seat: Val, start: Val) -> None:
-    with k.when((address := context[Context.TRACE]).ne(0)):
-        trace = k.words(address)
-        count = k.fetch_add(trace + Trace.COUNT, 1)
-        with k.when(count < trace[Trace.CAPACITY]):
-            for field, value in enumerate([context[Private.TASK], seat, start, k.now()]):
-                trace[Trace.EVENTS + k.index(count) * Trace.EVENT_WORDS + field] = value
-
-
-def _help(target: Target) -> str:
+def _help(target: Target, forks: bool) -> str:
     k = System(target)
     context, seat = Pointer(k, "%context", I64), Val(k, "%seat", I64)
-    done, start, threads = k.variable(k.constant(0, I64)), k.variable(k.constant(0, I64)), context[Context.THREADS]
-    for distance in k.loop(k.index(threads)):
-        other, own = seat + k.integer(distance), k.integer(distance).eq(0)
-        word = _seat(k, context, k.index(k.select(other < threads, other, other - threads))) + RANGE
-        with k.forever() as stop:
-            run = k.acquire(word)
-            front, end = run & (_HALF - 1), run >> 32
-            with k.when(front >= end):
-                stop()
-            with k.when(k.replace(word, run, k.select(own, run + 1, run - _HALF))):
-                with k.when(done.get().eq(0)):
-                    start.set(_traced_time(k, context))
-                    with k.when(seat.ne(0)):
-                        k.set_float_mode(context[Private.FLOAT_MODE])
-                _do_chunk(k, context, k.select(own, front, end - 1), seat)
-                done += 1
-    with k.when(done.get() > 0):
-        _trace(k, context, seat, start.get())
-        k.fetch_add(context + Private.DONE, done)
+    if forks:
+        stream_loop.help_lanes(k, context, seat)
+    with k.when(k.call(sharing.TAKE, I64, context, seat, context, k.constant(0, I64)) > 0):
         k.leave(1)
     k.leave(k.acquire(context + Private.ACTIVE) - 1)
     return k.text(abi.HELP, [str(context), str(seat)], returns=True)
@@ -127,7 +82,7 @@ class _Steps:
             self.position += length
             yield
 
-    def build(self) -> str:
+    def build(self, forks: bool) -> str:
         k = self.k
 
         def checked(operation: str, a: Val, b: Val) -> Val:
@@ -146,7 +101,7 @@ class _Steps:
         with k.forever():
             self.step = self.plan + k.index(self.position.get())
             code, register = self.number(0), self.register
-            with self.case(code, Step.TASK, TaskField.ARGUMENTS):
+            with k.when(code.eq(Step.TASK)):
                 self.task()
             for step, compute in arithmetic.items():
                 with self.case(code, step, 4):
@@ -168,46 +123,34 @@ class _Steps:
                 self.pause(Status.NEED_MEMORY, self.number(3))
             with self.case(code, Step.PAUSE, 3):
                 self.pause(self.number(1), self.number(2))
+            if forks:
+                with self.case(code, Step.FORK, ForkField.STARTS):
+                    self.position += self.number(ForkField.LANES)
+                    stream_loop.fork(k, self.context, self.step)
+                with k.when(code.eq(Step.JOIN)):
+                    self.join()
         return k.text(_STEPS, [str(self.context)], returns=True)
 
     def task(self) -> None:
-        k, context = self.k, self.context
-        arguments, count = context + Private.ARGUMENTS, self.number(TaskField.COUNT)
-        self.position += 2 * count
-        for i in k.loop(k.index(count)):
-            base, offset = (self.register(TaskField.ARGUMENTS + 2 * i + half)[0] for half in (0, 1))
-            arguments[Argument.FIRST + i] = base + offset
-        arguments[Argument.CHECK] = 0
-        context[Private.KERNEL] = context[Context.IMAGE] + self.number(TaskField.KERNEL)
-        context[Private.TASK] = self.number(TaskField.NUMBER)
-        chunks, caller = self.register(TaskField.CHUNKS)[0], k.constant(0, I64)
-        shared = (chunks > 1) & (chunks < _HALF // 2) & (context[Context.THREADS] > 1) & context[Context.TEAM].ne(0)
+        k, zero = self.k, self.k.constant(0, I64)
+        post = sharing.Post(k, self.context, zero, self.context, zero)
+        self.position += sharing.task_length(self.step)
+        chunks = post.load(self.step)
+        shared = post.can_share(zero, chunks)
         with k.when(shared):
-            self.share(chunks)
+            post.share(zero, chunks)
         with k.when(~shared):
-            start = _traced_time(k, context)
+            start = post.traced_time()
             for chunk in k.loop(k.index(chunks)):
-                _do_chunk(k, context, k.integer(chunk), caller)
-            _trace(k, context, caller, start)
-        with k.when((check := arguments[Argument.CHECK]).ne(0)):
+                post.do_chunk(k.integer(chunk))
+            post.trace(start)
+        with k.when((check := post.failed_check()).ne(0)):
             self.pause(Status.FAULT, self.number(TaskField.FIRST_FAULT) + check - 1)
         self.pause_if_late()
 
-    def share(self, chunks: Val) -> None:
-        k, context = self.k, self.context
-        seats = k.smaller(context[Context.THREADS], chunks)
-        context[Private.DONE] = 0
-        for number in k.loop(k.index(seats)):
-            front, end = (k.integer(n) * chunks / seats for n in (number, number + 1))
-            k.release(_seat(k, context, number) + RANGE, front | end << 32)
-        for number in k.loop(1, k.index(seats)):
-            seat = _seat(k, context, number)
-            with k.when(k.acquire(seat + Seat.TAKEN).eq(0)):
-                k.call_address(context[Context.INVITE], [k.words(context[Context.TEAM]), seat])
-        k.call(abi.HELP, I64, context, k.constant(0, I64))
-        spins = k.variable(k.constant(0, I64))
-        with k.forever() as stop:
-            with k.when(k.acquire(context + Private.DONE).eq(chunks)):
-                stop()
-            spins += 1
-            k.spin(spins.get())
+    def join(self) -> None:
+        """A run that pauses among its lanes comes back to this step."""
+        status = self.k.call(stream_loop.JOIN, I64, self.context, self.number(1), self.deadline)
+        with self.k.when(status.ne(Status.DONE)):
+            self.pause(status, self.context[Context.DETAIL])
+        self.position.set(self.number(2))

@@ -49,7 +49,8 @@ def invite(target: Target) -> str:
     for i in k.loop(k.index(k.acquire(team + Team.SIZE))):
         desk = team + (Team.DESKS + i * Desk.WORDS)
         with k.when(k.acquire(desk + Desk.SEAT).eq(0)):
-            k.release(seat + Seat.TAKEN, 1)
+            with k.when(~k.replace(seat + Seat.TAKEN, 0, 1)):  # threads on other streams may be inviting too
+                k.leave()
             with k.when(k.replace(desk + Desk.SEAT, 0, k.address(seat))):
                 with k.when(k.exchange(desk + Desk.ASLEEP, 0).ne(0)):
                     k.call("sem_post", I32, desk + Desk.SEMAPHORE)

@@ -7,13 +7,14 @@ from array import array
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NewType
 
 from gearline.errors import OutOfMemory
 from gearline.graph import dims
 from gearline.graph.dims import Atom, Derived, Dim, Symbol
 from gearline.program.record import Fault, Region
-from gearline.program.steps import Private, Step
+from gearline.program.steps import Lane, Step
 
 Register = NewType("Register", int)
 
@@ -27,7 +28,7 @@ class Assembler:
 
     def __init__(self) -> None:
         self.steps = array("i")
-        self.context = array("q", [0] * Private.REGISTERS)
+        self.context = array("q", [0] * Lane.WORDS)
         self.regions: list[Region] = []
         self.faults = [Fault(OutOfMemory.code, (_TOO_LARGE,))]
         self.symbols: dict[Symbol, Register] = {}
@@ -120,13 +121,20 @@ class Assembler:
         self.faults.append(Fault(code, tuple(message)))
         self.emit(Step.REQUIRE, test, len(self.faults) - 1)
 
-    def region(self, *, keep: bool = False, address: Register | None = None) -> int:
-        self.regions.append(Region(self.fresh(), address or self.fresh(), self.fresh(), keep))
-        return len(self.regions) - 1
+    def region(self, *, keep: bool = False, address: Register | None = None) -> Region:
+        """Memory that is not asked for yet."""
+        return Region(self.constant(0), address or self.fresh(), self.fresh(), keep)
 
-    def reserve(self, number: int, size: Register) -> Register:
-        """Makes a region hold at least `size` bytes, and gives the register with its address."""
-        region = self.regions[number]
-        self.set(Register(region.size), size)
-        self.emit(Step.RESERVE, region.size, region.capacity, number)
+    def reserve(self, region: Region, size: Register) -> Register:
+        """Makes a region hold at least `size` bytes, and gives the register with its address.
+
+        Each request keeps its own size, so that after a run the runtime can see the largest.
+        """
+        self.regions.append(replace(region, size=size))
+        self.emit(Step.RESERVE, size, region.capacity, len(self.regions) - 1)
         return Register(region.address)
+
+    def room(self, words: int) -> Register:
+        """The first of this many new registers, which share no pair of cache lines with earlier ones."""
+        self.context.extend([0] * (-len(self.context) % 16 + words))
+        return Register(len(self.context) - words)

@@ -2,41 +2,31 @@
 
 Sizes are symbolic, so the plan is an order and not a list of offsets. Buffers are packed once, at typical sizes, and
 each remembers those that lie directly beneath it while it lives. At any other sizes, a buffer starts where the highest
-of those ends, which can never overlap.
+of those ends, which can never overlap. On several streams, two buffers share bytes only if events put all uses of one
+before all uses of the other.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.program.abi import ALIGNMENT
+from gearline.graph.dtypes import Array
+from gearline.plan.streams import Order
+from gearline.plan.uses import Buffer, Use
+
+__all__ = ["Buffer", "Layout", "Use", "lay_out"]
 
 Number = TypeVar("Number")
 
-
-@dataclass(eq=False)
-class Buffer:
-    """Memory for one or more values."""
-
-    size: Dim  # in bytes
-
-    @functools.cached_property
-    def padded(self) -> Dim:
-        return dims.round_up(self.size, ALIGNMENT)
-
-
-@dataclass(frozen=True)
-class Use:
-    """What one step touches. Its only write may take the place of a buffer in `replaces`, if that is dead after it."""
-
-    reads: tuple[Buffer, ...]
-    writes: tuple[Buffer, ...] = ()
-    replaces: tuple[Buffer, ...] = ()
+_HUGE = 1 << 44  # larger buffers are packed as if they had this size, so that sums stay within 64 bits
 
 
 @dataclass(frozen=True)
@@ -59,40 +49,88 @@ class Layout:
         return starts | {heir: starts[first] for heir, first in self.heirs.items()}, largest(ends.values())
 
 
-def lay_out(uses: Sequence[Use], buffers: Collection[Buffer]) -> Layout:
-    """Plans `buffers`, which must be dead before the first use and after the last."""
-    lives: dict[Buffer, range] = {}
+def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | None = None) -> Layout:
+    """Plans `buffers`, which must be dead before the first use and after the last.
+
+    Without `order` the uses follow each other. With it, those that it does not cover come after all that it does.
+    """
+    lives, heirs = _lives(uses, buffers, order or Order((), ()))
+    if not lives.buffers:
+        return Layout({}, heirs)
+    typical = functools.cache(dims.typical)
+    sizes = np.array([min(max(typical(buffer.padded), 1), _HUGE) for buffer in lives.buffers])
+    starts = _pack(lives, sizes, np.argsort(-sizes, kind="stable"))
+    return Layout(_beneath(lives.reordered(np.argsort(starts, kind="stable"))), heirs)
+
+
+@dataclass(frozen=True)
+class _Lives:
+    """A row for each stream, and a column for each buffer."""
+
+    buffers: list[Buffer]
+    last: Array  # the stream's last step that uses the buffer, or -1
+    ended: Array  # its last step that is known to end before any use of the buffer, or -1
+
+    def reordered(self, numbers: Array) -> _Lives:
+        return _Lives([self.buffers[n] for n in numbers], self.last[:, numbers], self.ended[:, numbers])
+
+    def rivals(self, n: int) -> Array:
+        """Which of the buffers before the nth may be in use while it is."""
+        not_before = (self.last[:, :n] > self.ended[:, n, None]).any(axis=0)
+        return np.asarray(not_before & (self.last[:, n, None] > self.ended[:, :n]).any(axis=0))
+
+
+def _lives(uses: Sequence[Use], buffers: Collection[Buffer], order: Order) -> tuple[_Lives, dict[Buffer, Buffer]]:
+    """An heir has no life of its own: it prolongs that of the buffer whose place it takes."""
+    streams = [*order.streams, *[0] * (len(uses) - len(order.streams))]
+    clocks = order.clocks()
+    clocks += [clocks[-1] | {0: time} for time in range(len(order.streams), len(uses))]
+    times: defaultdict[Buffer, list[int]] = defaultdict(list)
     for time, use in enumerate(uses):
         for buffer in (*use.reads, *use.writes):
             if buffer in buffers:
-                lives[buffer] = range(lives[buffer].start if buffer in lives else time, time + 1)
+                times[buffer].append(time)
 
     heirs: dict[Buffer, Buffer] = {}
+    last = {buffer: {streams[time]: time for time in each} for buffer, each in times.items()}
     for time, use in enumerate(uses):
         for old in use.replaces:
             new, first = use.writes[0], heirs.get(old, old)
-            if first in lives and new in lives and lives[first].stop - 1 == time == lives[new].start:
-                heirs[new], lives[first] = first, range(lives[first].start, lives.pop(new).stop)
+            is_dead = first in last and all(t == time or t <= clocks[time].get(n, -1) for n, t in last[first].items())
+            if is_dead and new in last and times[new][0] == time:
+                heirs[new] = first
+                last[first] |= last.pop(new)
 
-    typical = functools.cache(dims.typical)
-    places: dict[Buffer, int] = {}
-    taken: list[set[tuple[int, int]]] = [set() for _ in uses]
-    born: list[set[tuple[int, int]]] = [set() for _ in uses]
-    for buffer in sorted(lives, key=lambda buffer: -typical(buffer.padded)):
-        size, start = max(typical(buffer.padded), 1), 0
-        # Whatever lives at the same time is there at this buffer's birth, or is born during its life.
-        for low, high in sorted(taken[lives[buffer].start].union(*(born[time] for time in lives[buffer]))):
-            if start + size <= low:
-                break
-            start = max(start, high)
-        places[buffer] = start
-        born[lives[buffer].start].add((start, start + size))
-        for time in lives[buffer]:
-            taken[time].add((start, start + size))
+    rows = sorted(set(streams))
+    ended = [[min(clocks[time].get(stream, -1) for time in times[buffer]) for buffer in last] for stream in rows]
+    latest = [[each.get(stream, -1) for each in last.values()] for stream in rows]
+    return _Lives(list(last), np.array(latest), np.array(ended)), heirs
 
-    top: dict[int, Buffer] = {}
+
+def _pack(lives: _Lives, sizes: Array, sequence: Array) -> Array:
+    """Puts one buffer after another into the lowest gap that its rivals leave, and gives the offsets."""
+    lives, sizes, starts = lives.reordered(sequence), sizes[sequence], np.zeros_like(sizes)
+    for n in range(1, len(sizes)):
+        rivals = np.flatnonzero(lives.rivals(n))
+        rivals = rivals[starts[rivals].argsort()]
+        floors = np.maximum.accumulate(np.concatenate([[0], starts[rivals] + sizes[rivals]]))
+        gaps = np.flatnonzero(floors[:-1] + sizes[n] <= starts[rivals])
+        starts[n] = floors[gaps[0] if gaps.size else -1]
+    return starts[np.argsort(sequence)]
+
+
+def _beneath(lives: _Lives) -> dict[Buffer, tuple[Buffer, ...]]:
+    """For buffers from the bottom up: the rivals below each, but for those that are below another of them."""
     beneath = {}
-    for buffer in sorted(places, key=places.__getitem__):
-        beneath[buffer] = tuple(dict.fromkeys(top[time] for time in lives[buffer] if time in top))
-        top.update(dict.fromkeys(lives[buffer], buffer))
-    return Layout(beneath, heirs)
+    below: list[int] = []  # sets of buffers, as bits
+    for n, buffer in enumerate(lives.buffers):
+        left = int.from_bytes(np.packbits(lives.rivals(n), bitorder="little").tobytes(), "little")
+        direct, covered = [], 1 << n
+        while left:
+            highest = left.bit_length() - 1
+            direct.append(lives.buffers[highest])
+            covered |= below[highest]
+            left &= ~covered
+        beneath[buffer] = tuple(direct)
+        below.append(covered)
+    return beneath

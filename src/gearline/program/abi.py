@@ -17,6 +17,7 @@ from enum import IntEnum
 WORD = 8
 ALIGNMENT = 64
 LONGEST_AXIS = 1 << 48
+PREFETCH = "prefetch"  # the kind of the tasks that fill a weight pool
 
 RUN, HELP, WORKER, INVITE = "gearline_run", "gearline_help", "gearline_worker", "gearline_invite"
 

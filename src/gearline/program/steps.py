@@ -10,6 +10,7 @@ from enum import IntEnum, auto
 
 TOO_LARGE = 0  # the fault of a size that overflows
 MOST_ARGUMENTS = 240
+MOST_STREAMS = 8  # what a seat has room for
 
 
 class Step(IntEnum):
@@ -26,6 +27,12 @@ class Step(IntEnum):
     REQUIRE = auto()  # test, the number of a fault
     RESERVE = auto()  # size, capacity, the number of a region
     PAUSE = auto()  # a status and its detail, as numbers
+    FORK = auto()  # see `ForkField`; a join follows
+    JOIN = auto()  # the number of lanes, and the position after their steps: runs them all
+    # The steps of a lane are these and tasks.
+    WAIT = auto()  # see `EventField`
+    SIGNAL = auto()
+    END = auto()  # as long as those two, so that a thread may look at it as at any other
 
 
 class TaskField(IntEnum):
@@ -39,18 +46,49 @@ class TaskField(IntEnum):
     ARGUMENTS = 6
 
 
+class EventField(IntEnum):
+    """The operands of WAIT and SIGNAL, as numbers. SIGNAL uses only NUMBER."""
+
+    LANE = 1  # the lane whose event it waits for
+    NUMBER = TaskField.NUMBER  # the task that waits, or that has ended
+    AWAITED = 3
+
+
+class ForkField(IntEnum):
+    """The operands of a fork, as numbers."""
+
+    LANES = 1
+    STARTS = 2  # the position of each lane's first step
+
+
 class Private(IntEnum):
-    """Words that different threads write lie in different cache lines."""
+    """The words of a whole run. Words that different threads write lie in different cache lines, here as in lanes."""
 
     ACTIVE = 16
     FLOAT_MODE = 17
     SCRATCH = 18  # the address of the threads' scratch memory, and the bytes that each has
     SCRATCH_STRIDE = 19
+    LANES = 20  # how many are open; 0 outside a fork
+    MORE_LANES = 21  # the register at which lane 1 starts
+    LIMIT = 22  # no task with a higher number may start
+    DEADLINE = 23
+    CLAIMED = 24  # lanes that a thread is following
+    OPEN = 25  # lanes that have not retired
+    FAULTED = 26  # the lowest number of a task that has failed
+
+
+class Lane(IntEnum):
+    """The words of a stream that is running. Lane 0 starts where the context does, so none uses its first words."""
+
     DONE = 32  # chunks of the current task
-    KERNEL = 48
-    TASK = 49
-    ARGUMENTS = 50
-    REGISTERS = ARGUMENTS + MOST_ARGUMENTS + 14
+    NEXT = 48  # the position of its next step, if it is open and no thread has claimed it; else 0
+    SAVED = 49  # where it carries on when it is opened again; 0 if nowhere
+    FAULT = 50
+    EVENT = 56  # the last task that signalled
+    KERNEL = 64
+    TASK = 65
+    ARGUMENTS = 66
+    WORDS = ARGUMENTS + MOST_ARGUMENTS + 14
 
 
-RANGE = 8  # the word of a seat with its chunks yet to do: the next in the low half, the end in the high half
+RANGES = 8  # from here a seat has a word per lane, with its chunks yet to do: the next in the low half, the end above

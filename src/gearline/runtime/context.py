@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from gearline import errors
 from gearline.program import abi, memory
-from gearline.program.abi import WORD, Context, Seat
+from gearline.program.abi import PREFETCH, WORD, Context, Seat
 from gearline.program.record import Program
-from gearline.runtime.image import LoadedImage
+from gearline.runtime.image import LoadedImage, libc
+from gearline.runtime.mapping import shared_mapping
 from gearline.runtime.team import keep_for_ever, team
 
 SLICE_NANOSECONDS = 20_000_000  # how long Ctrl-C and a timeout may have to wait, beyond the task in hand
@@ -52,6 +53,11 @@ class RunContext:
         words[Context.PLAN] = image.plan_address
         words[Context.IMAGE] = image.address
         words[Context.WEIGHTS] = memory.buffer_address(program.weights)
+        if any(task.kind == PREFETCH for task in program.tasks):
+            mapping = shared_mapping(words[Context.WEIGHTS], program.weights.nbytes)
+            if mapping:
+                words[Context.RELEASE] = ctypes.cast(libc.madvise, ctypes.c_void_p).value or 0
+                words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
         words[Context.THREADS] = threads
         words[Context.SEATS] = address + seats_offset
 
