@@ -53,8 +53,8 @@ class Side:
         """The caller's type, and the way from the model's layout to the caller's."""
         if isinstance(type_, Opaque):
             raise InvalidOption(
-                f"{self.role}_{'types' if name in self.types else 'layouts'} names {name!r}, a {type_}, but needs a "
-                "tensor of numbers whose rank is known at compile time. The options shapes and freeze may settle it."
+                f"{self.role}_{'types' if name in self.types else 'layouts'} names {name!r}, whose type is {type_}, "
+                "but needs a tensor of numbers whose rank is known at compile time. Try the options shapes and freeze."
             )
         dtype, (outer, own) = self.types.get(name, type_.dtype), self.layouts.get(name, (ANY_RANK, None))
         own = own or next(usual for usual in (ANY_RANK, "NCHW", "NCDHW") if len(usual) == len(plain_form(outer)))

@@ -109,8 +109,9 @@ class ImageInput:
         height, width = size
         if isinstance(height, int):
             return height * 3 // 2, width
-        low, high = (min(int(end) * 3 // 2, dims.LONGEST) for end in dims.bounds(height))
-        return types.dim(self._name, 1, f"{height}*3/2", (low, high)), width
+        low, high = map(int, dims.bounds(height))
+        rows = (low + 1) // 2 * 3, min(high // 2 * 3, dims.LONGEST)  # of the even heights in that range
+        return types.dim(self._name, 1, f"{height}*3/2", rows), width
 
     def enter(self, b: GraphBuilder, *, convolutional: bool) -> Value:
         """The model's own input. It is written with the channels last if convolutions will want it so."""
