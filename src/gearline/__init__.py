@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Busy",
     "Error",
+    "Image",
     "InternalError",
     "InvalidFile",
     "InvalidInput",
@@ -39,6 +40,7 @@ __all__ = [
     "backend",
     "check",
     "compile",
+    "layouts",
     "load",
     "op",
     "register_op",
@@ -47,6 +49,7 @@ __all__ = [
 
 # These need NumPy, so they are imported on first use: `import gearline` and `gearline --help` stay instant.
 _HOMES = {
+    "Image": "gearline.images",
     "Model": "gearline.api.model",
     "ModelInfo": "gearline.api.info",
     "Session": "gearline.api.session",
@@ -62,6 +65,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from gearline import layouts
     from gearline.api.backend import backend
     from gearline.api.check import check
     from gearline.api.create import compile, load
@@ -70,12 +74,13 @@ if TYPE_CHECKING:
     from gearline.api.model import Model
     from gearline.api.operators import op, register_op
     from gearline.api.session import Session
+    from gearline.images import Image
     from gearline.runtime.state import State
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "compat":
-            return importlib.import_module("gearline.compat")
+        if name in ("compat", "layouts"):
+            return importlib.import_module(f"gearline.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gearline' has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)

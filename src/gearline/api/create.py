@@ -17,6 +17,8 @@ from gearline.runtime.image import check_processor
 if TYPE_CHECKING:
     import onnx
 
+    from gearline.images import Image
+
 
 def compile(
     source: str | os.PathLike[str] | bytes | onnx.ModelProto,
@@ -31,6 +33,11 @@ def compile(
     keep_precision: Sequence[str] = (),
     calibration: Iterable[Mapping[str, Any]] | None = None,
     tolerance: float | None = None,
+    input_types: Mapping[str, Any] | None = None,
+    output_types: Mapping[str, Any] | None = None,
+    input_layouts: Mapping[str, str | tuple[str, str]] | None = None,
+    output_layouts: Mapping[str, str | tuple[str, str]] | None = None,
+    preprocess: Mapping[str, Image] | str | os.PathLike[str] | None = None,
     target: str = "host",
     engines: Sequence[str] = ("native", "host"),
     disable: Sequence[str] = (),
@@ -53,6 +60,11 @@ def compile(
         keep_precision: Names of nodes, or operator types, that are not to be lowered.
         calibration: Sample inputs that fix the scales of int8. Without them, each run scales each token itself.
         tolerance: Keep the most harmful layers in float32, until the outputs' error on the samples is within this.
+        input_types: Types to feed in place of the model's own, such as `{"x": "f16"}`.
+        output_types: The same for outputs.
+        input_layouts: Layouts to feed in place of NCHW, such as `{"x": "NHWC"}`. A pair also names the model's own.
+        output_layouts: The same for outputs.
+        preprocess: An `Image` for each input that is to be fed as uint8 pixels, or the path of an AIPP file.
         target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
         engines: The engines allowed, in order of preference.
         disable: Passes and fusions to turn off.
@@ -61,6 +73,8 @@ def compile(
         tune: Time variants of the heavy kernels and keep the fastest: on made-up inputs for True, or on these feeds.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
+    from gearline.images import read_option
+
     threads = _checked_threads(threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
@@ -75,6 +89,11 @@ def compile(
         "precision": precision,
         "weights": weights,
         "keep_precision": keep_precision,
+        "input_types": input_types,
+        "output_types": output_types,
+        "input_layouts": input_layouts,
+        "output_layouts": output_layouts,
+        "preprocess": read_option(preprocess),  # so that the cache's key has a file's contents, not its path
         "target": target,
         "engines": engines,
         "disable": disable,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from gearline.api import flow
     from gearline.api.profile import Profile
+    from gearline.images import Image
 
 
 class Model:
@@ -44,6 +45,13 @@ class Model:
     def program(self) -> Program:
         """The compiled record, for Gearline's own reports. Its fields may change from release to release."""
         return self._executor.program
+
+    @property
+    def preprocess(self) -> dict[str, Image]:
+        """The settings of each input that is fed as pixels, whether they came from an `Image` or an AIPP file."""
+        from gearline.images import from_records
+
+        return from_records(self.program.options.get("preprocess", ()))
 
     def run(
         self,

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gearline import errors
 from gearline.errors import InvalidFile, InvalidModel, InvalidOption
+from gearline.images import AippFile, Image
 from gearline.onnx_io import hub
 from gearline.program import file
 from gearline.program.record import Program
@@ -118,6 +119,8 @@ def _contents_digest(source: Any) -> str | None:
 
 
 def _for_json(value: Any) -> object:
+    if isinstance(value, Image | AippFile):
+        return [type(value).__name__, vars(value)]
     if isinstance(value, frozenset):
         return {"set": sorted(value)}
     return dict(value) if isinstance(value, Mapping) else {"index": operator.index(value)}

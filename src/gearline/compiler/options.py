@@ -14,6 +14,8 @@ from gearline.compiler.variables import check_patterns
 from gearline.engines.native import SWITCHES
 from gearline.errors import InvalidOption
 from gearline.graph.dims import LONGEST
+from gearline.images import AippFile, Image, read_option
+from gearline.onnx_io.adapters import Boundary, Side
 from gearline.onnx_io.importer import ImportOptions
 from gearline.passes.choices import Choices
 from gearline.passes.pipeline import PASSES
@@ -39,6 +41,11 @@ class Options:
     disable: Sequence[str] = ()
     freeze: bool = False
     seed: int | None = None
+    input_types: Mapping[str, Any] | None = None
+    output_types: Mapping[str, Any] | None = None
+    input_layouts: Mapping[str, str | tuple[str, str]] | None = None
+    output_layouts: Mapping[str, str | tuple[str, str]] | None = None
+    preprocess: Mapping[str, Image] | AippFile | None = None
     choices: Choices = field(default_factory=Choices)  # set by tuning
     measured: Precision = field(default_factory=Precision)  # set by calibration
 
@@ -68,7 +75,12 @@ class Options:
     def for_import(self) -> ImportOptions:
         shapes = {name: _shape(name, shape) for name, shape in _items("shapes", self.shapes)}
         ranges = {name: _range(name, lengths) for name, lengths in _items("dims", self.dims)}
-        return ImportOptions(shapes, ranges, self.outputs, bool(self.freeze), tuple(self.engines))
+        boundary = Boundary(
+            Side.of("input", self.input_types, self.input_layouts),
+            Side.of("output", self.output_types, self.output_layouts),
+            read_option(self.preprocess),
+        )
+        return ImportOptions(shapes, ranges, self.outputs, bool(self.freeze), tuple(self.engines), boundary=boundary)
 
 
 def _check_names(option: str, names: object, known: Sequence[str] | None, *, may_be_empty: bool) -> None:

@@ -16,6 +16,7 @@ from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.engines.native import Emitter
 from gearline.errors import OutOfMemory
+from gearline.images import to_records
 from gearline.onnx_io.importer import import_model
 from gearline.onnx_io.source import read_model
 from gearline.passes.pipeline import Settings, optimise
@@ -75,6 +76,7 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "registered": imported.registered,
             "precision": (options.precision, *filter(None, [options.weights])),
             "kept": tuple(sorted(kept)),
+            "preprocess": to_records(imported.images),
         },
         state=state,
         seed=None if options.seed is None else int(options.seed),
