@@ -40,6 +40,9 @@ def compile(
     preprocess: Mapping[str, Image] | str | os.PathLike[str] | None = None,
     target: str = "host",
     engines: Sequence[str] = ("native", "host"),
+    streams: int | None = None,
+    marks: Mapping[str, Mapping[str, str | int]] | None = None,
+    weight_pool: int | None = None,
     disable: Sequence[str] = (),
     freeze: bool = False,
     seed: int | None = None,
@@ -67,6 +70,9 @@ def compile(
         preprocess: An `Image` for each input that is to be fed as uint8 pixels, or the path of an AIPP file.
         target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
         engines: The engines allowed, in order of preference.
+        streams: The most streams to use. Within that, the compiler lets branches overlap where it expects a gain.
+        marks: A "stream", a "group" or a "stage" for nodes, by name: `{"conv1": {"stream": "side"}}`.
+        weight_pool: Bytes of a ring through which the weights pass, so that a loaded file's need not stay resident.
         disable: Passes and fusions to turn off.
         freeze: Treat inputs that have default values as constants.
         seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
@@ -96,6 +102,9 @@ def compile(
         "preprocess": read_option(preprocess),  # so that the cache's key has a file's contents, not its path
         "target": target,
         "engines": engines,
+        "streams": streams,
+        "marks": marks,
+        "weight_pool": weight_pool,
         "disable": disable,
         "freeze": freeze,
         "seed": seed,

@@ -46,6 +46,9 @@ class Options:
     input_layouts: Mapping[str, str | tuple[str, str]] | None = None
     output_layouts: Mapping[str, str | tuple[str, str]] | None = None
     preprocess: Mapping[str, Image] | AippFile | None = None
+    streams: int | None = None
+    marks: Mapping[str, Mapping[str, str | int]] | None = None
+    weight_pool: int | None = None
     choices: Choices = field(default_factory=Choices)  # set by tuning
     measured: Precision = field(default_factory=Precision)  # set by calibration
 
@@ -58,6 +61,9 @@ class Options:
             raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
         if self.freeze not in (True, False):
             raise InvalidOption(f"freeze must be True or False, not {self.freeze!r}.")
+        for name, count in ("streams", self.streams), ("weight_pool", self.weight_pool):
+            if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1):
+                raise InvalidOption(f"{name} must be a positive integer or None, not {count!r}.")
         check_patterns(self.state)
         check_precision(self.precision, self.weights)
         _check_names("keep_precision", self.keep_precision, None, may_be_empty=True)

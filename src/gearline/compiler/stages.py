@@ -15,9 +15,11 @@ from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.engines.native import Emitter
+from gearline.engines.overlap import Overlap
 from gearline.errors import OutOfMemory
 from gearline.images import to_records
 from gearline.onnx_io.importer import import_model
+from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.source import read_model
 from gearline.passes.pipeline import Settings, optimise
 from gearline.program.record import Default, Program
@@ -37,6 +39,8 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     report("import")
     kept = options.measured.kept | named_nodes("keep_precision", source.model, options.keep_precision)
     settings = Settings(target, frozenset(options.disable), options.choices, replace(options.lowering, kept=kept))
+    marks = read_marks(source.model, options.marks, streams=options.streams != 1)
+    settings = replace(settings, marks=marks)
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(options.for_import, source.model, pairs))
     # Before the passes, which could move a cache's concatenation into another layout.
@@ -47,7 +51,8 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     if probe and probe.kind == "ranges":
         imported = replace(imported, output_names=(*imported.output_names, *probe.layers))
     report("plan")
-    emitter = Emitter(imported.graph, imported.output_names, target, options.disable)
+    overlap = Overlap(marks, options.streams, options.weight_pool)
+    emitter = Emitter(imported.graph, imported.output_names, target, options.disable, overlap)
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
     report("generate code")
     image = link(cached_objects(emitter.modules(), target, functools.partial(report, "generate code")), target)
@@ -84,7 +89,8 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
         results=tuple(emitter.results),
         host_calls=tuple(emitter.host_calls),
         faults=tuple(emitter.asm.faults),
-        tasks=tuple(emitter.tasks),
+        tasks=emitter.tasks,
+        stages=emitter.stages,
         image=image,
         context=emitter.asm.context.tobytes(),
         plan=emitter.plan(image),
