@@ -64,8 +64,7 @@ class Derived(Atom):
     def __init__(self, kind: Kind, args: tuple[Dim, ...], low: float, high: float) -> None:
         super().__init__(low, high, symbols_of(*args))
         self.kind, self.args = kind, args
-        inner = (atom for arg in args for monomial in terms_of(arg) for atom in monomial)
-        self.depth: int = 1 + max((atom.depth for atom in inner if isinstance(atom, Derived)), default=0)
+        self.depth: int = 1 + max(map(depth, args))
 
     def __repr__(self) -> str:
         if self.depth > _SHOWN_DEPTH:  # the text may double in length with each level
@@ -171,6 +170,12 @@ def symbols_of(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(atom.symbols for dim in dims for monomial in terms_of(dim) for atom in monomial))
 
 
+def depth(dim: Dim) -> int:
+    """How many functions are nested in it."""
+    atoms = (atom for monomial in terms_of(dim) for atom in monomial)
+    return max((atom.depth for atom in atoms if isinstance(atom, Derived)), default=0)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
@@ -201,10 +206,10 @@ def at_most(a: Dim, b: Dim) -> bool:
     return _nonnegative(b - a, _PROOF_DEPTH)
 
 
-def _nonnegative(dim: Dim, depth: int) -> bool:
+def _nonnegative(dim: Dim, room: int) -> bool:
     """Tries intervals first, then replaces the newest atom that it can by a bound on it."""
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0:
+    if low >= 0 or high < 0 or room == 0:
         return low >= 0
     for atom in sorted({atom for monomial in terms_of(dim) for atom in monomial}, key=lambda atom: -atom.serial):
         if isinstance(atom, Symbol) and atom.below is None:
@@ -217,15 +222,15 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
         if isinstance(atom, Symbol):
             assert atom.below is not None
             if not rising:
-                return _nonnegative(rest + factor * (atom.below - 1), depth)
+                return _nonnegative(rest + factor * (atom.below - 1), room)
         elif isinstance(atom, Derived) and atom.kind == "floordiv":
             x, n = atom.args
             if isinstance(n, int):
-                return _nonnegative(rest * n + factor * (x - n + 1 if rising else x) + n - 1, depth - 1)
+                return _nonnegative(rest * n + factor * (x - n + 1 if rising else x) + n - 1, room - 1)
         elif isinstance(atom, Derived):
             cases = atom.args[1:] if atom.kind == "select" else atom.args
             one_is_enough = atom.kind == ("max" if rising else "min")
-            return (any if one_is_enough else all)(_nonnegative(rest + factor * case, depth - 1) for case in cases)
+            return (any if one_is_enough else all)(_nonnegative(rest + factor * case, room - 1) for case in cases)
     return False
 
 

@@ -69,6 +69,7 @@ class Walker:
             else:
                 for name, value in zip(node.output, results, strict=False):
                     if name and value is not None:
+                        value = b.shallow(value) if isinstance(value.type, Type) else value
                         scope[name], value.name = value, value.name or name
         if waiting and self.nested:
             raise _Blocked

@@ -30,6 +30,7 @@ from gearline.ops.symbols import Bind, Iota, Require, Sizes, contents
 Operand: TypeAlias = "Value | Expr | float"
 
 SMALL = 256  # elements: a result up to this size may be part of a shape, so it is folded at once
+_DEEPEST = 64  # functions of functions, in one length
 
 
 class GraphBuilder:
@@ -115,6 +116,15 @@ class GraphBuilder:
             self.emit_all(Bind(symbols), self.cast(x, I64))
             self._bound[x] = [symbol.dim for symbol in symbols]
         return list(self._bound[x])
+
+    def shallow(self, x: Value) -> Value:
+        """`x` with a new symbol for each length that is nested so deeply that work on it could exhaust the stack."""
+        if not (deep := [length for length in dict.fromkeys(x.shape) if dims.depth(length) > _DEEPEST]):
+            return x
+        symbols = {n: Symbol("size", 0, min(dims.bounds(n)[1], dims.LONGEST), typical=dims.typical(n)) for n in deep}
+        self.emit_all(Bind(tuple(symbols.values())), self.sizes(deep))
+        shape = tuple(symbols[length].dim if length in symbols else length for length in x.shape)
+        return self.emit(Slice((0,) * x.rank, (1,) * x.rank, shape), x)
 
     def require(self, test: Dim, *message: str | Dim) -> None:
         """Guards what follows by `test >= 0`. Raises `ShapeError` if that can never hold."""
