@@ -3,8 +3,10 @@ import random
 import pytest
 
 from gearline.graph import dims
-from gearline.plan.checker import check_memory
-from gearline.plan.memory import Buffer, Use, lay_out
+from gearline.plan.checker import check_memory, check_streams
+from gearline.plan.memory import lay_out
+from gearline.plan.streams import dependencies, order_of
+from gearline.plan.uses import Buffer, Use
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -23,3 +25,41 @@ def test_an_order_chosen_at_typical_sizes_is_sound_at_all_others(seed):
 
         starts, _ = layout.offsets(number, int.__add__, lambda ends: max(ends, default=0))
         check_memory(uses, {x: range(starts[x], starts[x] + number(x.size)) for x in buffers})
+
+
+def placed(uses, order=None):
+    buffers = {buffer for use in uses for buffer in use.writes}
+    starts, total = lay_out(uses, buffers, order).offsets(int, int.__add__, lambda ends: max(ends, default=0))
+    return {x: range(starts[x], starts[x] + x.size) for x in buffers}, total
+
+
+def chain(*sizes):
+    buffers = [Buffer(size) for size in sizes]
+    return [Use(tuple(buffers[n - 1 : n]), (buffer,)) for n, buffer in enumerate(buffers)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_streams_share_bytes_only_where_events_order_them(seed):
+    rng = random.Random(seed)
+    buffers, uses = [], []
+    for _ in range(40):
+        reads = tuple(rng.sample(buffers[-8:], min(len(buffers), rng.randint(0, 2))))
+        buffers.append(Buffer(rng.choice([64, 128, 1024])))
+        uses.append(Use(reads, (buffers[-1],), tuple(x for x in reads if x.size == buffers[-1].size)))
+    streams = [rng.randrange(2 + seed % 3) for _ in uses]
+    order = order_of(streams, dependencies(uses), rng.sample(range(1, 40), seed % 2))
+    uses.append(Use(tuple(rng.sample(buffers, 2))))
+    check_streams(uses, order, placed(uses, order)[0])
+
+
+def test_each_stream_reuses_its_own_memory():
+    uses = chain(*[64] * 50) + chain(*[64] * 50)
+    assert placed(uses)[1] == 2 * 64
+    assert placed(uses, order_of([0] * 50 + [1] * 50, dependencies(uses)))[1] == 4 * 64
+
+
+def test_a_chain_that_defeats_largest_first_is_packed_tightly():
+    uses = chain(640, 384, 384, 640)
+    places, total = placed(uses)
+    check_memory(uses, places)
+    assert total == 640 + 384

@@ -27,6 +27,8 @@ __all__ = ["Buffer", "Layout", "Use", "lay_out"]
 Number = TypeVar("Number")
 
 _HUGE = 1 << 44  # larger buffers are packed as if they had this size, so that sums stay within 64 bits
+_CLOSE_ENOUGH = 1.02
+_MOST_RETRIES, _MOST_PLACINGS = 30, 5000  # so that a search takes about a tenth of a second at most
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,7 @@ def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | Non
         return Layout({}, heirs)
     typical = functools.cache(dims.typical)
     sizes = np.array([min(max(typical(buffer.padded), 1), _HUGE) for buffer in lives.buffers])
-    starts = _pack(lives, sizes, np.argsort(-sizes, kind="stable"))
-    return Layout(_beneath(lives.reordered(np.argsort(starts, kind="stable"))), heirs)
+    return Layout(_beneath(lives.reordered(np.argsort(_best_packing(lives, sizes), kind="stable"))), heirs)
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,13 @@ class _Lives:
     """A row for each stream, and a column for each buffer."""
 
     buffers: list[Buffer]
+    born: Array  # only one row: the first step that uses the buffer
     last: Array  # the stream's last step that uses the buffer, or -1
     ended: Array  # its last step that is known to end before any use of the buffer, or -1
 
     def reordered(self, numbers: Array) -> _Lives:
-        return _Lives([self.buffers[n] for n in numbers], self.last[:, numbers], self.ended[:, numbers])
+        buffers = [self.buffers[n] for n in numbers]
+        return _Lives(buffers, self.born[numbers], self.last[:, numbers], self.ended[:, numbers])
 
     def rivals(self, n: int) -> Array:
         """Which of the buffers before the nth may be in use while it is."""
@@ -104,7 +107,23 @@ def _lives(uses: Sequence[Use], buffers: Collection[Buffer], order: Order) -> tu
     rows = sorted(set(streams))
     ended = [[min(clocks[time].get(stream, -1) for time in times[buffer]) for buffer in last] for stream in rows]
     latest = [[each.get(stream, -1) for each in last.values()] for stream in rows]
-    return _Lives(list(last), np.array(latest), np.array(ended)), heirs
+    return _Lives(list(last), np.array([times[buffer][0] for buffer in last]), np.array(latest), np.array(ended)), heirs
+
+
+def _best_packing(lives: _Lives, sizes: Array) -> Array:
+    """Large buffers go first. While some end above what is live at any one time, they get to go earlier."""
+    changes = np.zeros(lives.last.max() + 2, np.int64)
+    np.add.at(changes, lives.born, sizes)
+    np.subtract.at(changes, lives.last.max(axis=0) + 1, sizes)
+    enough, urgency = changes.cumsum().max() * _CLOSE_ENOUGH, sizes.astype(float)
+    packings = []
+    # The bound is for one stream. Several can seldom reach it.
+    for _ in range(1 + min(_MOST_RETRIES, _MOST_PLACINGS // len(sizes)) * (len(lives.last) == 1)):
+        packings.append(_pack(lives, sizes, np.argsort(-urgency, kind="stable")))
+        if not (too_high := packings[-1] + sizes > enough).any():
+            break
+        urgency[too_high] *= 1.5
+    return min(packings, key=lambda starts: int((starts + sizes).max()))
 
 
 def _pack(lives: _Lives, sizes: Array, sequence: Array) -> Array:
