@@ -1,8 +1,9 @@
 import pytest
 
 from gearline.errors import InternalError
-from gearline.plan.checker import check_memory
-from gearline.plan.memory import Buffer, Use
+from gearline.plan.checker import check_memory, check_streams
+from gearline.plan.streams import Order
+from gearline.plan.uses import Buffer, Use
 
 A, B, C = Buffer(64), Buffer(64), Buffer(64)
 LOW, MIDDLE, HIGH = range(64), range(32, 96), range(64, 128)
@@ -29,3 +30,26 @@ def test_dead_buffers_may_be_overwritten():
 def test_bad_plans_are_caught(uses, places):
     with pytest.raises(InternalError):
         check_memory(uses, places)
+
+
+APART = {A: LOW, B: HIGH, C: range(128, 192)}
+
+
+def test_streams_that_events_order_pass():
+    check_streams(CHAIN, Order((0, 1, 0), ((), (0,), (1,))), {A: LOW, B: HIGH, C: LOW})
+    check_streams(CHAIN, Order((0, 1, 1), ((), (), ()), frozenset({1})), APART)
+    check_streams([Use((), (A,), in_part=True)] * 2 + [Use((A,))], Order((0, 1), ((), ())), APART)
+
+
+@pytest.mark.parametrize(
+    ("uses", "streams", "waits", "places"),
+    [
+        pytest.param(CHAIN, (0, 1, 1), ((), (), ()), APART, id="a read that does not wait"),
+        pytest.param(CHAIN, (0, 1, 0), ((1,), (0,), (1,)), APART, id="deadlock"),
+        pytest.param([*CHAIN[:2], Use((), (C,))], (0, 0, 1), ((), (), (0,)), {**APART, C: LOW}, id="early reuse"),
+        pytest.param([Use((), (A,))] * 2, (0, 1), ((), ()), APART, id="two writers"),
+    ],
+)
+def test_races_are_caught(uses, streams, waits, places):
+    with pytest.raises(InternalError):
+        check_streams(uses, Order(streams, waits), places)

@@ -1,10 +1,13 @@
 import ctypes
 
+import numpy as np
 import pytest
 
+import gearline
 from gearline import OutOfMemory
 from gearline.program.record import Region
 from gearline.runtime.regions import PATIENCE, Regions
+from tests.support import parse
 
 SIZE, ADDRESS, CAPACITY = range(3)
 
@@ -45,3 +48,15 @@ def test_one_large_run_restarts_the_count_towards_giving_back():
         words[SIZE] = size
         dropped.append(regions.trim())
     assert (dropped.index(True), words[CAPACITY]) == (2 * PATIENCE - 1, 0)
+
+
+def test_the_arena_that_an_earlier_segment_needs_is_kept():
+    source = parse("""g (float[n, 64] x) => (float[] y) {
+        a = Softmax(x) b = Softmax<axis = 0>(a) c = ReduceMax<keepdims = 1>(b) i = NonZero(c)
+        f = Cast<to = 1>(i) g = Softmax(f) y = Softmax<axis = 0>(g) }""")
+    with gearline.compile(source, threads=1) as model:
+        feeds, arenas = {"x": np.ones((4200, 64), np.float32)}, set()
+        for _ in range(PATIENCE + 1):
+            model.run(feeds)
+            arenas.add(max(model._executor._instances[0].words[region.capacity] for region in model.program.regions))
+    assert min(arenas) >= feeds["x"].nbytes

@@ -42,6 +42,7 @@ class Batch:
 
     tasks: Sequence[_Ready]
     joins: frozenset[int]
+    commit: int | None  # the first task of the run's last phase
     scratch_stride: Register | None
 
 
@@ -113,7 +114,8 @@ class Tasks:
             stride, size = asm.largest(scratch), asm.fresh()
             asm.emit(Step.MUL, size, stride, Context.THREADS)
             asm.reserve(self._scratch, size)
-        return Batch(ready, order.joins, stride)
+        commit = next((n for n, entry in enumerate(arrangement.entries) if entry.commits), None)
+        return Batch(ready, order.joins, commit, stride)
 
     def start(self, batch: Batch) -> None:
         # A run with the last run's shapes starts here, so a register that later segments change is set only now.
@@ -123,6 +125,8 @@ class Tasks:
         for phase in phases(len(batch.tasks), batch.joins):
             tasks = batch.tasks[phase.start : phase.stop]
             self.enter_stage(self._records[tasks[0].number].stage)
+            if phase.start == batch.commit:
+                self._asm.emit(Step.COMMIT)
             streams = sorted({self._records[task.number].stream for task in tasks})
             if len(streams) > 1:
                 self._fork(tasks, {stream: lane for lane, stream in enumerate(streams)})

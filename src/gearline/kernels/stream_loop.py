@@ -51,7 +51,8 @@ def fork(k: System, context: Pointer, step: Pointer) -> None:
     """Puts the lanes at their starts. They stay closed until the join."""
     context[Private.FAULTED] = _NO_LIMIT
     for number, lane in _lanes(k, context, step[ForkField.LANES].to(I64)):
-        lane[Lane.SAVED], lane[Lane.EVENT] = step[ForkField.STARTS + k.index(number)].to(I64), -1
+        lane[Lane.SAVED] = step[ForkField.STARTS + k.index(number)].to(I64)
+        lane[Lane.EVENT] = lane[Lane.TASK] = -1
 
 
 def help_lanes(k: System, context: Pointer, seat: Val) -> None:

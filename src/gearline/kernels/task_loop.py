@@ -17,6 +17,7 @@ from gearline.program.steps import TOO_LARGE, ForkField, Private, Step, TaskFiel
 from gearline.target import Target
 
 _STEPS = "gearline_steps"
+_NEVER = (1 << 63) - 1
 
 
 @functools.cache
@@ -58,7 +59,7 @@ class _Steps:
         self.context = Pointer(k, "%context", I64)
         self.position = k.variable(self.context[Context.POSITION])
         self.plan = k.pointer(self.context[Context.PLAN], I32)
-        self.deadline = k.now() + self.context[Context.SLICE]
+        self.deadline = k.variable(k.now() + self.context[Context.SLICE])
         self.step = self.plan
 
     def number(self, field: Dim) -> Val:
@@ -73,7 +74,7 @@ class _Steps:
         self.k.leave(self.k.value(status, I64))
 
     def pause_if_late(self) -> None:
-        with self.k.when(self.k.now() > self.deadline):
+        with self.k.when(self.k.now() > self.deadline.get()):
             self.pause(Status.SLICE_OVER)
 
     @contextmanager
@@ -123,6 +124,8 @@ class _Steps:
                 self.pause(Status.NEED_MEMORY, self.number(3))
             with self.case(code, Step.PAUSE, 3):
                 self.pause(self.number(1), self.number(2))
+            with self.case(code, Step.COMMIT, 1):
+                self.deadline.set(_NEVER)
             if forks:
                 with self.case(code, Step.FORK, ForkField.STARTS):
                     self.position += self.number(ForkField.LANES)
@@ -150,7 +153,7 @@ class _Steps:
 
     def join(self) -> None:
         """A run that pauses among its lanes comes back to this step."""
-        status = self.k.call(stream_loop.JOIN, I64, self.context, self.number(1), self.deadline)
+        status = self.k.call(stream_loop.JOIN, I64, self.context, self.number(1), self.deadline.get())
         with self.k.when(status.ne(Status.DONE)):
             self.pause(status, self.context[Context.DETAIL])
         self.position.set(self.number(2))

@@ -3,7 +3,7 @@
 Every image exports these C functions, in which all integers have 64 bits:
 
     status run(context)           carries on from POSITION until it has a `Status` to report
-    int    help(context, seat)    does chunks that are ready: 1 if it did some, 0 if none, -1 if no run is going on
+    int    help(context, seat)    does work that is ready: 1 if it did some, 0 if none, -1 if no run is going on
     void   worker(desk)           a team thread's endless loop
     void   invite(team, seat)     hands a vacant seat to an idle thread of the team, if there is one
 

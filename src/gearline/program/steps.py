@@ -27,6 +27,7 @@ class Step(IntEnum):
     REQUIRE = auto()  # test, the number of a fault
     RESERVE = auto()  # size, capacity, the number of a region
     PAUSE = auto()  # a status and its detail, as numbers
+    COMMIT = auto()  # what follows cannot be undone, so the run no longer pauses for time
     FORK = auto()  # see `ForkField`; a join follows
     JOIN = auto()  # the number of lanes, and the position after their steps: runs them all
     # The steps of a lane are these and tasks.
