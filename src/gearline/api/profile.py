@@ -159,16 +159,17 @@ class Profile:
 def _calls(run: RunTrace) -> dict[int, list[int]]:
     """How long each call of each task took, from its first thread's start to its last thread's end.
 
-    A thread stays until no chunk is left, so the events of one call overlap. Those of different calls never do.
+    A thread stays until no chunk is left, so the events of one call overlap. Those of a task's next call never do.
     """
     calls: dict[int, list[int]] = {}
-    current, first, last = -1, 0, 0
+    spans: dict[int, tuple[int, int]] = {}  # of each task's latest call
     for task, _, start, end in run.events.tolist():
-        if task != current or start > last:
-            current, first = task, start
+        first, last = spans.get(task, (0, -1))
+        if start > last:
+            first = start
             calls.setdefault(task, []).append(0)
-        last = max(last, end)
-        calls[task][-1] = last - first
+        spans[task] = first, max(last, end)
+        calls[task][-1] = max(last, end) - first
     return calls
 
 
