@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from gearline.program.gears import Gears
 from gearline.program.record import Slot, Task
+from gearline.program.source import weights_only
 from gearline.runtime.arrays import DType, dtype_named
 from gearline.runtime.executor import Executor
 
@@ -29,6 +31,7 @@ class ModelInfo:
 
     target: str
     threads: int  # the most that one run uses in this process
+    gears: list[dict[str, int]]  # the lengths of dims that have code of their own
     engines: tuple[str, ...]  # those that have work to do
     tasks: tuple[Task, ...] = field(repr=False)
     streams: int  # each task says which it is on
@@ -52,13 +55,14 @@ class ModelInfo:
         return cls(
             target=program.target,
             threads=executor.threads,
+            gears=list(Gears.of(program).bindings),
             engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),
             tasks=program.tasks,
             streams=len({task.stream for task in program.tasks}) or 1,
             events=len({task.stream for task in program.tasks if task.signals}),
             stages=program.stages,
             host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
-            weight_bytes=program.weights.nbytes,
+            weight_bytes=weights_only(program).nbytes,
             precision=str(precision),
             weights=weights,
             kept=program.options.get("kept", ()),
@@ -66,7 +70,7 @@ class ModelInfo:
         )
 
     def arena_bytes(self, /, **dims: int) -> int:
-        """The work memory of one run with these dims. A dim that is left out takes its upper bound.
+        """The work memory of one run with these dims. A dim that is left out takes its upper bound or largest gear.
 
         Inputs, outputs and buffers whose size depends on values are not counted. The model's own code does the sum,
         so this works only on a processor that can run it.

@@ -6,18 +6,21 @@ their segment lie in one region that all segments share. Those that outlive it l
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.codegen.system import float_mode
 from gearline.engines.blocks import Segment, segments
 from gearline.engines.control import Calls
+from gearline.engines.gears import Gearbox, Gearing
 from gearline.engines.overlap import Arrangement, Arranger, Overlap
 from gearline.engines.places import Places
 from gearline.engines.schedule import schedule
 from gearline.engines.tasks import Tasks
 from gearline.engines.views import View
-from gearline.errors import InvalidInput
+from gearline.errors import InvalidInput, Unsupported
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
 from gearline.graph.dims import Symbol
@@ -26,7 +29,7 @@ from gearline.plan.assembler import Assembler, Register
 from gearline.plan.memory import lay_out
 from gearline.plan.weights import Weights
 from gearline.program.abi import Context, Status
-from gearline.program.record import Image, Results, Slot
+from gearline.program.record import Image, Region, Results, Slot
 from gearline.program.steps import Private, Step
 from gearline.target import Target
 
@@ -34,7 +37,10 @@ SWITCHES = ("fusion", "reuse_memory", "flush_denormals")  # what `disable` can t
 
 
 class Emitter:
-    """Writes the plan of a model, and gathers all that the plan refers to."""
+    """Writes the plan of a model, and gathers all that the plan refers to.
+
+    With `gearing`, the plan runs one of its graphs, and `graph` only declares the inputs and outputs.
+    """
 
     def __init__(
         self,
@@ -43,20 +49,23 @@ class Emitter:
         target: Target,
         disabled: Collection[str],
         overlap: Overlap | None = None,
+        gearing: Gearing | None = None,
     ) -> None:
         overlap = overlap or Overlap()
         self.asm, self.weights = asm, weights = Assembler(), Weights()
         self.results: list[Results] = []
-        lengths = [length for value in graph.inputs for length in value.type.shape or ()]
-        self.input_symbols = list(dict.fromkeys(a for a in map(dims.as_atom, lengths) if isinstance(a, Symbol)))
+        self.input_symbols = _input_symbols(graph)
         self._places = places = Places(asm, weights)
-        self._tasks = Tasks(asm, places, target, self.input_symbols)
+        self._tasks = Tasks(asm, places, target)
         self._calls = Calls(asm, places, self._block)
         self._arranger = Arranger(overlap, self._tasks.cost, places.offset_in_weights)
         self._arena = asm.region()
         self._reuse_memory, self._fused = "reuse_memory" not in disabled, "fusion" not in disabled
         self._graph, self._output_names, self._marks = graph, output_names, overlap.marks
         self._outputs: dict[int, Slot] = {}
+        self._output_addresses = [asm.fresh() for _ in graph.outputs]
+        self._gearbox = Gearbox(asm, graph, gearing) if gearing else None
+        self._own_regions: defaultdict[int, Region] = defaultdict(asm.region)  # gears use the same ones
 
         asm.context[Private.FLOAT_MODE] = float_mode(target, flush_denormals="flush_denormals" not in disabled)
         asm.symbols[RUN_SEED] = Register(Context.SEED)
@@ -66,8 +75,14 @@ class Emitter:
         if overlap.weight_pool:
             self._tasks.reserve_pool()
         self.inputs = tuple(places.slot(value.name, value, asm.fresh()) for value in graph.inputs)
-        self._block(graph, [Register(slot.address) for slot in self.inputs])
-        asm.emit(Step.PAUSE, Status.DONE, 0)
+        for main in self._gearbox.branches() if self._gearbox else [graph]:
+            self._graph, self._region_numbers = main, itertools.count()
+            self._tasks.begin(_input_symbols(main))
+            views = self._block(main, [Register(slot.address) for slot in self.inputs])
+            asm.emit(Step.PAUSE, Status.DONE, 0)
+            if gearing and None in views:
+                name = output_names[views.index(None)]
+                raise Unsupported(f"gears need outputs that are numeric tensors of known rank, and {name!r} is not.")
         self.outputs = tuple(
             self._outputs.get(number) or places.slot(name, value, places.handle(value, None))
             for number, (name, value) in enumerate(zip(output_names, graph.outputs, strict=True))
@@ -91,8 +106,8 @@ class Emitter:
         for value, view, register in zip(graph.inputs, steps.inputs, inputs, strict=True):
             places.receive(value, view, register)
         outputs = {view.buffer: (number, view) for number, view in enumerate(steps.outputs) if view and main}
-        for buffer in outputs:
-            places.put(buffer, self.asm.fresh())
+        for buffer, (number, _) in outputs.items():
+            places.put(buffer, self._output_addresses[number])
         for number, segment in enumerate(segments(steps, outputs)):
             self._check_guards(segment)
             arrangement = self._arranger.arrange(segment.jobs, segment.commit, tasks.stage, staged=main)
@@ -117,7 +132,8 @@ class Emitter:
     def _place_buffers(self, segment: Segment, arrangement: Arrangement) -> None:
         asm = self.asm
         for buffer in segment.lasting if self._reuse_memory else (*segment.lasting, *segment.local):
-            self._places.put(buffer, asm.reserve(asm.region(), asm.dim(buffer.size)))
+            region = self._own_regions[next(self._region_numbers)]
+            self._places.put(buffer, asm.reserve(region, asm.dim(buffer.size)))
         if self._reuse_memory and segment.local:
             uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
             offsets, size = lay_out(uses, segment.local, arrangement.order).offsets(asm.dim, asm.add, asm.largest)
@@ -128,7 +144,13 @@ class Emitter:
     def _ask_for_outputs(self, wanted: Mapping[int, View], *, at_entry: bool) -> None:
         for number, view in wanted.items():
             address = self._places.base(view.buffer)
-            self._outputs[number] = self._places.slot(self._output_names[number], Value(view.type), address)
+            slot = self._places.slot(self._output_names[number], Value(view.type), address)
+            self._outputs[number] = self._gearbox.share(number, slot) if self._gearbox else slot
         if wanted or at_entry:
             self.results.append(Results(tuple(wanted), at_entry))
             self.asm.emit(Step.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
+
+
+def _input_symbols(graph: Graph) -> list[Symbol]:
+    lengths = [length for value in graph.inputs for length in value.type.shape or ()]
+    return list(dict.fromkeys(atom for atom in map(dims.as_atom, lengths) if isinstance(atom, Symbol)))

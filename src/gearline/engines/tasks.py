@@ -49,8 +49,9 @@ class Batch:
 class Tasks:
     """All tasks of a plan, and their kernels."""
 
-    def __init__(self, asm: Assembler, places: Places, target: Target, input_symbols: Sequence[Symbol]) -> None:
-        self._asm, self._places, self._target, self._input_symbols = asm, places, target, input_symbols
+    def __init__(self, asm: Assembler, places: Places, target: Target) -> None:
+        self._asm, self._places, self._target = asm, places, target
+        self._input_symbols: Sequence[Symbol] = ()
         self._lowering = Lowering(target)
         self._records: list[Task] = []
         self._kernel_at: dict[int, Kernel] = {}  # by the place in the plan that takes its offset
@@ -61,15 +62,16 @@ class Tasks:
         self._pool, self._pool_bytes = asm.region(), asm.fresh()
         self._lanes = 1
         self._stages: list[int] = []
+        self.stage_count = 1
+
+    def begin(self, input_symbols: Sequence[Symbol]) -> None:
+        """The steps of a whole run follow. Each gear has its own."""
+        self._input_symbols, self._stages = input_symbols, []
 
     @property
     def stage(self) -> int:
         """The one that the plan has reached."""
         return self._stages[-1] if self._stages else 0
-
-    @property
-    def stage_count(self) -> int:
-        return max(len(self._stages), 1)
 
     def enter_stage(self, stage: int) -> None:
         """Work of this stage follows. A run never goes back to an earlier one."""
@@ -77,6 +79,7 @@ class Tasks:
             self._asm.emit(Step.PAUSE, Status.STAGE, stage)
         if stage > self.stage or not self._stages:
             self._stages.append(stage)
+            self.stage_count = max(self.stage_count, len(self._stages))
 
     def reserve_pool(self) -> None:
         """Asks once, for as much of it as the whole plan will turn out to use."""

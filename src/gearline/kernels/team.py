@@ -33,6 +33,8 @@ def worker(target: Target) -> str:
                 k.release(desk + Desk.SEAT, 0)
                 k.release(seat + Seat.TAKEN, 0)  # from here on the context and the image may be gone
         with k.when(address.eq(0) & tired.get()):
+            with k.when(k.acquire(desk + Desk.RESTING) < 0):
+                k.leave()
             # Either this thread sees a new seat, or its inviter sees that it sleeps. A spare post does no harm.
             k.exchange(desk + Desk.ASLEEP, 1)
             with k.when(k.acquire(desk + Desk.SEAT).eq(0)):

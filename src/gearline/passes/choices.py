@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gearline.graph.core import Node
 
@@ -24,9 +24,18 @@ class Site:
 class Choices:
     picks: Mapping[str, int] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)  # those met so far
+    packings: dict[Hashable, Any] | None = None  # with gears: what the first chose for each layer with weights
+
+    def agreed(self, family: str, node: Node, wanted: Variant) -> Variant:
+        """`wanted`, unless an earlier gear has chosen for this layer. So all gears pack its weights in one way."""
+        if self.packings is None or (weights := node.inputs[1]).data is None:
+            return wanted
+        chosen: Variant = self.packings.setdefault((family, node.origin, weights.type), wanted)
+        return chosen
 
     def pick(self, family: str, node: Node, variants: Sequence[Variant]) -> Variant:
         """The first variant is the default."""
         key = f"{node.op} {' '.join(str(x.type) for x in node.inputs)} {family} {list(variants)}"
         self.sites.setdefault(key, Site(family, len(variants))).nodes.update(node.origin)
-        return variants[self.picks.get(key, 0) % len(variants)]
+        wanted = variants[self.picks.get(key, 0) % len(variants)]
+        return agreed if (agreed := self.agreed(family, node, wanted)) in variants else wanted

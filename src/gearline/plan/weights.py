@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -18,11 +18,15 @@ class Weights:
 
     def __init__(self) -> None:
         self._arrays: list[tuple[int, Array]] = []
+        self._offsets: dict[Hashable, int] = {}
         self._size = 0
 
     def add(self, array: Array) -> int:
-        """The offset that the array will have, in row-major order."""
-        offset = self._size
+        """The offset that the array will have, in row-major order. Views of the same elements share theirs."""
+        bare = array.squeeze()
+        if (key := (bare.__array_interface__["data"][0], bare.dtype, bare.shape, bare.strides)) in self._offsets:
+            return self._offsets[key]
+        offset = self._offsets[key] = self._size
         self._arrays.append((offset, array))
         self._size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
         return offset

@@ -4,7 +4,7 @@ Every image exports these C functions, in which all integers have 64 bits:
 
     status run(context)           carries on from POSITION until it has a `Status` to report
     int    help(context, seat)    does work that is ready: 1 if it did some, 0 if none, -1 if no run is going on
-    void   worker(desk)           a team thread's endless loop
+    void   worker(desk)           a team thread's loop
     void   invite(team, seat)     hands a vacant seat to an idle thread of the team, if there is one
 
 The process's one team takes `worker` and `invite` from the first image that needs it, and never unloads that image.
@@ -76,7 +76,7 @@ class Desk(IntEnum):
 
     SEAT = 0
     ASLEEP = 1
-    RESTING = 2  # set by the runtime while callers need the CPU: give up the seat, and sleep
+    RESTING = 2  # set by the runtime while callers need the CPU: give up the seat, and sleep; below 0, return
     SEMAPHORE = 8
     WORDS = 16
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from gearline.errors import InternalError, InvalidInput
 from gearline.program.abi import LONGEST_AXIS, Context, Status
+from gearline.program.gears import Gears
 from gearline.program.record import Program
 from gearline.runtime.context import RunContext
 from gearline.runtime.feeds import unknown_name
@@ -15,13 +16,23 @@ from gearline.runtime.shapes import bind_extents
 
 
 def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mapping[str, int]) -> int:
-    """Starts a run with no data and no memory, and abandons it just before its first task."""
+    """A dim that is left out takes its upper bound, or its length in the gear that needs most."""
     tensors = [slot for slot in program.inputs if slot.extents is not None]
     names = list(dict.fromkeys(dim for slot in tensors for dim in slot.shape or () if isinstance(dim, str)))
     for name in dims:
         if name not in names:
             raise InvalidInput(f"{unknown_name('dim', name, names)} The dims of its inputs are {names}.")
-    lengths = {name: _length(name, dims, program) for name in names}
+    given = {name: _length(name, dims, program) for name in dims}
+    gears = Gears.of(program)
+    # Where no gear fits, the plan is left to say so.
+    bindings = gears.extremes(given) or gears.bindings[:1] or [{}]
+    cases = ({name: _length(name, binding | given, program) for name in names} for binding in bindings)
+    return max(_planned(program, image, threads, lengths) for lengths in cases)
+
+
+def _planned(program: Program, image: LoadedImage, threads: int, lengths: Mapping[str, int]) -> int:
+    """Starts a run with no data and no memory, and abandons it just before its first task."""
+    tensors = [slot for slot in program.inputs if slot.extents is not None]
     shapes = [tuple(lengths[dim] if isinstance(dim, str) else dim for dim in slot.shape or ()) for slot in tensors]
 
     context = RunContext(program, image, threads)

@@ -1,0 +1,107 @@
+"""The option `keep_source`: a file carries its ONNX model and options, and is compiled again where it does not fit.
+
+The model lies after the weights, so a processor that the code does fit never reads it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gearline.errors import InvalidFile, Unsupported
+from gearline.images import AippFile, Image, from_records, to_records
+from gearline.program import memory
+from gearline.program.record import Program
+from gearline.program.source import weights_only
+
+if TYPE_CHECKING:
+    from gearline.compiler.model_cache import Given
+    from gearline.compiler.options import Options
+
+# The first two belong to the processor that the file was compiled for. The others are stored in their own way.
+_APART = ("target", "choices", "measured", "preprocess")
+
+
+def serialised(source: Given) -> bytes:
+    """The model with all its external data in it."""
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    from gearline.onnx_io.source import read_model
+    from gearline.onnx_io.stored import embed_data
+
+    parsed, model = read_model(source), onnx.ModelProto()
+    model.CopyFrom(parsed.model)
+    embed_data(parsed, model)
+    try:
+        return bytes(model.SerializeToString(deterministic=True))
+    except (EncodeError, ValueError):
+        raise Unsupported("keep_source cannot store a model of over 2 GB. Compile one file for each target.") from None
+
+
+def with_source(program: Program, model: bytes, options: Options) -> Program:
+    start = program.weights.nbytes
+    weights = memory.allocate(start + len(model))
+    weights[:start], weights[start:] = program.weights, model
+    record = str(start), str(zlib.crc32(model)), _recipe(options)
+    return dataclasses.replace(program, weights=weights, options=program.options | {"source": record})
+
+
+def recompiled(program: Program, misfit: InvalidFile) -> Program:
+    """The same model for this processor. `misfit` says why the program's own code will not do."""
+    from gearline.codegen.cache import cache_folder
+    from gearline.compiler.model_cache import cached_program
+
+    _, checksum, recipe = program.options["source"]
+    model, folder = bytes(program.weights[weights_only(program).nbytes :]), cache_folder() / "models"
+    if zlib.crc32(model) != int(checksum):
+        raise InvalidFile("The file is damaged: the checksum of its source is wrong. Copy or compile it again.")
+
+    def build() -> Program:
+        from gearline.compiler import stages
+
+        reason = str(misfit).partition(". ")[0]
+        notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
+        warnings.warn(notice, RuntimeWarning, stacklevel=5)
+        return stages.build(model, _options(recipe))
+
+    return cached_program(folder, model, {"target": "host", "recipe": recipe}, build)
+
+
+def _recipe(options: Options) -> str:
+    plain = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    images = options.for_import.boundary.preprocess
+    recipe = {
+        "options": {name: value for name, value in plain.items() if name not in _APART},
+        "preprocess": vars(images) if isinstance(images, AippFile) else to_records(images),
+        "kept": sorted(options.measured.kept),
+        "ranges": [[layer.nodes, layer.weights, *span] for layer, span in options.measured.ranges.items()],
+    }
+    return json.dumps(recipe, default=_for_json)
+
+
+def _for_json(value: Any) -> object:
+    """Options have been checked, so only other spellings of dicts, types, numbers and lists come here."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else list(value)
+
+
+def _options(recipe: str) -> Options:
+    from gearline.compiler.options import Options
+    from gearline.passes.precision import Layer, Precision
+
+    fields = json.loads(recipe)
+    images = fields["preprocess"]
+    preprocess: AippFile | dict[str, Image] = AippFile(**images) if isinstance(images, dict) else from_records(images)
+    ranges = {Layer(tuple(nodes), tuple(shape)): (low, high) for nodes, shape, low, high in fields["ranges"]}
+    measured = Precision(kept=frozenset(fields["kept"]), ranges=ranges)
+    return Options(**fields["options"], preprocess=preprocess, measured=measured)
