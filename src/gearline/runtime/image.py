@@ -16,6 +16,8 @@ from gearline.program.record import Program
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_ASK_FOR_MATRIX_REGISTERS = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+
 # A call through this type releases the GIL.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
@@ -25,6 +27,9 @@ class LoadedImage:
 
     def __init__(self, program: Program) -> None:
         check_processor(program)
+        # Linux lets a process use AMX's registers only once it has asked.
+        if "amx_tile" in program.features and libc.syscall(*map(ctypes.c_long, _ASK_FOR_MATRIX_REGISTERS)):
+            raise InvalidFile(f"This system does not let the process use AMX: {os.strerror(ctypes.get_errno())}.")
         image = program.image
         self._symbols = image.symbols
         self._code = _copy(image.code)

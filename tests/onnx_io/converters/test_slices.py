@@ -98,6 +98,8 @@ def test_reverse_sequence_checks_its_lengths(length, message):
 
 def test_a_length_that_nests_deeper_with_each_node_does_not_exhaust_the_stack():
     chain = " ".join(f"v{i + 1} = Slice(v{i}, start, end)" for i in range(1500))
-    model = parse(f"g (float[n] v0) => (float[m] v1500) <int64[1] start = {{1}}, int64[1] end = {{1900}}> {{ {chain} }}")
+    model = parse(
+        f"g (float[n] v0) => (float[m] v1500) <int64[1] start = {{1}}, int64[1] end = {{1900}}> {{ {chain} }}"
+    )
     x = np.arange(2000, dtype=np.float32)
     np.testing.assert_array_equal(run(model, {"v0": x})[0], x[1500:1900])
