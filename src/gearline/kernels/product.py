@@ -146,7 +146,8 @@ class _Chunk:
         k, p, tile, start = self._k, self._p, self._p.tile, self._start(t)
         rows = self.slices.rows(part, self._all.height(t), self._table + (start - self._first_row) * p.taps)
         panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
-        ahead = following and Ahead.share(k, tile, following, rows.taps * rows.depth, t - first, last - first)
+        steps = rows.taps * rows.depth
+        ahead = Ahead.share(k, tile, following, steps, t - first, last - first) if following else None
         finishes = k.less(self.slices.count - 2, part)
 
         def place(row: Dim, column: Dim) -> Index:
