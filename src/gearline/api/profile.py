@@ -148,7 +148,7 @@ class Profile:
             events.append({**span(f"run {number}", group, 0, run.start, run.end), "cat": "run"})
             for task, seat, start, end in run.events.tolist():
                 kind, nodes, _ = self._labels[task]
-                details = {"cat": kind, "args": {"nodes": nodes}}
+                details = {"cat": kind, "args": {"nodes": nodes, "task": task}}
                 events.append({**span(_abridged(nodes) or kind, group, seat, start, end), **details})
         for pid, tid in sorted({(event["pid"], event["tid"]) for event in events}):
             name = f"helper {tid - 1}" if tid > 1 else "caller"

@@ -17,11 +17,17 @@ from gearline.ops.symbols import RUN_SEED, Bind, Require
 from gearline.program.deadline import time_left
 
 HostRunner = Callable[[Host, list[Any]], list[Any]]
+Seer = Callable[[Value, Any], None]
 
 
-def interpret(graph: Graph, inputs: Sequence[Any], *, seed: int = 0, host: HostRunner | None = None) -> list[Any]:
-    """The outputs of a graph. The inputs must fit its types. `host` runs the `Host` nodes, if there are any."""
-    interpreter = _Interpreter({RUN_SEED: seed}, host)
+def interpret(
+    graph: Graph, inputs: Sequence[Any], *, seed: int = 0, host: HostRunner | None = None, see: Seer | None = None
+) -> list[Any]:
+    """The outputs of a graph. The inputs must fit its types.
+
+    `host` runs the `Host` nodes, if there are any. `see` is shown each value, in each round of a loop.
+    """
+    interpreter = _Interpreter({RUN_SEED: seed}, host, see)
     interpreter.bind(graph.inputs, inputs, dims.symbols_of(*(n for x in graph.inputs if not x.opaque for n in x.shape)))
     return interpreter.run(graph, inputs)
 
@@ -30,6 +36,7 @@ def interpret(graph: Graph, inputs: Sequence[Any], *, seed: int = 0, host: HostR
 class _Interpreter:
     symbols: dict[Symbol, Dim]
     host: HostRunner | None
+    see: Seer | None
 
     def number(self, dim: Dim) -> int:
         return dims.static(dims.substitute(dim, self.symbols))
@@ -44,14 +51,21 @@ class _Interpreter:
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         values, uses = dict(zip(graph.inputs, inputs, strict=True)), graph.uses()
+        self._show(graph.inputs, values)
         for node in graph.nodes:
             arrays = [values[x] if x.data is None else x.data for x in node.inputs]
             values.update(zip(node.outputs, self._step(node, arrays), strict=True))
+            self._show(node.outputs, values)
             uses.subtract(node.inputs)
             for x in node.inputs:
                 if not uses[x]:
                     values.pop(x, None)
         return [values[x] if x.data is None else x.data for x in graph.outputs]
+
+    def _show(self, new: Sequence[Value], values: dict[Value, Any]) -> None:
+        if self.see:
+            for value in new:
+                self.see(value, values[value])
 
     def _step(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         op = node.op

@@ -29,6 +29,9 @@ class Places:
     def base(self, buffer: Buffer) -> Register:
         return self._addresses[buffer][0]
 
+    def start(self, buffer: Buffer) -> Address:
+        return self._addresses.get(buffer) or (self._asm.constant(0), self._asm.constant(0))
+
     def constant(self, value: Value) -> View:
         if value not in self._constants:
             assert value.data is not None

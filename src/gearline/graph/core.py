@@ -11,7 +11,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from gearline.errors import InvalidModel
 from gearline.graph.dims import Dim, Expr, Shape, Symbol, product, substitute
@@ -46,6 +46,23 @@ class Opaque:
         return self.text
 
 
+class SourceNode(NamedTuple):
+    """A node of the ONNX model, with the names of its tensors."""
+
+    name: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Alias(NamedTuple):
+    """A tensor of the ONNX model, which `moves` make of a value. An input of a graph has no `layer`."""
+
+    name: str
+    layer: SourceNode | None
+    moves: tuple[Op, ...] = ()
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """A constant if it has `data`, the result of its `producer`, or else an input of a graph."""
@@ -54,6 +71,7 @@ class Value:
     name: str = ""
     data: Array | None = None
     producer: Node | None = None
+    holds: list[Alias] = field(default_factory=list)  # for diagnostics; see `passes/lineage.py`
 
     @property
     def opaque(self) -> bool:

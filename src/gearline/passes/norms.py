@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32, F64
+from gearline.graph.listeners import decline
 from gearline.ops.reduce import Norm, Reduce
 from gearline.passes.rewrite import Rewriter, Settings, either_way, number, operands, rewrite
 
@@ -35,14 +36,23 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
     if len(node.outputs) != 1 or not (quotient := _quotient(node.output)):
         return None
     deviation, root = quotient
-    if deviation.type != node.output.type or deviation.dtype not in (F32, F64) or not (total := operands(root, "sqrt")):
+    if not (total := operands(root, "sqrt")):
         return None
+    if deviation.type != node.output.type or deviation.dtype not in (F32, F64):
+        decline("norms", root.producer, f"it divides a {deviation.type}, not float32 or float64 of the result's shape")
+        return None
+    reason = "what is under the root is not a mean along the last axis alone, with that axis kept, plus a number"
     for variance, small in either_way(total[0], "add"):
         square, epsilon = _averaged(variance), number(small)
-        if square and epsilon is not None and operands(square, "mul") == [deviation, deviation]:
+        if square and epsilon is None:
+            reason = "its epsilon is not one constant number"
+        elif square and operands(square, "mul") != [deviation, deviation]:
+            reason = "the mean is not of the square of the very value that is divided"
+        elif square and epsilon is not None:
             b.absorb(square, variance, total[0], root)
             if (pair := operands(deviation, "sub")) and _averaged(pair[1]) is pair[0]:
                 b.absorb(pair[1], deviation)
                 return b.emit(Norm(epsilon), pair[0])
             return b.emit(Norm(epsilon, centred=False), deviation)
+    decline("norms", root.producer, reason)
     return None

@@ -83,6 +83,7 @@ class Instance:
         self._input_addresses = list(enumerate(slot.address for slot in loaded.inputs.tensors))
         self._shortcut: _Shortcut | None = None
         self.words = self._context.words
+        self.resume = loaded.image.run  # a stepper puts its own in this place
         self.host_log: list[tuple[int, int, int]] | None = None  # in a traced run: each call's site, start and end
 
     @property
@@ -129,7 +130,7 @@ class Instance:
                 self._start(shapes)
 
             at_once = timeout is None and workspace is None
-            status = loaded.image.run(context.pointer) if at_once else Status.SLICE_OVER
+            status = self.resume(context.pointer) if at_once else Status.SLICE_OVER
             if status != _DONE or shortcut is None or not shortcut.has_all_outputs:
                 run = _Run(shapes, objects, out or {}, results, shortcut, timeout, started or time.monotonic())
                 if workspace is None:
@@ -172,7 +173,7 @@ class Instance:
                     if left <= 0:
                         raise timed_out(timeout)
                     words[Context.SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
-                status = self._loaded.image.run(self._context.pointer)
+                status = self.resume(self._context.pointer)
         finally:
             words[Context.SLICE] = SLICE_NANOSECONDS
 

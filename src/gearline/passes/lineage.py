@@ -1,0 +1,43 @@
+"""Keeps track of which values hold the model's own tensors, whatever layout the passes have left them in."""
+
+from __future__ import annotations
+
+from gearline.graph.core import Alias, Graph, Node, Op, Value
+from gearline.ops.control import Loop
+from gearline.ops.movement import Reshape, Slice, Transpose
+
+_MOST_MOVES = 8  # so that a long chain of movements takes linear time
+
+
+def hand_over(old: Value, new: Value) -> None:
+    """For a value that takes the place of another."""
+    if new.data is None and new is not old:
+        new.holds += old.holds
+
+
+def hand_back(node: Node) -> None:
+    """The input of a movement holds all that its result does."""
+    if isinstance(node.op, Transpose | Reshape | Slice):
+        _give(node.inputs[0], node.op, node.output.holds)
+
+
+def spread(graph: Graph) -> None:
+    """Passes aliases along the movements of a finished graph, since any value on the way may be the one in memory."""
+    for node in reversed(graph.nodes):
+        hand_back(node)
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, Transpose | Reshape):
+            (x,), known = node.inputs, {(alias.name, alias.layer) for alias in node.output.holds}
+            back = Transpose(op.inverse) if isinstance(op, Transpose) else Reshape(x.shape)
+            _give(node.output, back, [alias for alias in x.holds if (alias.name, alias.layer) not in known])
+        for subgraph in op.subgraphs:
+            first = op.carried if isinstance(op, Loop) else 0
+            for outer, inner in zip(node.inputs[first:], subgraph.inputs[first:], strict=True):
+                hand_over(outer, inner)
+            spread(subgraph)
+
+
+def _give(value: Value, move: Op, aliases: list[Alias]) -> None:
+    if value.data is None:
+        value.holds += [Alias(x.name, x.layer, (move, *x.moves)) for x in aliases if len(x.moves) < _MOST_MOVES]
