@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
-from gearline.errors import InvalidOption
+from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
@@ -26,6 +26,7 @@ def compile(
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
+    gears: Sequence[Mapping[str, int]] | None = None,
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
     precision: str = "f32",
@@ -46,6 +47,7 @@ def compile(
     disable: Sequence[str] = (),
     freeze: bool = False,
     seed: int | None = None,
+    keep_source: bool = False,
     tune: bool | Mapping[str, Any] = False,
     cache: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -56,6 +58,8 @@ def compile(
         threads: The most threads that one run uses. By default, the CPUs that this process may use.
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
+        gears: Lengths of dims that get code of their own: `[{"batch": 1}, {"batch": 8}]`. Other lengths are refused,
+            unless `dims` gives a range for them.
         outputs: Values at which to cut the graph, in place of its own outputs.
         state: Inputs that become variables, each with the output that is its next value: `{"past.*": "present.*"}`.
         precision: "f32" lowers nothing. "bf16", "f16" and "int8" lower the products that have constant weights.
@@ -76,6 +80,7 @@ def compile(
         disable: Passes and fusions to turn off.
         freeze: Treat inputs that have default values as constants.
         seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
+        keep_source: Store the ONNX model too, so that `load` can compile it for a processor that the code does not fit.
         tune: Time variants of the heavy kernels and keep the fastest: on made-up inputs for True, or on these feeds.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
@@ -84,12 +89,15 @@ def compile(
     threads = _checked_threads(threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
+    if keep_source not in (True, False):
+        raise InvalidOption(f"keep_source must be True or False, not {keep_source!r}.")
     from gearline.api.calibration import Calibration
 
     samples = Calibration.of(calibration, tolerance)
     options: dict[str, Any] = {
         "shapes": shapes,
         "dims": dims,
+        "gears": gears,
         "outputs": outputs,
         "state": state,
         "precision": precision,
@@ -112,23 +120,24 @@ def compile(
 
     def compiled() -> Program:
         # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
+        from gearline.api import portable
+        from gearline.api.tuning import tuned
         from gearline.compiler.options import Options
         from gearline.compiler.stages import build
 
-        checked, with_options = Options(**options), functools.partial(build, source)
+        checked, kept = Options(**options), portable.serialised(source) if keep_source else None
+        with_options = functools.partial(build, kept or source)
         if samples:
             checked = samples.apply(with_options, checked, threads)
-        if not tune:
-            return with_options(checked)
-        from gearline.api.tuning import tuned
-
-        return tuned(with_options, checked, None if tune is True else tune, threads)
+        sample = None if isinstance(tune, bool) else tune
+        program = tuned(with_options, checked, sample, threads) if tune else with_options(checked)
+        return portable.with_source(program, kept, checked) if kept else program
 
     if cache is None:
         return Model(compiled(), threads)
     from gearline.compiler.model_cache import cached_program
 
-    key = options | {"tune": bool(tune), "calibration": samples and samples.digest()}
+    key = options | {"tune": bool(tune), "keep_source": bool(keep_source), "calibration": samples and samples.digest()}
     return Model(cached_program(cache, source, key, compiled), threads)
 
 
@@ -142,7 +151,14 @@ def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
     """
     threads = _checked_threads(threads)
     program = file.load(source)
-    check_processor(program)
+    try:
+        check_processor(program)
+    except InvalidFile as misfit:
+        if "source" not in program.options:
+            raise
+        from gearline.api.portable import recompiled
+
+        program = recompiled(program, misfit)
     if needed := program.options.get("registered"):
         from gearline.onnx_io.custom import require_registered
 

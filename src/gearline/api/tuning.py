@@ -65,8 +65,8 @@ def tuned(build: Callable[[Options], Program], options: Options, sample: Feeds |
 
 
 def _plain_feeds(model: Model) -> Feeds:
-    """Ones, at the lengths that the compiler takes for typical."""
-    feeds, lengths = {}, {}
+    """Ones, at the lengths that the compiler takes for typical, or those of the first gear."""
+    feeds, lengths = {}, dict(*model.info.gears[:1])
     for value in model.inputs:
         if value.name not in model.program.defaults and value.shape is not None:
             for axis, name in enumerate(value.shape):

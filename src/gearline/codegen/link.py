@@ -25,7 +25,7 @@ ALLOWED_IMPORTS = frozenset(
 _Starts = dict[int, int]  # where each section of one object lies in the image
 
 
-def link(objects: Sequence[bytes], target: Target) -> Image:
+def link(objects: Sequence[bytes], target: Target, allowed: frozenset[str] = ALLOWED_IMPORTS) -> Image:
     """Lays out code, then constants, then a slot and a jump stub for each C function that the code calls."""
     architecture = ARCHITECTURES[target.architecture]
     units = [elf.read_object(data) for data in objects]
@@ -37,7 +37,7 @@ def link(objects: Sequence[bytes], target: Target) -> Image:
     layout = _lay_out(units, image)
     positions, functions = _definitions(units, layout)
     imports = {}
-    for name in _imports(units, positions):
+    for name in _imports(units, positions, allowed):
         imports[name] = slot = _append(image, bytes(WORD), WORD)
         positions[name] = _append(image, architecture.stub(len(image), slot), WORD)
 
@@ -87,9 +87,9 @@ def _definitions(units: list[elf.Object], layout: list[_Starts]) -> tuple[dict[s
     return positions, functions
 
 
-def _imports(units: list[elf.Object], defined: dict[str, int]) -> list[str]:
+def _imports(units: list[elf.Object], defined: dict[str, int], allowed: frozenset[str]) -> list[str]:
     names = {symbol.name for unit in units for symbol in unit.symbols if symbol.is_global} - defined.keys()
-    if forbidden := names - ALLOWED_IMPORTS:
+    if forbidden := names - allowed:
         listed = ", ".join(sorted(forbidden))
         raise InternalError(f"The code needs symbols that no object defines and that it may not import: {listed}.")
     return sorted(names)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from gearline.compiler.gears import checked_gears
 from gearline.compiler.precision import check_precision
 from gearline.compiler.variables import check_patterns
 from gearline.engines.native import SWITCHES
@@ -20,6 +21,7 @@ from gearline.onnx_io.importer import ImportOptions
 from gearline.passes.choices import Choices
 from gearline.passes.pipeline import PASSES
 from gearline.passes.precision import WEIGHT_BITS, Precision
+from gearline.program.gears import Gears
 from gearline.target import Target, find_target
 
 ENGINES = ("native", "host")
@@ -31,6 +33,7 @@ class Options:
 
     shapes: Mapping[str, Sequence[int | str]] | None = None
     dims: Mapping[str, int | tuple[int, int]] | None = None
+    gears: Sequence[Mapping[str, int]] | None = None
     outputs: Sequence[str] | None = None
     state: Mapping[str, str] | None = None
     precision: str = "f32"
@@ -67,11 +70,15 @@ class Options:
         check_patterns(self.state)
         check_precision(self.precision, self.weights)
         _check_names("keep_precision", self.keep_precision, None, may_be_empty=True)
-        _ = self.processor, self.for_import
+        _ = self.processor, self.for_import, self.checked_gears
 
     @cached_property
     def processor(self) -> Target:
         return find_target(str(self.target))
+
+    @cached_property
+    def checked_gears(self) -> Gears:
+        return checked_gears(self.gears, self.for_import.ranges)
 
     @cached_property
     def lowering(self) -> Precision:

@@ -10,6 +10,7 @@ import onnx
 
 from gearline.codegen.cache import cached_objects
 from gearline.codegen.link import link
+from gearline.compiler.gears import Declared, for_all_gears, gearing
 from gearline.compiler.options import Options
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
@@ -18,7 +19,7 @@ from gearline.engines.native import Emitter
 from gearline.engines.overlap import Overlap
 from gearline.errors import OutOfMemory
 from gearline.images import to_records
-from gearline.onnx_io.importer import import_model
+from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.source import read_model
 from gearline.passes.pipeline import Settings, optimise
@@ -42,17 +43,26 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     marks = read_marks(source.model, options.marks, streams=options.streams != 1)
     settings = replace(settings, marks=marks)
     pairs = next_values(source.model, options.state or {})
-    imported = import_model(source, with_next_values(options.for_import, source.model, pairs))
-    # Before the passes, which could move a cache's concatenation into another layout.
-    imported, state = declare_variables(imported, pairs, options.outputs or (), settings)
+
+    def declare(wanted: ImportOptions) -> Declared:
+        imported = import_model(source, with_next_values(wanted, source.model, pairs))
+        # Before the passes, which could move a cache's concatenation into another layout.
+        return declare_variables(imported, pairs, options.outputs or (), settings)
+
+    gears, geared = options.checked_gears, None
+    imported, state = declare(for_all_gears(options.for_import, gears))
     if probe := options.measured.probe:
         probe.graph = imported.graph
-    optimise(imported.graph, settings, report)
+    if gears.bindings and not probe:  # what calibration measures holds for all gears
+        agreeing = replace(settings, choices=replace(settings.choices, packings={}))
+        geared = gearing(gears, options.for_import, (imported, state), declare, lambda g: optimise(g, agreeing, report))
+    else:
+        optimise(imported.graph, settings, report)
     if probe and probe.kind == "ranges":
         imported = replace(imported, output_names=(*imported.output_names, *probe.layers))
     report("plan")
     overlap = Overlap(marks, options.streams, options.weight_pool)
-    emitter = Emitter(imported.graph, imported.output_names, target, options.disable, overlap)
+    emitter = Emitter(imported.graph, imported.output_names, target, options.disable, overlap, geared)
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
     report("generate code")
     image = link(cached_objects(emitter.modules(), target, functools.partial(report, "generate code")), target)
@@ -80,6 +90,7 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
             "disable": tuple(options.disable),
             "registered": imported.registered,
             "precision": (options.precision, *filter(None, [options.weights])),
+            "gears": gears.record(),
             "kept": tuple(sorted(kept)),
             "preprocess": to_records(imported.images),
         },

@@ -44,7 +44,8 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif x.dtype in _TILED:
-            f = factors(b, x, w, dims.product(x.shape[:-1]), settings)
+            fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
+            f = factors(b, x, w, settings.choices.agreed("rows", node, fewest_rows), settings)
             y = _centred(b, _matmul(b, f, _Site(node, settings)), f, (w.rank - 2,))
         else:
             y = b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
