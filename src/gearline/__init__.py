@@ -14,6 +14,7 @@ from gearline.errors import (
     InvalidModel,
     InvalidOption,
     OutOfMemory,
+    Overflow,
     Timeout,
     Unsupported,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "OutOfMemory",
+    "Overflow",
     "Session",
     "State",
     "Timeout",

@@ -57,6 +57,12 @@ class OutOfMemory(Error):
     code = "out_of_memory"
 
 
+class Overflow(Error):
+    """Under `Model.detect_overflow`, a task made infinity or NaN of finite inputs. The model stays usable."""
+
+    code = "overflow"
+
+
 class InternalError(Error):
     """A fault in Gearline itself."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gearline.api.info import ModelInfo, ValueInfo
 from gearline.errors import Error, InvalidOption
@@ -23,8 +23,12 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from gearline.api import flow
+    from gearline.api.dumps import Dump, ExceptionDump, Probe, Probes
     from gearline.api.profile import Profile
     from gearline.images import Image
+    from gearline.runtime.stepper import Stepper
+
+P = TypeVar("P", bound="Probe")
 
 
 class Model:
@@ -34,6 +38,7 @@ class Model:
         self._variables, self._stateful = Variables(program, variables), bool(program.state.variables)
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self._run: Callable[..., dict[str, Any]] = self._executor.run
+        self._probes: Probes | None = None
         self._threads = threads
         self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
         self.inputs = [ValueInfo.of(slot) for slot in program.state.fed(program.inputs)]
@@ -140,13 +145,61 @@ class Model:
         from gearline.runtime.trace import Tracer
 
         if self._run != self._executor.run:
-            raise Error("The model is being profiled already. End that `with` block first.")
+            raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
         profile = Profile(self.program)
         self._run = Tracer(self._executor, profile.runs.append).run
         try:
             yield profile
         finally:
             self._run = self._executor.run
+
+    def dump(
+        self,
+        folder: str | os.PathLike[str],
+        layers: Iterable[str] | None = None,
+        steps: str | Sequence[int] | None = None,
+        mode: str = "output",
+    ) -> AbstractContextManager[Dump]:
+        """Writes tensors of the runs inside the `with` block as `.npy` files, in the ONNX model's own layout.
+
+        Args:
+            folder: Gets a folder for each step, and `index.json`.
+            layers: Names of nodes. By default, all. For one that is fused away, the nearest tensor is dumped.
+            steps: Which runs, counted from 0, as in "0|3-5|10". By default, all.
+            mode: "input", "output" or "all".
+        """
+        from gearline.api.dumps import Dump
+
+        return self._probed(lambda stepper: Dump(stepper, folder, layers, steps, mode))
+
+    def dump_exceptions(self, folder: str | os.PathLike[str]) -> AbstractContextManager[ExceptionDump]:
+        """For each run that fails inside the `with` block, saves the inputs of the task at fault."""
+        from gearline.api.dumps import ExceptionDump
+
+        return self._probed(lambda stepper: ExceptionDump(stepper, folder))
+
+    def detect_overflow(self) -> AbstractContextManager[object]:
+        """Runs inside the `with` block raise `Overflow` where a task first makes infinity or NaN of finite inputs."""
+        from gearline.api.dumps import OverflowCheck
+
+        return self._probed(OverflowCheck)
+
+    @contextmanager
+    def _probed(self, make: Callable[[Stepper], P]) -> Iterator[P]:
+        from gearline.api.dumps import Probes
+
+        probes = self._probes = self._probes or Probes(self._executor)
+        if self._run not in (self._executor.run, probes.run):
+            raise Error("The model is being profiled. End that `with` block first.")
+        probes.active.append(probe := make(probes.stepper))
+        self._run = probes.run
+        try:
+            yield probe
+        finally:
+            probes.active.remove(probe)
+            if not probes.active:
+                self._run, self._probes = self._executor.run, None
+            probe.finish()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gear` file. If that fails, any file already at `path` stays whole."""

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 
 from gearline.errors import Error, Unsupported
-from gearline.graph.core import ShapeError, Type, Value
+from gearline.graph.core import Alias, ShapeError, SourceNode, Type, Value
 from gearline.graph.dtypes import is_storable
 from gearline.onnx_io import converters  # noqa: F401  (fills the registry)
 from gearline.onnx_io.boundary import OnnxTypes, as_value, lacks_rank
@@ -71,6 +71,8 @@ class Walker:
                     if name and value is not None:
                         value = b.shallow(value) if isinstance(value.type, Type) else value
                         scope[name], value.name = value, value.name or name
+                if not self.standard:
+                    _label(node, scope)
         if waiting and self.nested:
             raise _Blocked
 
@@ -213,6 +215,16 @@ class Walker:
                 self.placements.record(node, "host" if lack else "native", lack or reason, deferred=True)
             except Unsupported as error:
                 self.placements.record(node, None, str(error))
+
+
+def _label(node: onnx.NodeProto, scope: Scope) -> None:
+    """Tells the values that a run computes which of the model's tensors they are."""
+    layer = SourceNode(node_name(node), node.op_type, tuple(node.input), tuple(node.output))
+    for names, writer in ((layer.inputs, None), (layer.outputs, layer)):
+        for name in names:
+            value = scope.get(name)
+            if value is not None and value.data is None and not value.opaque and (writer or not value.holds):
+                value.holds.append(Alias(name, writer))
 
 
 def _call(converter: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any], rules: Rules | None) -> Any:

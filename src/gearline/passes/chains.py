@@ -21,6 +21,32 @@ class Found:
     values: tuple[Value, ...]  # all that the fusion makes unnecessary
 
 
+def obstacle(b: Rewriter, kind: type[Op], value: Value, wanted: str) -> str:
+    """Why `chain_from` finds nothing. `wanted` names the kind of operator for users."""
+    if (reason := _obstacle(b, kind, value, 2 * _MOST_STEPS)) is None:
+        return f"its input does not come from {wanted} through elementwise steps that keep the shape"
+    return reason or f"more than {_MOST_STEPS} elementwise steps lie between it and {wanted}"
+
+
+def _obstacle(b: Rewriter, kind: type[Op], value: Value, room: int) -> str | None:
+    """None if no steps at all lead from such an operator to `value`, and "" if nothing is wrong with them."""
+    pending, seen = [(value, "", room)], set()
+    for x, reason, left in pending:
+        if (node := x.producer) is None or x in seen:
+            continue
+        seen.add(x)
+        name = f"the result of {node.origin[-1]!r}" if node.origin else "a result on the way"
+        if b.uses[x] != 1:
+            reason = f"{name} is needed elsewhere too"
+        elif x.dtype != F32:
+            reason = f"{name} is {x.dtype.name}, not float32"
+        if isinstance(node.op, kind):
+            return reason
+        if left and isinstance(node.op, Map):
+            pending += [(y, reason, left - 1) for y in node.inputs if y.shape == x.shape]
+    return None
+
+
 def chain_from(b: Rewriter, kind: type[Op], value: Value, room: int = _MOST_STEPS) -> Found | None:
     """The float32 steps that lead from an operator of this kind to `value`, if nothing else reads their results."""
     node = value.producer

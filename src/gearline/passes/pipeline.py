@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gearline.graph.checks import verify
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.listeners import IMPORT, passed
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
 from gearline.passes.batch_norm import batch_norm
@@ -15,6 +16,7 @@ from gearline.passes.gelu import gelu
 from gearline.passes.hoist import hoist_invariants
 from gearline.passes.kernel_forms import kernel_forms
 from gearline.passes.layout import layout
+from gearline.passes.lineage import spread
 from gearline.passes.lower_precision import lower_precision
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
@@ -74,9 +76,12 @@ PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step not in _ALW
 def optimise(graph: Graph, settings: Settings, report: Callable[[str], None] = lambda name: None) -> None:
     """Runs the passes on a graph and its subgraphs, and verifies the result of each. `report` hears each name."""
     sound: set[tuple[Node, tuple[Value, ...]]] = set()
+    passed(IMPORT, graph)
     for step in _PIPELINE:
         if step.__name__ not in settings.disabled:
             report(step.__name__)
             for part in list(graph.walk()):
                 step(part, settings)
+            passed(step.__name__, graph)  # first, so that a graph which does not verify can be looked at
             verify(graph, step.__name__, sound)
+    spread(graph)

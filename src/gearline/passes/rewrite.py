@@ -11,6 +11,7 @@ from gearline.graph.marks import Marks
 from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
 from gearline.passes.choices import Choices
+from gearline.passes.lineage import hand_back, hand_over
 from gearline.passes.precision import Precision
 from gearline.target import Target
 
@@ -67,6 +68,7 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
         for old, new in zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True):
             assert old.type == new.type, f"{node.op} of {node.origin} is {old.type}, and its replacement {new.type}"
             replacements[old] = new
+            hand_over(old, new)
             b.uses[new] += b.uses.pop(old, 0)
         b.release(node)
     graph.outputs = [replacements.get(value, value) for value in graph.outputs]
@@ -81,6 +83,8 @@ def remove_dead_code(graph: Graph) -> None:
         if node.op.effects or not live.isdisjoint(node.outputs):
             kept.append(node)
             live.update(node.inputs)
+        else:
+            hand_back(node)
     graph.nodes = kept[::-1]
 
 

@@ -51,6 +51,7 @@ def rebuild(description: bytes, fetch: Callable[[str, Reference], bytes], weight
         image=Image(fetch("code", image["code"]), image["symbols"], image["imports"]),
         context=fetch("context", fields["context"]),
         plan=fetch("plan", fields["plan"]),
+        contents=fetch("contents", fields["contents"]),
         attachments=tuple(fetch("attachment", item) for item in fields["attachments"]),
         weights=weights,
     )

@@ -137,4 +137,5 @@ class Program:
     attachments: tuple[bytes, ...]
     weights: memoryview  # aligned to 64 bytes
     state: StatePlan = field(default_factory=StatePlan)
+    contents: bytes = b""  # see `contents.py`
     stages: int = 1  # how many items a pipeline can work on at once
