@@ -58,7 +58,7 @@ class OutOfMemory(Error):
 
 
 class Overflow(Error):
-    """Under `Model.detect_overflow`, a task made infinity or NaN of finite inputs. The model stays usable."""
+    """A computation gave an infinity or a NaN where it must not. The model stays usable."""
 
     code = "overflow"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import onnx
@@ -19,24 +20,28 @@ from gearline.engines.native import Emitter
 from gearline.engines.overlap import Overlap
 from gearline.errors import OutOfMemory
 from gearline.images import to_records
-from gearline.onnx_io.importer import ImportOptions, import_model
+from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
-from gearline.onnx_io.source import read_model
+from gearline.onnx_io.source import Source, read_model
 from gearline.passes.pipeline import Settings, optimise
 from gearline.program.record import Default, Program
 
+Given = str | os.PathLike[str] | bytes | onnx.ModelProto | Source
+Passes = Callable[[Imported, Settings], Imported]
 
-def build(source: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Options) -> Program:
+
+def build(source: Given, options: Options, passes: Passes | None = None) -> Program:
+    """`passes` takes the place of the pipeline, for a caller that makes another graph of the imported one."""
     try:
-        return _build(source, options)
+        return _build(source, options, passes)
     except MemoryError as error:
         raise OutOfMemory(f"The compile needs more memory than there is. {error}") from None
 
 
-def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Options) -> Program:
+def _build(given: Given, options: Options, passes: Passes | None) -> Program:
     target = options.processor
     report("read")
-    source = read_model(given)
+    source = given if isinstance(given, Source) else read_model(given)
     report("import")
     kept = options.measured.kept | named_nodes("keep_precision", source.model, options.keep_precision)
     settings = Settings(target, frozenset(options.disable), options.choices, replace(options.lowering, kept=kept))
@@ -56,6 +61,8 @@ def _build(given: str | os.PathLike[str] | bytes | onnx.ModelProto, options: Opt
     if gears.bindings and not probe:  # what calibration measures holds for all gears
         agreeing = replace(settings, choices=replace(settings.choices, packings={}))
         geared = gearing(gears, options.for_import, (imported, state), declare, lambda g: optimise(g, agreeing, report))
+    elif passes:
+        imported = passes(imported, settings)
     else:
         optimise(imported.graph, settings, report)
     if probe and probe.kind == "ranges":

@@ -11,6 +11,7 @@ from gearline.graph.dtypes import F32, I32, U32, Array
 from gearline.kernels.operands import BF16_PAIRS, FLOATS, Blocks, Operands
 from gearline.kernels.tiles import Tile
 from gearline.ops.build import GraphBuilder
+from gearline.ops.mirror import Mirror
 
 __all__ = ["BF16_PAIRS", "FLOATS", "Blocks", "Operands", "Tile", "pack", "pack_blocks", "padded", "unpacked"]
 
@@ -27,6 +28,9 @@ def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
     assert not isinstance(operands.weights, Blocks)
     w = padded(b, b.cast(w, operands.weights), -1, tile.panel)
     *batch, depth, columns = w.shape
+    if (mirror := w.made_by(Mirror)) and operands.group == 1:  # a panel is the mirror of its rows: one pass, not two
+        rows = b.reshape(mirror[1][0], (*batch, columns // tile.panel, tile.panel, depth))
+        return b.unsqueeze(b.emit(Mirror(), rows), -1)
     n, grouped = len(batch), (depth // operands.group, operands.group, columns // tile.panel, tile.panel)
     return b.transpose(b.reshape(w, (*batch, *grouped)), (*range(n), n + 2, n, n + 3, n + 1))
 

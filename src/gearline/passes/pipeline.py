@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gearline.graph.checks import verify
 from gearline.graph.core import Graph, Node, Value
@@ -26,7 +26,7 @@ from gearline.passes.quantised_products import quantised_products
 from gearline.passes.rewrite import Settings, remove_dead_code
 from gearline.passes.winograd import winograd
 
-__all__ = ["PASSES", "Settings", "optimise"]
+__all__ = ["AFTER_GRADIENTS", "BEFORE_GRADIENTS", "PASSES", "Settings", "optimise"]
 
 Pass = Callable[[Graph, Settings], None]
 
@@ -69,15 +69,25 @@ _PIPELINE: tuple[Pass, ...] = (
     hoist,  # the packing of weights that are not constant
 )
 
+# Training differentiates between these two; `ops/differentiate.py` says why there. Rounding to codes has no gradient.
+_CUT = _PIPELINE.index(gelu) + 1
+BEFORE_GRADIENTS = tuple(step for step in _PIPELINE[:_CUT] if step is not quantised_products)
+AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, *_PIPELINE[_CUT:]
+
 _ALWAYS = (lower_precision, kernel_forms)
 PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step not in _ALWAYS), "narrow_weights")
 
 
-def optimise(graph: Graph, settings: Settings, report: Callable[[str], None] = lambda name: None) -> None:
+def optimise(
+    graph: Graph,
+    settings: Settings,
+    report: Callable[[str], None] = lambda name: None,
+    passes: Sequence[Pass] | None = None,
+) -> None:
     """Runs the passes on a graph and its subgraphs, and verifies the result of each. `report` hears each name."""
     sound: set[tuple[Node, tuple[Value, ...]]] = set()
     passed(IMPORT, graph)
-    for step in _PIPELINE:
+    for step in passes or _PIPELINE:
         if step.__name__ not in settings.disabled:
             report(step.__name__)
             for part in list(graph.walk()):

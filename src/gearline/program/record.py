@@ -80,7 +80,7 @@ class HostCall:
     operators, and "specialise" compiles it for the ranks at hand and for the values of the inputs in `constants`.
     """
 
-    mode: Literal["reference", "interpret", "specialise"]
+    mode: Literal["reference", "interpret", "specialise", "collective"]  # the last only in a trainer's own program
     model: int  # index into `Program.attachments`
     nodes: tuple[str, ...]
     inputs: tuple[Slot, ...]
