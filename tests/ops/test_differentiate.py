@@ -27,9 +27,10 @@ from tests.support import imported, parse
 
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
-    "no result is floats": "Argsort Bind Iota RandomBits Require Sizes Suppress",
+    "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes Suppress",
     "kernel forms come after differentiation": "Attention Depthwise WinogradInput WinogradProduct _Packed",
-    "so does work in place": "Overwrite Strided Write",
+    "so do work in place and the end of a training step": "Checked Overwrite Strided Together Write",
+    "it reads pixels, which are fed": "Preprocess",
     "what it computes is not known": "Custom Host",
     "the values of its subgraphs are not kept": "If Loop",
 }

@@ -66,7 +66,7 @@ def declare_variables(
     """Changes the graph in place. Next values stay outputs for the caller only if they are among `shown`.
 
     With `overwrite`, a next value of the variable's very type takes the old one's place in the run's last tasks. Those
-    cannot fail, but the caller must see to it that nothing interrupts them.
+    cannot fail, and the plan does not pause among them.
     """
     if not pairs:
         return imported, StatePlan()

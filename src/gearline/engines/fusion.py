@@ -22,6 +22,7 @@ from gearline.ops.elementwise import Map
 from gearline.ops.in_place import Write
 from gearline.ops.movement import Concat, Pad, Reshape, Transpose
 from gearline.ops.symbols import Bind
+from gearline.ops.together import Together
 
 _DEEPEST = 32  # operators in a row in one kernel
 _LARGEST = 64  # operators in one kernel, where a wide one counts as several: arguments are limited
@@ -57,7 +58,9 @@ class Fusion:
 
 def keeps_positions(node: Node, position: int) -> bool:
     """Whether the node reads this input at the row-major position of the element that it computes."""
-    return isinstance(node.op, Reshape) or (isinstance(node.op, Map) and node.inputs[position].size == node.output.size)
+    if isinstance(node.op, Reshape | Together):
+        return True
+    return isinstance(node.op, Map) and node.inputs[position].size == node.output.size
 
 
 def fuse(graph: Graph, *, enabled: bool, borders: Sequence[Value] = ()) -> Fusion:
@@ -101,7 +104,8 @@ class _Sweep:
             kernel = self._kernel_for_anchor(node, node.op)
             for position, value in enumerate(node.inputs):
                 if (access := node.op.access(position)) in (Access.ONCE, Access.OFTEN):
-                    self._readings[value].add(_Reading(kernel, (node, position), access == Access.OFTEN))
+                    frame = None if keeps_positions(node, position) else (node, position)
+                    self._readings[value].add(_Reading(kernel, frame, access == Access.OFTEN))
                 else:
                     self.demand(value, access)
         elif isinstance(node.op, Write):

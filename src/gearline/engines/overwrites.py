@@ -10,6 +10,7 @@ from gearline.engines.views import View
 from gearline.graph.core import Value
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
+from gearline.ops.together import Together
 from gearline.plan.memory import Buffer
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def cannot_fail(job: Job) -> bool:
-    return all(isinstance(node.op, Map | Movement) for node in job.nodes)
+    return all(isinstance(node.op, Map | Movement | Together) for node in job.nodes)
 
 
 def in_place(jobs: Sequence[Job], wanted: Mapping[Buffer, Buffer], kept: Collection[Buffer]) -> dict[Buffer, Buffer]:
@@ -28,11 +29,11 @@ def in_place(jobs: Sequence[Job], wanted: Mapping[Buffer, Buffer], kept: Collect
     last_read = {buffer: time for time, job in enumerate(jobs) for buffer in job.use.reads}
     chosen = {}
     for time, job in enumerate(jobs):
-        new, target = job.use.writes[0], job.results[0][1]
-        if (old := wanted.get(new)) and target.is_whole and new not in kept and old not in kept:
-            read = last_read.get(old, -1)
-            if read < time or (read == time and old in job.use.replaces):
-                chosen[new] = old
+        for _, target in job.results:
+            if (old := wanted.get(new := target.buffer)) and target.is_whole and new not in kept and old not in kept:
+                read = last_read.get(old, -1)
+                if read < time or (read == time and old in job.aligned):
+                    chosen[new] = old
     return chosen
 
 

@@ -29,21 +29,25 @@ class Job:
     results: tuple[tuple[Value, View], ...]
 
     @functools.cached_property
-    def use(self) -> Use:
-        reads = tuple(view.buffer for view in self.operands.values())
-        (_, target), *others = self.results
+    def aligned(self) -> tuple[Buffer, ...]:
+        """The buffers of which it reads only the element whose place in the results it is about to write."""
+        reads, target = [view.buffer for view in self.operands.values()], self.results[0][1]
         moved: set[Value] = set()  # values read at other positions than the one being written
         for node in reversed(self.nodes):
             for position, value in enumerate(node.inputs):
-                if node is self.anchor or node.output in moved or not keeps_positions(node, position):
+                if node.outputs[0] in moved or not keeps_positions(node, position):
                     moved.add(value)
-        replaces = tuple(
+        return tuple(
             view.buffer
             for value, view in self.operands.items()
             if value not in moved and view.is_whole and view.buffer.size == target.buffer.size
-            and reads.count(view.buffer) == 1 and target.is_whole and not others
+            and reads.count(view.buffer) == 1 and target.is_whole
         )  # fmt: skip
-        return Use(reads, tuple(view.buffer for _, view in self.results), replaces)
+
+    @functools.cached_property
+    def use(self) -> Use:
+        reads, writes = (tuple(view.buffer for _, view in each) for each in (self.operands.items(), self.results))
+        return Use(reads, writes, self.aligned if len(writes) == 1 else ())
 
 
 @dataclass(frozen=True)

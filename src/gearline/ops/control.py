@@ -68,7 +68,7 @@ class Host(Control):
     Each length of an output that is a plain tensor is a number, or a symbol of `binds`.
     """
 
-    mode: Literal["reference", "interpret", "specialise"]
+    mode: Literal["reference", "interpret", "specialise", "collective"]
     model: bytes
     constants: tuple[str, ...] = ()
 

@@ -27,6 +27,8 @@ from gearline.graph.dtypes import is_float
 from gearline.ops.base import Backward, Differentiable
 from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
+from gearline.ops.movement import Expand
+from gearline.ops.reduce import Softmax, SoftmaxGradient
 
 BACKWARD = " (backward)"  # follows the user's name for a node, in the origin of the nodes that compute its gradients
 
@@ -60,6 +62,9 @@ def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Seque
             continue
         assert isinstance(node.op, Differentiable)
         b.origin = tuple(name.removesuffix(BACKWARD) + BACKWARD for name in node.origin)
+        if scores := _guarded_scores(node):
+            add(scores, b.emit(SoftmaxGradient(log=False), node.output, totals[node.output]))
+            continue
         at = Backward(tuple(node.inputs), tuple(x in varied for x in node.inputs), node.output, totals[node.output])
         for position, x in enumerate(node.inputs):
             if x in varied and (term := node.op.gradient(b, at, position)) is not None:
@@ -89,6 +94,22 @@ def _path(nodes: Sequence[Node], outputs: Sequence[Value], by: Sequence[Value]) 
             path.append(node)
             needed.update(x for x in node.inputs if x in varied)
     return path[::-1], varied
+
+
+def _guarded_scores(node: Node) -> Value | None:
+    """`x`, if the node is `where(isnan(p), 0, p)` with `p = softmax(x)`: exporters' guard for rows that are all masked.
+
+    The softmax's rule would multiply the zero gradient of such a row by its NaN. Given the guarded result, it gives 0.
+    """
+    if not (isinstance(node.op, Map) and node.op.function == "where"):
+        return None
+    test, fill, p = node.inputs
+    tested, softmax = test.made_by(Map), p.made_by(Softmax)
+    if not (tested and softmax and tested[0].function == "isnan" and tested[1] == [p] and not softmax[0].log):
+        return None
+    while spread := fill.made_by(Expand):
+        fill = spread[1][0]
+    return softmax[1][0] if fill.data is not None and not fill.data.any() and p.type == node.output.type else None
 
 
 def _refuse(nodes: Sequence[Node]) -> None:

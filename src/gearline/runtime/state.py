@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -173,6 +174,23 @@ def declare(state: State, variables: list[_Declared], user: object) -> None:
         known = state._declared
         state._declared = known | {x.name: known[x.name].joined(x) if x.name in known else x for x in variables}
         state._users.add(user)
+
+
+def holding(values: Mapping[str, Array]) -> State:
+    """A state whose variables have the types of these arrays, and start with their values."""
+    state = State()
+    state._declared = {name: _Declared(name, x.dtype.name, x.shape, frozenset(), x) for name, x in values.items()}
+    return state
+
+
+@contextmanager
+def lent(state: State) -> Iterator[dict[str, Array]]:
+    """The variables' own memory, to read or change in place. Everyone else waits until the block ends."""
+    with state._lock:
+        cells = state._cells
+        for name in state._declared.keys() - cells.keys():
+            cells[name] = Cell.copy_of(state._value(name))
+        yield {name: cells[name].value for name in state._declared}
 
 
 _states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()

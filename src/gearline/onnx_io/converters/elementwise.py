@@ -118,7 +118,7 @@ def relu(b: Context, x: Value) -> Value:
 
 @converts("PRelu")
 def parametric_relu(b: Context, x: Value, slope: Value) -> Value:
-    return b.where(b.less(x, 0), b.mul(x, b.broadcastable(slope, x.shape)), x)
+    return b.where(b.less(0, x), x, b.mul(x, b.broadcastable(slope, x.shape)))
 
 
 @converts("Shrink")
@@ -146,7 +146,7 @@ def _activation(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., 
 
 @_activation("LeakyRelu")
 def leaky_relu(b: Context, x: Value, *, alpha: float = 0.009999999776482582) -> Value:
-    return b.where(b.less(x, 0), b.mul(x, alpha), x)
+    return b.where(b.less(0, x), x, b.mul(x, alpha))  # so that the slope at 0 is alpha, as in PyTorch
 
 
 @_activation("ThresholdedRelu")
