@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from gearline.engines.views import View
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.listeners import decline
 from gearline.kernels.tensors import reshape_groups
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.control import Control
@@ -117,11 +118,21 @@ class _Sweep:
     def _kernel_for_anchor(self, node: Node, op: Anchor) -> _Kernel:
         result = node.outputs[0]
         places = {(reading.kernel, reading.frame) for reading in self._readings.pop(result, ())}
-        if self._enabled and op.streams and result not in self.fusion.stored and len(places) == 1:
-            ((kernel, frame),) = places
-            if kernel.open and frame is None and _row_length(kernel.root) == _row_length(result):
-                kernel.open, self.fusion.anchors[kernel.root] = False, node
-                return kernel
+        kernel, frame = next(iter(places), (None, None))
+        if not self._enabled:
+            reason = "fusion is switched off"
+        elif not op.streams:
+            reason = "its kernel reads its own results back, so they must be stored as they are"
+        elif result in self.fusion.stored or kernel is None or len(places) > 1:
+            reason = "its result is an output, or is read by several kernels or in several ways"
+        elif frame is not None or _row_length(kernel.root) != _row_length(result):
+            reason = "its result is moved, broadcast or reduced in the kernel that reads it"
+        elif not kernel.open:
+            reason = "the steps after it are the epilogue of another operator already"
+        else:
+            kernel.open, self.fusion.anchors[kernel.root] = False, node
+            return kernel
+        decline("epilogue", node, reason)
         self.fusion.stored.update(node.outputs)
         self.fusion.anchors[result] = node
         return _Kernel(result, open=False)

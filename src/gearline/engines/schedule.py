@@ -68,6 +68,7 @@ class Schedule:
     inputs: tuple[View | None, ...]
     steps: tuple[Job | Call, ...]
     outputs: tuple[View | None, ...]
+    joined: dict[Value, View]  # the concatenations that jobs write in parts
 
 
 def is_literal(value: Value) -> bool:
@@ -98,7 +99,7 @@ def schedule(
             free.discard(view.buffer)
         outputs.append(view)
     scheduler.overwrite({view.buffer for view in outputs if view})
-    return Schedule(inputs, tuple(scheduler.steps), tuple(outputs))
+    return Schedule(inputs, tuple(scheduler.steps), tuple(outputs), scheduler.joined)
 
 
 def _serves_as_stored(view: View) -> bool:
@@ -109,6 +110,7 @@ def _serves_as_stored(view: View) -> bool:
 class _Scheduler:
     def __init__(self, constant: Callable[[Value], View], fusion: Fusion) -> None:
         self.steps: list[Job | Call] = []
+        self.joined: dict[Value, View] = {}
         self._constant, self._fusion = constant, fusion
         self._views: dict[Value, View] = {}
         self._places: dict[Value, View] = {}
@@ -186,6 +188,8 @@ class _Scheduler:
             for position in range(len(node.inputs)):
                 self._fill(node, position)
             self._views[result] = self._place(result)
+            if isinstance(node.op, Concat):
+                self.joined[result] = self._views[result]
         elif result in fusion.stored:
             self._add_job([(value, self._place(value)) for value in node.outputs], fusion.anchors.get(result))
             self._views.update({value: self._place(value) for value in node.outputs})

@@ -31,6 +31,11 @@ _LONGEST_WAIT = 1e9  # seconds; a lock refuses much more
 _NO_ROOM = re.compile("".join(rf"{words}(\d+)" for words in NO_ROOM))
 
 
+def lacks_room(error: Exception) -> bool:
+    """Whether a run stopped only so that it can start again with a larger cache."""
+    return isinstance(error, InvalidInput) and bool(_NO_ROOM.match(str(error)))
+
+
 class Variables:
     """One program's dealings with states. `own` is the state of runs that name none, and may be shared."""
 
