@@ -1,0 +1,18 @@
+"""Fine-tunes ONNX models, in one process or on the ranks of an MPI job. See docs/training.md."""
+
+from gearline.train.callbacks import Checkpoint, Progress, Summary
+from gearline.train.collectives import register_collectives
+from gearline.train.optimizers import SGD, Adam, AdamW, cosine_schedule
+from gearline.train.trainer import Trainer
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Checkpoint",
+    "Progress",
+    "Summary",
+    "Trainer",
+    "cosine_schedule",
+    "register_collectives",
+]

@@ -1,0 +1,93 @@
+"""What `Trainer.fit` can call between loops. With several ranks, these three act on rank 0 alone."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+import numpy as np
+
+from gearline.errors import InvalidFile, InvalidOption
+from gearline.graph.dtypes import Array
+from gearline.train.checks import whole
+from gearline.train.files import PathLike, checked_path
+
+if TYPE_CHECKING:
+    from gearline.train.trainer import Trainer
+
+COLUMNS = ("step", "loss", "gradient_norm", "learning_rate")
+
+History = dict[str, Array]  # for each column, an element for each step
+Callback = Callable[["Trainer", History], object]
+
+
+def history_of(loops: Sequence[Array]) -> History:
+    steps, *others = np.concatenate([np.empty((0, len(COLUMNS))), *loops]).T.copy()
+    return dict(zip(COLUMNS, (steps.astype(np.int64), *others), strict=True))
+
+
+class Listener:
+    """A callback during one fit."""
+
+    def __init__(self, callback: Callback) -> None:
+        every = getattr(callback, "every", None)
+        self.every = None if every is None else whole("A callback's `every`", every)
+        self._callback, self._heard = callback, 0
+
+    def tell(self, trainer: Trainer, loops: Sequence[Array]) -> None:
+        history, self._heard = history_of(loops[self._heard :]), len(loops)
+        if len(history["step"]):
+            self._callback(trainer, history)
+
+
+def listeners_for(callbacks: object) -> list[Listener]:
+    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        raise InvalidOption(f"callbacks must be a list of functions of a trainer and a history, not {callbacks!r}.")
+    return [Listener(callback) for callback in callbacks]
+
+
+class Progress:
+    """Prints the mean loss and the speed since the last line, to standard error unless `file` is given."""
+
+    def __init__(self, every: int = 100, *, file: TextIO | None = None) -> None:
+        self.every, self._file = whole("every", every), file
+        self._last: tuple[int, float] | None = None
+
+    def __call__(self, trainer: Trainer, history: History) -> None:
+        step, now, count = trainer.global_step, time.monotonic(), len(history["step"])
+        line = f"step {step}: loss {history['loss'].mean():.4g}, learning rate {history['learning_rate'][-1]:.3g}"
+        if self._last and self._last[0] == step - count:
+            line += f", {(now - self._last[1]) / count * 1e3:.3g} ms a step"
+        self._last = step, now
+        if trainer.rank == 0:
+            print(line, file=self._file or sys.stderr, flush=True)
+
+
+class Summary:
+    """Appends a line of JSON for each step to a file. `every` says how often that is done."""
+
+    def __init__(self, path: PathLike, every: int = 100) -> None:
+        self.every, self._path = whole("every", every), checked_path(path)
+
+    def __call__(self, trainer: Trainer, history: History) -> None:
+        if trainer.rank == 0:
+            rows = zip(*(column.tolist() for column in history.values()), strict=True)
+            try:
+                with self._path.open("a") as file:
+                    file.writelines(json.dumps(dict(zip(history, row, strict=True))) + "\n" for row in rows)
+            except OSError as error:
+                raise InvalidFile(f"{self._path} cannot be written: {error.strerror}.") from error
+
+
+class Checkpoint:
+    """Saves the trainer. The text `{step}` in the path stands for the global step."""
+
+    def __init__(self, path: PathLike, every: int = 1000) -> None:
+        self.every, self._path = whole("every", every), checked_path(path)
+
+    def __call__(self, trainer: Trainer, history: History) -> None:
+        if trainer.rank == 0:
+            trainer.save(str(self._path).replace("{step}", str(trainer.global_step)))

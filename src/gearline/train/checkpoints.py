@@ -1,0 +1,86 @@
+"""Checkpoints: safetensors files with the variables by their names, and a description of the model in the metadata."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import safetensors
+import safetensors.numpy
+
+from gearline.errors import InvalidFile
+from gearline.graph.dtypes import Array, is_float
+from gearline.onnx_io.order import walk
+from gearline.onnx_io.source import Source
+from gearline.train.collectives import as_bytes
+from gearline.train.files import PathLike, checked_path, replacing
+
+_KEY, _VERSION = "gearline.checkpoint", 1
+_MOST_SHOWN = 12
+
+Facts = Mapping[str, str]
+
+
+def _checksum(arrays: Iterable[Array]) -> str:
+    total = 0
+    for x in arrays:
+        total = zlib.crc32(as_bytes(x).data, total)
+    return f"{total:08x}"
+
+
+def facts_of(source: Source, variables: Iterable[str]) -> Facts:
+    """What tells this model from others whose variables have the same types."""
+    graph, changing = source.model.graph, set(variables)
+    counts = Counter(node.op_type for node in walk(graph.node))
+    facts = {f"the number of {op_type} nodes": str(count) for op_type, count in counts.items()}
+    for tensor in graph.initializer:
+        if tensor.name not in changing and is_float((x := source.array(tensor)).dtype):
+            facts[f"the checksum of the constant {tensor.name!r}"] = _checksum([x])
+    return facts
+
+
+def save(path: PathLike, tensors: Mapping[str, Array], facts: Facts) -> None:
+    about = {"version": _VERSION, "model": facts, "checksum": _checksum(tensors[name] for name in sorted(tensors))}
+    with replacing(path) as draft:
+        try:
+            safetensors.numpy.save_file(dict(tensors), draft, {_KEY: json.dumps(about)})
+        except safetensors.SafetensorError as error:
+            raise InvalidFile(f"{path} cannot be written: {error}.") from error
+
+
+def load(path: PathLike, like: Mapping[str, Array], facts: Facts) -> dict[str, Array]:
+    """The tensors, if they have the names and types of `like`."""
+    try:
+        with safetensors.safe_open(checked_path(path), "numpy") as file:
+            if (text := (file.metadata() or {}).get(_KEY)) is None:
+                raise InvalidFile(f"{path} is a safetensors file, but not a checkpoint that a trainer has saved.")
+            about = json.loads(text)
+            if about["version"] != _VERSION:
+                raise InvalidFile(
+                    f"{path} has checkpoint version {about['version']}, but this release reads {_VERSION}."
+                )
+            tensors: dict[str, Array] = {name: file.get_tensor(name) for name in sorted(file.keys())}
+            saved, checksum = _types(tensors) | dict(about["model"]), about["checksum"]
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InvalidFile(f"{path} cannot be read as a checkpoint: {error}.") from error
+    if _checksum(tensors.values()) != checksum:
+        raise InvalidFile(f"{path} is damaged: its tensors do not have the checksum that was saved with them.")
+    if differences := _differences(saved, _types(like) | dict(facts)):
+        more = [f"and {len(differences) - _MOST_SHOWN} more"] * (len(differences) > _MOST_SHOWN)
+        lines = "".join(f"\n  {line}" for line in (*differences[:_MOST_SHOWN], *more))
+        raise InvalidFile(f"{path} is a checkpoint of another model, optimizer or choice of weights:{lines}")
+    return tensors
+
+
+def _types(tensors: Mapping[str, Array]) -> dict[str, str]:
+    return {repr(name): f"{x.dtype}{list(x.shape)}" for name, x in tensors.items()}
+
+
+def _differences(saved: Facts, own: Facts) -> list[str]:
+    return [
+        f"{subject} is {saved.get(subject, 'absent')} in the file, and {own.get(subject, 'absent')} here"
+        for subject in {**own, **saved}
+        if saved.get(subject) != own.get(subject)
+    ]

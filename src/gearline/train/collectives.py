@@ -1,0 +1,86 @@
+"""MPI's collectives as operators, for graphs that run on several ranks at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gearline.api.operators import register_op
+from gearline.graph.core import Type
+from gearline.graph.dtypes import Array
+from gearline.train.group import DEFAULT_TIMEOUT, Group
+
+DOMAIN = "gearline.mpi"
+
+_REDUCTIONS = ("sum", "prod", "max", "min")
+
+
+def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    """Adds AllReduce, Broadcast, AllGather and ReduceScatter, of the domain "gearline.mpi", to this process.
+
+    Args:
+        comm: The mpi4py communicator on which they work. All its ranks must call this, and then run the same graphs.
+        timeout: Seconds for which a rank waits for the others.
+    """
+    group = Group(comm, timeout)
+    from mpi4py import MPI
+
+    size = group.size
+
+    def reduced(x: Type, reduction: str = "sum") -> tuple[Any, Any]:
+        if reduction not in _REDUCTIONS:
+            raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r}")
+        if x.dtype.name not in ("float32", "float64") and x.dtype.kind not in "iu":
+            raise ValueError(f"MPI cannot reduce {x.dtype.name}")
+        return x.dtype, x.shape
+
+    def sent(x: Type, root: int = 0) -> tuple[Any, Any]:
+        if not 0 <= root < size:
+            raise ValueError(f"root must be one of the {size} ranks, not {root}")
+        return x.dtype, x.shape
+
+    def gathered(x: Type) -> tuple[Any, Any]:
+        return x.dtype, [size * (x.shape[0] if x.shape else 1), *x.shape[1:]]
+
+    def scattered(x: Type, reduction: str = "sum") -> tuple[Any, Any]:
+        if not x.shape:
+            raise ValueError("a scalar cannot be scattered")
+        return reduced(x, reduction)[0], [x.shape[0] // size, *x.shape[1:]]
+
+    def all_reduce(comm: Any, x: Array, y: Array, reduction: str = "sum") -> None:
+        comm.Allreduce(x, y, getattr(MPI, reduction.upper()))
+
+    def broadcast(comm: Any, x: Array, y: Array, root: int = 0) -> None:
+        y[...] = x
+        comm.Bcast(as_bytes(y), root)
+
+    def all_gather(comm: Any, x: Array, y: Array) -> None:
+        comm.Allgather(as_bytes(x), as_bytes(y))
+
+    def reduce_scatter(comm: Any, x: Array, y: Array, reduction: str = "sum") -> None:
+        if len(x) % size:
+            raise ValueError(f"the first axis has length {len(x)}, which {size} ranks cannot share equally")
+        comm.Reduce_scatter_block(x, y, getattr(MPI, reduction.upper()))
+
+    def register(op_type: str, rule: Callable[..., tuple[Any, Any]], collective: Callable[..., None]) -> None:
+        def function(given: Array, **attributes: Any) -> Array:
+            x = np.asarray(given, order="C")
+            y = np.empty(rule(Type(x.dtype, x.shape), **attributes)[1], x.dtype)
+            with group.together():
+                text = f"runs {op_type}{attributes or ''} on {x.dtype}{list(x.shape)}"
+                group.start(text, lambda comm: collective(comm, x, y, **attributes)).result()
+            return y
+
+        register_op(op_type, domain=DOMAIN, shapes=rule, function=function)
+
+    register("AllReduce", reduced, all_reduce)
+    register("Broadcast", sent, broadcast)
+    register("AllGather", gathered, all_gather)
+    register("ReduceScatter", scattered, reduce_scatter)
+
+
+def as_bytes(x: Array) -> Array:
+    """A view of a dense array."""
+    return x.reshape(-1).view(np.uint8)

@@ -1,0 +1,63 @@
+"""Losses. Each is a sum and the number of its terms, so that ranks with unequal batches still get the true mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gearline.errors import InvalidOption
+from gearline.graph import dims
+from gearline.graph.core import Type, Value
+from gearline.graph.dims import Dim, Symbol
+from gearline.graph.dtypes import I32, I64, DType
+from gearline.ops.build import GraphBuilder
+from gearline.ops.check import Checked
+from gearline.ops.reduce import Softmax
+
+LABELS = "labels"
+IGNORED = -100  # as in PyTorch
+
+Loss = Callable[[GraphBuilder, Value], tuple[Value, Value]]
+
+
+def _labels(b: GraphBuilder, dtype: DType, shape: Sequence[Dim]) -> Value:
+    """A new input. A length that is not simply one of another input gets a name, and is checked by a guard."""
+    if any(x.name == LABELS for x in b.graph.inputs):
+        raise InvalidOption(f"The model has an input {LABELS!r} of its own. Name the value that is its loss as `loss`.")
+    known = {length for x in b.graph.inputs for length in x.shape}
+    lengths = (n if isinstance(n, int) or n in known else Symbol(f"{LABELS}_{i}").dim for i, n in enumerate(shape))
+    b.graph.inputs.append(labels := Value(Type(dtype, tuple(lengths)), LABELS))
+    return b.fit(labels, shape, "the lengths of the labels and the output")
+
+
+def _total(b: GraphBuilder, x: Value) -> Value:
+    return b.reduce("add", x, range(x.rank), keep=False)
+
+
+def cross_entropy(b: GraphBuilder, scores: Value) -> tuple[Value, Value]:
+    if (made := scores.made_by(Softmax)) and not made[0].log:  # probabilities: the loss takes the softmax's place
+        (scores,) = made[1]
+    if not scores.rank or scores.shape[-1] == 1:
+        raise InvalidOption(
+            f"cross_entropy needs two or more classes on the output's last axis, but it is {scores.type}."
+        )
+    classes, labels = scores.shape[-1], _labels(b, I64, scores.shape[:-1])
+    ignored = b.equal(labels, IGNORED)
+    valid = b.map("or", ignored, b.map("and", b.less(-1, labels), b.less(labels, classes)))
+    labels = b.emit(Checked(("the label ", None, " is out of range for ", classes, " classes")), labels, valid)
+    # A comparison in place of a gather, whose gradient would be a scatter into zeros.
+    narrow = I32 if dims.at_most(classes, (1 << 31) - 1) else I64
+    chosen = b.equal(b.unsqueeze(b.cast(labels, narrow), -1), b.cast(b.iota(classes), narrow))
+    total = _total(b, b.where(chosen, b.emit(Softmax(log=True), scores), 0))
+    return b.map("neg", total), _total(b, b.cast(b.less(-1, labels), scores.dtype))
+
+
+def mean_squared_error(b: GraphBuilder, y: Value) -> tuple[Value, Value]:
+    error = b.sub(y, _labels(b, y.dtype, y.shape))
+    return _total(b, b.mul(error, error)), b.value(y.size, y.dtype)
+
+
+def in_graph(b: GraphBuilder, y: Value) -> tuple[Value, Value]:
+    return _total(b, y), b.value(y.size, y.dtype)
+
+
+LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "mse": mean_squared_error}

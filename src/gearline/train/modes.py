@@ -1,0 +1,103 @@
+"""The two forms of a model: for training, and for inference. They differ in dropout and batch normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper
+
+from gearline.errors import Unsupported
+from gearline.graph import dims
+from gearline.graph.core import Value
+from gearline.onnx_io.converters.norms import batch_norm
+from gearline.onnx_io.converters.random import dropout
+from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, walk
+from gearline.onnx_io.registry import Context, converts
+from gearline.onnx_io.source import Source
+from gearline.train.untangle import is_a, remove, twin, unused_name
+
+# Older opsets cannot say "training", so such nodes move to a domain that has the meaning of a newer one.
+_TRAINING, _OPSET = "gearline.training", 15
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A running mean or variance, which moves towards that of each batch."""
+
+    name: str
+    of_batch: str
+    momentum: float
+    node: str
+
+
+@converts("Dropout", domain=_TRAINING)
+def _dropout(b: Context, x: Value, given: Value | None = None, *, ratio: float = 0.5) -> list[Value | None]:
+    return dropout(b, x, given or b.constant(ratio), b.constant(True))
+
+
+@converts("BatchNormalization", domain=_TRAINING)
+def _batch_norm(b: Context, x: Value, *parameters: Value, **attributes: float) -> list[Value]:
+    """Gives the result, and the batch's mean and unbiased variance."""
+    y, _, _, mean, variance = batch_norm(b, x, *parameters, **attributes, training_mode=1)  # type: ignore[arg-type]
+    count = x.size // dims.maximum(mean.size, 1)
+    return [y, mean, b.div(b.mul(variance, count), dims.maximum(count - 1, 1))]
+
+
+def for_inference(source: Source) -> None:
+    """Changes the model in place."""
+    graph = source.model.graph
+    fed = {x.name for x in graph.input}
+    for node in walk(graph.node):
+        if is_a(node, "Dropout") and fed.isdisjoint(node.input[2:]):  # a mode that is fed stays the user's to choose
+            del node.input[2:]
+    used = {y.name for y in graph.output}.union(*map(reads, graph.node))
+    for node in graph.node:
+        if is_a(node, "BatchNormalization"):
+            if not used.isdisjoint(node.output[1:]):
+                raise Unsupported(
+                    f"The model reads the statistics that node {node_name(node)!r} gives, but a trainer keeps those "
+                    "itself. Export the model for inference."
+                )
+            del node.output[1:]
+            remove(node.attribute, lambda attribute: attribute.name == "training_mode")
+
+
+def with_variables(source: Source, names: Collection[str]) -> Source:
+    """A twin in which these initializers are inputs."""
+    source = twin(source)
+    graph = source.model.graph
+    graph.input.extend(
+        helper.make_tensor_value_info(x.name, x.data_type, list(x.dims)) for x in graph.initializer if x.name in names
+    )
+    remove(graph.initializer, lambda x: x.name in names)
+    return source
+
+
+def for_training(
+    source: Source, result: str, held: Collection[str], *, drop: bool, batch_statistics: bool
+) -> tuple[Source, Sequence[Statistic]]:
+    """A twin with only what `result` needs. Its outputs are that value, and then the statistics of the batch."""
+    source = twin(source)
+    graph, statistics = source.model.graph, list[Statistic]()
+    taken, constants = defined_in(graph), {x.name for x in graph.initializer}.difference(held)
+    needed = {name for node in needed_nodes(graph.node, [result], taken) for name in node.output}
+    remove(graph.node, lambda node: needed.isdisjoint(filter(None, node.output)))
+    used = {result}.union(*map(reads, graph.node))
+    remove(graph.initializer, lambda x: x.name not in used)
+    for node in walk(graph.node) if drop else ():
+        if is_a(node, "Dropout") and len(node.input) < 3:
+            node.domain = _TRAINING
+            remove(node.attribute, lambda attribute: attribute.name != "ratio")  # a seed would repeat one mask
+    for node in graph.node if batch_statistics else ():
+        if is_a(node, "BatchNormalization") and len(node.input) == 5 and constants.issuperset(node.input[3:]):
+            momentum = next((attribute.f for attribute in node.attribute if attribute.name == "momentum"), 0.9)
+            node.domain = _TRAINING
+            for name in node.input[3:]:
+                statistics.append(Statistic(name, unused_name(f"{name} (batch)", taken), momentum, node_name(node)))
+                node.output.append(statistics[-1].of_batch)
+    del graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in (result, *(x.of_batch for x in statistics)))
+    source.model.opset_import.append(helper.make_opsetid(_TRAINING, _OPSET))
+    return source, statistics

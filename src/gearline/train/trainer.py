@@ -1,0 +1,346 @@
+"""The trainer, as users hold it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import random
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from gearline.api.info import ValueInfo
+from gearline.api.model import Model
+from gearline.compiler.host_calls import prepare
+from gearline.compiler.options import Options
+from gearline.compiler.stages import build
+from gearline.errors import Error, InvalidInput, InvalidOption, Overflow
+from gearline.graph.dtypes import Array
+from gearline.onnx_io.boundary import unknown_name
+from gearline.onnx_io.source import read_model
+from gearline.program.record import HostCall, Program
+from gearline.runtime.executor import Executor
+from gearline.runtime.host_calls import HostFunction
+from gearline.runtime.state import State, holding, lent
+from gearline.runtime.team import usable_cpus
+from gearline.runtime.trace import Tracer
+from gearline.train import checkpoints, export
+from gearline.train.batches import Batches, Stack, prefetched
+from gearline.train.buckets import Exchange
+from gearline.train.callbacks import COLUMNS, Callback, History, history_of, listeners_for
+from gearline.train.checks import real, whole
+from gearline.train.collectives import as_bytes
+from gearline.train.files import PathLike
+from gearline.train.group import DEFAULT_TIMEOUT, DataEnded, Group
+from gearline.train.losses import LOSSES, Loss, in_graph
+from gearline.train.modes import for_inference, for_training, with_variables
+from gearline.train.optimizers import Optimizer
+from gearline.train.profile import StepProfile
+from gearline.train.step import COUNTERS, FACTORS, HISTORY, NOT_FINITE, Recipe, slot_name, training_loop
+from gearline.train.untangle import untangled
+from gearline.train.weights import choose_weights
+
+_SEEDS = 1 << 47  # what a bound symbol can hold
+
+
+class Trainer:
+    """Compiles a model's forward pass, its backward pass and an optimizer into one program.
+
+    Args:
+        source: As for `gearline.compile`.
+        loss: "cross_entropy" or "mse", which compare an output with the new input "labels". Or the name of a value of
+            the graph, whose mean is the loss.
+        optimizer: `SGD`, `Adam` or `AdamW`.
+        output: The value that the loss compares with the labels, if not the model's first output.
+        trainable: Names or patterns of the weights to train, or of the nodes that use them. By default, all.
+        frozen: Those of the weights not to train.
+        clip_norm: Gradients whose joint L2 norm is greater are scaled down to this.
+        dropout: Whether Dropout nodes drop, whatever mode the file has them in.
+        batch_statistics: Whether BatchNormalization uses those of the batch and updates its running ones.
+        seed: Makes dropout and other random operators repeatable.
+        comm: An mpi4py communicator, whose ranks train one model together, each on batches of its own.
+        timeout: Seconds for which a rank waits for the others.
+        threads: By default, the CPUs that this process may use, shared with the other ranks that may use them.
+        shapes: As for `gearline.compile`, like `dims`.
+        precision: Only "f32", which is the model's own.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+        *,
+        loss: str,
+        optimizer: Optimizer,
+        output: str | None = None,
+        trainable: Sequence[str] | None = None,
+        frozen: Sequence[str] = (),
+        clip_norm: float | None = None,
+        dropout: bool = True,
+        batch_statistics: bool = True,
+        seed: int | None = None,
+        comm: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        threads: int | None = None,
+        shapes: Mapping[str, Sequence[int | str]] | None = None,
+        dims: Mapping[str, int | tuple[int, int]] | None = None,
+        precision: str = "f32",
+    ) -> None:
+        group = None if comm is None else Group(comm, timeout)
+        self._group = group if group and group.size > 1 else None
+        self.rank = group.rank if group else 0
+        with self._together():
+            _check_options(optimizer, precision, dropout=dropout, batch_statistics=batch_statistics)
+            clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
+            seed = random.SystemRandom().randrange(_SEEDS) if seed is None else whole("seed", seed, 0) % _SEEDS
+            cpus = max(usable_cpus() // (self._group.sharers() if self._group else 1), 1)
+            self._threads = cpus if threads is None else whole("threads", threads)
+            self._optimizer, self._source = optimizer, untangled(read_model(source))
+
+            for_inference(self._source)
+            chosen, held = choose_weights(self._source, trainable, frozen)
+            result, rule = _loss(self._source.model.graph, loss, output)
+            form, statistics = for_training(self._source, result, held, drop=dropout, batch_statistics=batch_statistics)
+            tensors = {x.name: x for x in form.model.graph.initializer}
+            self.trainable = tuple(name for name in tensors if name in chosen)
+            if not self.trainable:
+                raise InvalidOption(
+                    f"There is nothing to train: {result!r} depends on no weight that is float and not frozen. "
+                    "`trainable` can name any initializer."
+                )
+            first = {name: form.array(tensors[name]) for name in (*self.trainable, *(x.name for x in statistics))}
+            recipe = Recipe(self.trainable, statistics, rule, optimizer, clip_norm, group.size if group else 1)
+            self._options = options = Options(shapes=shapes, dims=dims)
+            program = build(with_variables(form, first), options, functools.partial(training_loop, recipe))
+
+            self._variables = holding(first)
+            self._counters = np.array([0, seed, self.rank], np.int64)
+            self._own = {COUNTERS: self._counters} | {
+                slot_name(slot, name): np.zeros(first[name].shape, first[name].dtype)
+                for name in self.trainable
+                for slot in optimizer.slots
+            }
+            self._start(program)
+            with lent(self._variables) as variables:
+                self._broadcast(variables | {COUNTERS: self._counters})
+
+    def _start(self, program: Program) -> None:
+        group, counters, threads = self._group, self._counters, self._threads
+        self._batches = Batches(program, {*self._variables, *self._own, FACTORS, HISTORY})
+        self.inputs = [ValueInfo.of(slot) for slot in self._batches.slots]
+        self._exchange = exchange = group and Exchange(lambda x: group.start_sum(f"in step {counters[0] + 1}", x))
+
+        def host(program: Program, call: HostCall) -> HostFunction:
+            if exchange and call.mode == "collective":
+                return exchange.answer(call)
+            return prepare(program, call, lambda part: Model(part, threads))
+
+        self._executor = Executor(program, host, threads)
+        self._tracer: Tracer | None = None
+
+    @property
+    def variables(self) -> State:
+        """The weights in training and the running statistics, by their names in the file. They can be assigned to."""
+        return self._variables
+
+    @property
+    def global_step(self) -> int:
+        """How many steps have been done."""
+        return int(self._counters[0])
+
+    @property
+    def bytes_per_step(self) -> int:
+        """How much this rank hands to all-reduces in each step."""
+        sent = (x for call in self._executor.program.host_calls if call.mode == "collective" for x in call.inputs)
+        return sum(int((x.shape or ())[0]) * np.dtype(x.dtype).itemsize for x in sent)
+
+    def step(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Trains on one batch. Gives its "step", "gradient_norm", "learning_rate" and "loss" before the update."""
+        with self._together(), self._numbered():
+            self._loop(self._batches.single(feeds), 1, loops := list[Array]())
+        step, *others = loops[0][0].tolist()
+        return dict(zip(COLUMNS, (int(step), *others), strict=True))
+
+    def fit(
+        self,
+        batches: Iterable[Mapping[str, Any]],
+        *,
+        iterations_per_loop: int = 100,
+        steps: int | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> History:
+        """Does a step for each batch, and gives what `step` does, as arrays.
+
+        Args:
+            batches: Iterated on another thread, one loop ahead. Each batch is copied, so it may reuse its arrays.
+            iterations_per_loop: The most steps in one call of the compiled program.
+            steps: Stop after this many, if the batches have not ended before.
+            callbacks: Each is called with the trainer, and the history since its last call: after each loop, or if it
+                has the attribute `every`, at multiples of that in the global step. All are called at the end.
+        """
+        with self._together():
+            most, listeners = whole("iterations_per_loop", iterations_per_loop), listeners_for(callbacks)
+            if isinstance(batches, Mapping | str) or not hasattr(batches, "__iter__"):
+                raise InvalidInput(
+                    f"fit takes an iterable of batches, not a {type(batches).__name__}. `step` takes one."
+                )
+            wanted = itertools.islice(batches, None if steps is None else whole("steps", steps, 0))
+
+            def room(done: int) -> int:
+                return min([most, *(x.every - done % x.every for x in listeners if x.every)])
+
+            loops: list[Array] = []
+            try:
+                with prefetched(self._batches.stacks(wanted, self.global_step, room)) as stacks:
+                    while self._next_loop(stacks, loops):
+                        for listener in listeners:
+                            if self.global_step % (listener.every or 1) == 0:
+                                listener.tell(self, loops)
+            except DataEnded as ended:
+                warnings.warn(f"{ended} All stop at step {self.global_step}.", stacklevel=2)
+            else:
+                if self._group:
+                    self._group.end_of_data()
+        with self._together():
+            for listener in listeners:
+                listener.tell(self, loops)
+            if self._group:
+                self._group.meet("ends a fit")
+        return history_of(loops)
+
+    def _next_loop(self, stacks: Iterator[tuple[Stack, int]], loops: list[Array]) -> bool:
+        with self._numbered():
+            if following := next(stacks, None):
+                self._loop(*following, loops)
+        return following is not None
+
+    def _loop(self, stack: Stack, count: int, loops: list[Array]) -> None:
+        """Appends a table with a row of `COLUMNS` for each step that was done, also if a later one fails."""
+        rows, history = np.empty((count, len(COLUMNS))), np.empty((count, 2))
+        with lent(self._variables) as variables:
+            first = self.global_step
+            factors = np.array([self._optimizer.factors(done) for done in range(first, first + count)], np.float64)
+            if self._exchange:
+                self._exchange.in_flight.clear()
+            feeds = {**stack, **variables, **self._own, FACTORS: factors, HISTORY: history}
+            try:
+                (self._tracer or self._executor).run(feeds, None, None)
+            finally:
+                rows[:, 0], rows[:, 1:3], rows[:, 3] = range(first + 1, first + count + 1), history, factors[:, 0]
+                loops.append(rows[: self.global_step - first])
+
+    @contextmanager
+    def _numbered(self) -> Iterator[None]:
+        """Says in which step the data or the arithmetic went wrong."""
+        try:
+            yield
+        except InvalidInput as error:
+            done, kind = self.global_step, Overflow if str(error).endswith(f"{NOT_FINITE}.") else InvalidInput
+            raise kind(f"In step {done + 1}: {error} The variables are as they were after step {done}.") from error
+
+    def _together(self) -> AbstractContextManager[None]:
+        return self._group.together() if self._group else nullcontext()
+
+    def _broadcast(self, arrays: Mapping[str, Array]) -> None:
+        """Gives all ranks the values that rank 0 has, in place. Each keeps its own rank among the counters."""
+
+        def send(comm: Any) -> None:
+            for name, x in arrays.items():
+                comm.Bcast(as_bytes(x[:2] if name == COUNTERS else x))
+
+        if self._group:
+            digest = zlib.crc32(repr([(name, x.dtype, x.shape) for name, x in arrays.items()]).encode())
+            self._group.start(f"shares {len(arrays)} variables, whose types have the hash {digest:08x}", send).result()
+
+    def evaluator(self, outputs: Sequence[str] | None = None) -> Model:
+        """Compiles the model for inference, on the live variables. `outputs` is as for `gearline.compile`."""
+        options = replace(self._options, outputs=outputs, state={name: name for name in self._variables})
+        return Model(build(with_variables(self._source, self._variables), options), self._threads, self._variables)
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint. If that fails, any file already at `path` stays whole. One rank is enough to do it."""
+        with lent(self._variables) as variables:
+            checkpoints.save(path, variables | self._own, self._facts)
+
+    def restore(self, path: PathLike) -> None:
+        """Carries on from a checkpoint, or changes nothing. All ranks must call this, and rank 0 reads the file."""
+        with self._together(), lent(self._variables) as variables:
+            live = variables | self._own
+            saved = live if self.rank else checkpoints.load(path, live, self._facts)
+            self._broadcast({name: saved[name] for name in live})
+            for name, x in live.items():
+                x[...] = saved[name]
+            self._counters[2] = self.rank
+
+    @functools.cached_property
+    def _facts(self) -> checkpoints.Facts:
+        return checkpoints.facts_of(self._source, self._variables)
+
+    def export(self, path: PathLike) -> None:
+        """Writes the model for inference, with its present weights, as a standard ONNX file."""
+        with lent(self._variables) as variables:
+            export.export(self._source, variables, path)
+
+    @contextmanager
+    def profile(self) -> Iterator[StepProfile]:
+        """As `Model.profile`. Its `phases` are the seconds in "forward", "backward", "all-reduce" and "update"."""
+        if self._tracer:
+            raise Error("The trainer is being profiled already. End that `with` block first.")
+        profile = StepProfile(self._executor.program)
+        self._tracer = Tracer(self._executor, profile.runs.append)
+        try:
+            yield profile
+        finally:
+            self._tracer = None
+
+    def close(self) -> None:
+        """Releases the program. The variables can still be read, saved and exported."""
+        self._executor.close()
+        if self._group:
+            self._group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gearline.train.Trainer of {len(self.trainable)} weights, after {self.global_step} steps>"
+
+
+def _check_options(optimizer: object, precision: object, **switches: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidOption(f"optimizer must be an SGD, an Adam or an AdamW, such as SGD(0.1), not {optimizer!r}.")
+    if precision != "f32":
+        raise InvalidOption(
+            f'Training has only the precision "f32", not {precision!r}: lower ones are for products with constant '
+            "weights, and these change in each step. Export the trained model, and compile that with the option."
+        )
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InvalidOption(f"{name} must be True or False, not {value!r}.")
+
+
+def _loss(graph: onnx.GraphProto, loss: object, output: object) -> tuple[str, Loss]:
+    """The value that the loss reads, and what it makes of that."""
+    values = [name for node in graph.node for name in node.output if name]
+    if isinstance(loss, str) and loss in LOSSES:
+        name = str(output) if output is not None else next((y.name for y in graph.output), "")
+        if name not in values:
+            raise unknown_name("output", name, values)
+        return name, LOSSES[loss]
+    if not isinstance(loss, str) or loss not in values:
+        outputs = [y.name for y in graph.output]
+        raise InvalidOption(
+            f"loss must be one of {list(LOSSES)}, or a value of the graph such as {outputs}, not {loss!r}."
+        )
+    if output is not None:
+        raise InvalidOption(f"The loss {loss!r} is in the graph, so there is no `output` to compare with labels.")
+    return loss, in_graph
