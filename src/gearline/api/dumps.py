@@ -88,7 +88,7 @@ class Dump:
         self._layers, self._in_place = Layers(stepper.contents, stepper.steps), dict[str, list[Port]]()
         ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, _MODES[mode])]
         self._watch = Watch(self._layers, dict.fromkeys(ports))
-        self._folder = _made(folder)
+        self._folder = made_folder(folder)
         for note in self.notes.values() if layers is not None else ():
             logging.getLogger("gearline").warning("%s", note)
 
@@ -186,7 +186,7 @@ class ExceptionDump:
 
     def __init__(self, stepper: Stepper, folder: object) -> None:
         self.folders: list[Path] = []
-        self._contents, self._folder = stepper.contents, _made(folder)
+        self._contents, self._folder = stepper.contents, made_folder(folder)
 
     def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
         return _OnFailure(lambda error, sight: self._write(feeds, error, sight))
@@ -213,7 +213,7 @@ class ExceptionDump:
     def _new_folder(self) -> Path:
         """Never one that holds an earlier failure."""
         for number in itertools.count(len(self.folders)):
-            with _writing(folder := self._folder / f"exception-{number}"):
+            with writing(folder := self._folder / f"exception-{number}"):
                 try:
                     folder.mkdir(parents=True)
                     break
@@ -273,29 +273,29 @@ def _stem(name: str) -> str:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         raise InvalidFile(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _made(folder: object) -> Path:
+def made_folder(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise InvalidOption(f"folder must be a path, not {folder!r}.")
-    with _writing(path := Path(folder)):
+    with writing(path := Path(folder)):
         path.mkdir(parents=True, exist_ok=True)
     return path.absolute()
 
 
 def _save(path: Path, array: Array) -> Path:
     """The format has no names for bfloat16 and its kin, and float32 holds them exactly."""
-    with _writing(path):
+    with writing(path):
         path.parent.mkdir(exist_ok=True)
         np.save(path, np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C"))
     return path
 
 
 def _write_json(path: Path, contents: object) -> None:
-    with _writing(path):
+    with writing(path):
         path.write_text(json.dumps(contents, indent=1))

@@ -16,7 +16,7 @@ from gearline.errors import InvalidFile
 from gearline.program.record import Program
 from gearline.runtime.trace import RunTrace
 
-_HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised"}
+_HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised", "collective": "collective"}
 
 
 @dataclass(frozen=True)
@@ -128,11 +128,11 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all runs in the Chrome trace format, which Perfetto opens."""
         try:
-            Path(path).write_text(json.dumps({"traceEvents": self._trace_events()}))
+            Path(path).write_text(json.dumps({"traceEvents": self.trace_events()}))
         except OSError as error:
             raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
 
-    def _trace_events(self) -> list[dict[str, Any]]:
+    def trace_events(self) -> list[dict[str, Any]]:
         """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""
         origin = min((run.start for run in self.runs), default=0)
 

@@ -1,0 +1,77 @@
+"""`gearline compare`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import gearline
+from gearline.cli.flags import CompileFlags, FeedFlags, Json, OnnxModel, Threads, with_groups
+from gearline.cli.models import is_compiled
+from gearline.cli.output import progress, say, shape_text, show_json, show_table
+from gearline.errors import InvalidOption
+
+if TYPE_CHECKING:
+    from gearline.diagnostics.comparison import Difference
+
+DIFFERS = 3  # the exit status; 1 and 2 are for errors
+
+
+@with_groups
+def compare(
+    source: OnnxModel,
+    feeding: FeedFlags,
+    flags: CompileFlags,
+    max_error: Annotated[float | None, typer.Option(help="By default 0.001, or 0.05 with lowered precision.")] = None,
+    compiled: Annotated[Path | None, typer.Option(metavar="FILE.gear", help="Check this file against MODEL.")] = None,
+    find_pass: Annotated[bool, typer.Option(help="Switch passes off, to find the one at fault.")] = True,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Compare the compiled model with its unoptimised meaning, layer by layer. Exits with 3 if they differ.
+
+    Example: gearline compare model.onnx --inputs inputs.npz --precision int8
+    """
+    from gearline.cli import arrays
+    from gearline.compiler.progress import watching
+    from gearline.diagnostics import comparison
+
+    if is_compiled(source):
+        raise InvalidOption(f"A comparison needs the ONNX model. Name that, and add --compiled {source}.")
+    feeds, options = arrays.given_feeds(feeding), flags.options()
+    with progress("Comparing") as watcher, watching(watcher):
+        if compiled:
+            model = gearline.load(compiled, threads=threads)
+        else:
+            options = comparison.repeatable(options | {"threads": threads})
+            model = gearline.compile(source, **options)
+        feeds = arrays.completed(feeds, feeding, model, values_matter=True)
+        result = comparison.compared(model, source, feeds, options, max_error, find_pass=find_pass and not compiled)
+
+    if as_json:
+        report = vars(result) | {"first": result.first and _as_json(result.first)}
+        show_json(report | {"layers": [_as_json(layer) for layer in result.layers]})
+    else:
+        rows = [
+            {
+                "layer": layer.layer or f"output {layer.tensor}",
+                "type": layer.op_type,
+                "shape": shape_text(layer.shape),
+                "error": f"{layer.error:.2e}",
+                "cosine": f"{layer.cosine:.6f}",
+                "": "over" if layer.error > result.max_error else "",
+            }
+            for layer in result.layers
+        ]
+        show_table(rows, left=["layer", "type", "shape", ""])
+        say(str(result))
+    if result.first:
+        raise typer.Exit(DIFFERS)
+
+
+def _as_json(layer: Difference) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return vars(layer) | {"error": layer.error if math.isfinite(layer.error) else None}

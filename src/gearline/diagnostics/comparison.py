@@ -1,0 +1,270 @@
+"""Compares a compiled model with its meaning, layer by layer, and finds the pass that makes them differ."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import dataclasses
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gearline.api.calibration import relative_error
+from gearline.api.create import compile
+from gearline.api.layers import Layers, Port, Rounds, Watch
+from gearline.api.model import Model
+from gearline.compiler.options import Options
+from gearline.engines.host import interpret
+from gearline.engines.native import SWITCHES
+from gearline.engines.stored import function_for, interpreter
+from gearline.errors import Error, InvalidInput, InvalidOption
+from gearline.graph.core import Value
+from gearline.onnx_io.importer import import_model
+from gearline.onnx_io.source import read_model
+from gearline.ops.control import Host
+from gearline.passes.pipeline import PASSES
+from gearline.runtime.arrays import Array
+from gearline.runtime.stepper import Observer, Sight, Step, Stepper
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+EXACT, LOWERED = 1e-3, 0.05  # the default limits of the error
+LOWER_PRECISION = "lower_precision"
+_LOWERING = ("precision", "weights", "keep_precision", "calibration", "tolerance")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one tensor. In a loop, that of the first round out of tolerance, or else of the worst."""
+
+    layer: str  # "" for an output of the model, as the caller gets it
+    op_type: str
+    tensor: str
+    nodes: tuple[str, ...]  # all that its task computes, and which have no tensors of their own to compare
+    shape: tuple[int, ...]
+    error: float  # relative: the greater of that in the largest element and that in the root mean square
+    cosine: float
+    round: int = 0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    layers: list[Difference]  # in the order in which the run computed them, and then the model's outputs
+    max_error: float
+    searched: bool = False  # whether passes were switched off to find the one at fault
+    pass_at_fault: str | None = None
+
+    @property
+    def first(self) -> Difference | None:
+        """The first layer out of tolerance."""
+        return next((layer for layer in self.layers if layer.error > self.max_error), None)
+
+    def __str__(self) -> str:
+        if not (first := self.first):
+            worst = max((layer.error for layer in self.layers), default=0)
+            return f"All {len(self.layers)} tensors are within {self.max_error:g}. The largest error is {worst:.3g}."
+        text = (
+            f"The first layer out of tolerance is {first.layer!r}"
+            if first.layer
+            else f"Output {first.tensor!r} differs"
+        )
+        if others := [node for node in first.nodes if node != first.layer]:
+            text += f", fused with {', '.join(map(repr, others))}"
+        text += f", in round {first.round}" * bool(first.round)
+        text += f": its error is {first.error:.3g}, over {self.max_error:g}, and its cosine {first.cosine:.6f}."
+        if self.pass_at_fault == LOWER_PRECISION:
+            return f"{text} The pass at fault is {LOWER_PRECISION}: float32 is within it. Try keep_precision."
+        if self.pass_at_fault:
+            return f"{text} The pass at fault is {self.pass_at_fault}."
+        return text + " It differs with all passes off too, so a kernel or its rounding is the cause." * self.searched
+
+
+def compare(
+    source: Source,
+    feeds: Mapping[str, Any],
+    *,
+    max_error: float | None = None,
+    find_pass: bool = True,
+    compiled: Model | None = None,
+    **options: Any,
+) -> Comparison:
+    """Runs a model compiled, and by the NumPy meaning of its operators with no pass, and compares their tensors.
+
+    Args:
+        source: The ONNX model, as for `gearline.compile`.
+        feeds: Its inputs. With the option `state`, these include the variables' values.
+        max_error: The tolerance for each tensor. By default 0.001, or 0.05 where the precision is lowered.
+        find_pass: If a layer is out of tolerance, compile again with passes off, to find the one at fault.
+        compiled: A model to use in place of compiling `source`, such as a loaded file. No pass is then looked for.
+        options: Those of `gearline.compile`.
+    """
+    if compiled is not None:
+        return compared(compiled, source, feeds, options, max_error, find_pass=False)
+    with compile(source, **(options := repeatable(options))) as model:
+        return compared(model, source, feeds, options, max_error, find_pass=find_pass)
+
+
+def repeatable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options with which each compile gives the same model."""
+    fixed = {**options, "seed": options.get("seed") or 0}
+    if isinstance(samples := options.get("calibration"), Iterator):
+        fixed["calibration"] = [copy.deepcopy(sample) for sample in samples]  # a generator may refill its arrays
+    return fixed
+
+
+def compared(
+    model: Model,
+    source: Source,
+    feeds: Mapping[str, Any],
+    options: Mapping[str, Any],
+    max_error: float | None,
+    *,
+    find_pass: bool,
+) -> Comparison:
+    """`compare`, for a model that has been compiled from `source` with these options."""
+    if max_error is None:
+        max_error = EXACT if (model.info.precision, model.info.weights) == ("f32", None) else LOWERED
+    if not (isinstance(max_error, int | float | np.floating) and 0 <= max_error < np.inf):
+        raise InvalidOption(f"max_error must be a number that is not negative, such as 0.001, not {max_error!r}.")
+    if not isinstance(feeds, Mapping):
+        raise InvalidInput(f"feeds must be a dict of the model's inputs, not a {type(feeds).__name__}.")
+    got = _Run(model, feeds)  # first, since it checks the feeds
+    want = _Meaning(source, feeds, options, model.program.seed)
+    if not (layers := got.differences(want, max_error)):
+        raise InvalidOption("There is nothing to compare: the compiled model has no numeric tensor of the ONNX model.")
+    result = Comparison(layers, max_error)
+    if not (find_pass and result.first):
+        return result
+    return Comparison(layers, max_error, True, _Search(source, feeds, want, max_error).culprit(result.first, options))
+
+
+class _Meaning:
+    """Every tensor of the model, as the graph gives it before any pass."""
+
+    def __init__(self, source: Source, feeds: Mapping[str, Any], options: Mapping[str, Any], seed: int | None) -> None:
+        known = {field.name for field in dataclasses.fields(Options)}
+        checked = Options(**{name: value for name, value in options.items() if name in known})
+        imported = import_model(read_model(source), dataclasses.replace(checked.for_import, engines=("native", "host")))
+        given, graph, seeds = {**imported.defaults, **feeds}, imported.graph, random.Random(seed)
+        if missing := [x.name for x in graph.inputs if x.name not in given]:
+            raise InvalidInput(f"A comparison needs a value for each input of the ONNX model, and {missing} have none.")
+        self.rounds: defaultdict[tuple[str, str], list[Array]] = defaultdict(list)
+
+        def see(value: Value, array: Array) -> None:
+            for key in {(alias.layer.name, alias.name) for alias in value.holds if alias.layer}:
+                self.rounds[key].append(np.asarray(array))
+
+        def host(op: Host, values: list[Any]) -> list[Any]:
+            return function_for(op.mode, op.model, op.constants, interpreter(seeds))(values)
+
+        inputs = [given[x.name] if x.opaque else _tensor(given[x.name], x) for x in graph.inputs]
+        with np.errstate(all="ignore"):
+            outputs = interpret(graph, inputs, seed=seeds.getrandbits(63), host=host, see=see)
+        self.outputs = dict(zip(imported.output_names, outputs, strict=True))
+
+
+def _tensor(given: Any, value: Value) -> Array:
+    foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+    array = np.asarray(np.from_dlpack(given) if foreign else given, value.dtype)
+    lengths = zip(value.shape, array.shape, strict=False)
+    if array.ndim != value.rank or any(isinstance(wanted, int) and wanted != length for wanted, length in lengths):
+        raise InvalidInput(f"Input {value.name!r} of the ONNX model is a {value.type}, not of shape {array.shape}.")
+    return array
+
+
+class _Run(Observer):
+    """The outputs of all layers that a run of a compiled model has in memory."""
+
+    def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
+        state = model.new_state()
+        variables = [name for name in feeds if name in state]
+        for name in variables:
+            state[name] = feeds[name]
+        with model._probed(self._start):
+            self._outputs = model.run({name: x for name, x in feeds.items() if name not in variables}, state=state)
+
+    def _start(self, stepper: Stepper) -> _Run:
+        self._layers = layers = Layers(stepper.contents, stepper.steps)
+        self._watch = Watch(layers, [port for name in layers.chosen(None) for port in layers.ports(name, "output")])
+        return self
+
+    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
+        self._rounds, self._tensors = Rounds(self._watch), defaultdict[Port, list[Array]](list)
+        self._nodes: dict[Port, tuple[str, ...]] = {}
+        return self
+
+    def finish(self) -> None:
+        pass
+
+    def wants(self, step: Step) -> bool:
+        return step.number in self._watch.at
+
+    def ran(self, sight: Sight) -> None:
+        for port, _, array in self._rounds.tensors(sight):
+            self._tensors[port].append(array.copy())
+            self._nodes[port] = sight.step.nodes if port.layer in sight.step.nodes else ()
+
+    def differences(self, want: _Meaning, limit: float) -> list[Difference]:
+        found = []
+        for port, arrays in self._tensors.items():
+            about = port.layer, self._layers.op_type(port.layer), port.tensor, self._nodes[port]
+            # Work that has moved out of a loop has fewer rounds.
+            pairs = zip(arrays, want.rounds.get((port.layer, port.tensor), ()), strict=False)
+            if rounds := [Difference(*about, x.shape, *_distance(x, y), n) for n, (x, y) in enumerate(pairs)]:
+                found.append(next((x for x in rounds if x.error > limit), None) or max(rounds, key=lambda x: x.error))
+        for name, x in self._outputs.items():
+            if isinstance(x, np.ndarray) and x.dtype != object and name in want.outputs:
+                found.append(Difference("", "", name, (), x.shape, *_distance(x, np.asarray(want.outputs[name]))))
+        return found
+
+
+def _distance(got: Array, want: Array) -> tuple[float, float]:
+    """The error and the cosine. NaN and infinity must be the same on both sides."""
+    if got.shape != want.shape:
+        return np.inf, 0
+    with np.errstate(all="ignore"):
+        x, y = got.astype(float).ravel(), want.astype(float).ravel()
+        finite = np.isfinite(x) & np.isfinite(y)
+        agree = np.array_equal(x[~finite], y[~finite], equal_nan=True)
+        x, y = x[finite], y[finite]
+        scale = max(abs(x).max(initial=0), abs(y).max(initial=0)) or 1  # so that no square overflows
+        x, y = x / scale, y / scale
+        lengths = np.linalg.norm(x) * np.linalg.norm(y)
+        cosine = float(x @ y / lengths) if lengths else float(np.array_equal(x, y))
+    return relative_error(x, y) if agree else np.inf, min(cosine, 1)
+
+
+@dataclass(frozen=True)
+class _Search:
+    source: Source
+    feeds: Mapping[str, Any]
+    want: _Meaning
+    limit: float
+
+    def culprit(self, first: Difference, options: Mapping[str, Any]) -> str | None:
+        """Passes are switched on in their order, and the first that brings the fault is found by bisection."""
+        exact = {name: value for name, value in options.items() if name not in _LOWERING}
+        lowers = options.get("precision", "f32") != "f32" or options.get("weights")
+        if lowers and not self._fails(exact):
+            return LOWER_PRECISION
+        with suppress(Error):  # the part up to the layer compiles faster, if it can be cut out and still has the fault
+            exact = cut if self._fails(cut := exact | {"outputs": [first.tensor]}) else exact
+        off = list(options.get("disable", ()))
+        names = [name for name in (*PASSES, *SWITCHES) if name not in off]
+        count = bisect.bisect_left(
+            range(len(names)), True, key=lambda n: self._fails(exact | {"disable": off + names[n:]})
+        )
+        return names[count - 1] if count else None
+
+    def _fails(self, options: Mapping[str, Any]) -> bool:
+        with compile(self.source, **options) as model:
+            needed = {*(value.name for value in model.inputs), *model.variables}
+            run = _Run(model, {name: x for name, x in self.feeds.items() if name in needed})
+        return any(layer.error > self.limit for layer in run.differences(self.want, self.limit))
