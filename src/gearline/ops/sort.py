@@ -12,11 +12,12 @@ from gearline.codegen.values import Pointer, Val, Variable
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BOOL, I64, Array, is_integer
+from gearline.graph.dtypes import BOOL, I32, I64, Array, is_integer
 from gearline.kernels.tensors import Sink, Stored
 from gearline.ops.base import Access, Anchor
 
 _Less = Callable[[Val, Val], Val]
+_Skip = Callable[[Variable, Val], None]
 
 _SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
@@ -51,7 +52,7 @@ class Argsort(Anchor):
         room = k.scratch(I64, 2 * capacity)
         for outer in k.grid(keys.shape[:-2], 4 * n + 64 * capacity):
             for _ in k.where(k.less(0, self.count)):
-                order = _least(k, room, n, self.count, capacity, _comparison(k, keys, outer))
+                order = _least(k, room, n, self.count, capacity, _comparison(k, keys, outer), _skipping(k, keys, outer))
                 for i in k.vectors(self.count):
                     y.store((*outer, i), order[i])
 
@@ -77,17 +78,39 @@ def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:
     return less
 
 
-def _least(k: Builder, room: Pointer, n: Dim, count: Dim, capacity: Dim, less: _Less) -> Pointer:
+def _skipping(k: Builder, keys: Stored, outer: dims.Shape) -> _Skip:
+    """Moves a position on, a vector at a time, past rows whose first column shows that they cannot beat a rival."""
+    lanes, (n, width) = k.target.lanes, keys.shape[-2:]
+
+    def skip(position: Variable, rival: Val) -> None:
+        for _ in k.where(k.less(0, width)):
+            bar = keys.load((*outer, k.index(rival, 0), 0))
+            with k.forever() as stop:
+                with k.when(position.get() + lanes > k.integer(n)):
+                    stop()
+                firsts = keys.load((*outer, k.index(position.get(), 0) + k.lane, 0))
+                hopeful = firsts < bar if width == 1 else firsts <= bar
+                with k.when(k.any(hopeful)):
+                    position += k.across(k.select(hopeful, k.vector(range(lanes), I32), lanes), k.smaller).to(I64)
+                    stop()
+                position += lanes
+
+    return skip
+
+
+def _least(k: Builder, room: Pointer, n: Dim, count: Dim, capacity: Dim, less: _Less, skip: _Skip) -> Pointer:
     """The first `count` of `range(n)` in sorted order, in one of the two halves of `room`.
 
     Candidates collect until a half is full, and are then sorted and cut down to `count`. The last of those is the bar
-    that later ones must beat, so for a small `count` most rows cost one comparison.
+    that later ones must beat, so for a small `count` most rows are skipped.
     """
     seen, held, half, bar = (k.variable(k.constant(0, I64)) for _ in range(4))
     total, limit = k.integer(n), k.integer(capacity)
     with k.forever() as done:
         candidates, opening, rival = room + k.index(half.get(), 0), seen.get().eq(0), bar.get()
         with k.forever() as full:
+            with k.when(~opening):
+                skip(seen, rival)
             row = seen.get()
             with k.when((row >= total) | (held.get() >= limit)):
                 full()

@@ -77,3 +77,11 @@ def test_non_max_suppression(centred, most):
     rng = np.random.default_rng(0)
     inputs = rng.random((2, 90, 4), np.float32), rng.random((2, 3, 90), np.float32), most, *np.float32([0.4, 0.2])
     check(*one_node("NonMaxSuppression", *inputs, center_point_box=centred, symbolic=True))
+
+
+@pytest.mark.parametrize("length", [40, 1003])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_small_top_k_of_long_rows(length, largest):
+    x = np.random.default_rng(0).integers(200, size=(4, length)).astype(np.float32)
+    x[1], x[2], x[3, -1] = np.sort(x[1]), 7, 999 if largest else -1
+    check(*one_node("TopK", x, np.int64([3]), outputs=2, constants=[1], symbolic=True, largest=largest))

@@ -98,16 +98,24 @@ def _continued(b: Context, x: Value, axis: int, before: Dim, after: Dim, mode: s
     if before + after == 0:
         return x
     b.require(dims.maximum(n - 1, -before - after), f"an empty axis cannot be padded in the mode {mode!r}")
-    position = b.sub(b.iota(before + n + after), before)
-    if mode == "edge":
-        position = b.clip(position, 0, n - 1)
-    elif mode == "wrap":
-        position = b.map("mod", position, n)
-    else:
-        period = dims.maximum(2 * n - 2, 1)
-        position = b.map("mod", position, period)
-        position = b.map("min", position, b.sub(period, position))
-    return b.gather(x, position, axis)
+
+    def taken(start: Dim, count: Dim) -> Value:
+        position = b.add(b.iota(count), start)
+        if mode == "edge":
+            position = b.clip(position, 0, n - 1)
+        elif mode == "wrap":
+            position = b.map("mod", position, n)
+        else:
+            period = dims.maximum(2 * n - 2, 1)
+            position = b.map("mod", position, period)
+            position = b.map("min", position, b.sub(period, position))
+        return b.gather(x, position, axis)
+
+    if axis < x.rank - 1:
+        return taken(-before, before + n + after)
+    # Along the last axis a gather fetches each element alone, so only the margins use one.
+    left, right = ([taken(start, count)] if count != 0 else [] for start, count in ((-before, before), (n, after)))
+    return b.concat([*left, x, *right], axis)
 
 
 @converts("Pad")
