@@ -39,6 +39,22 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 
 A Loop without a condition input ignores the condition that its body gives, as the specification says.
 
+## Classical models
+
+Exports of scikit-learn, XGBoost and LightGBM use `ai.onnx.ml`. Its operators are native on numbers. A classifier with
+strings for labels is native too, and a node `NAME::labels` on the host engine looks them up; inside a subgraph, the
+whole classifier runs there. ZipMap builds a dict for each row, which costs more than most models: export with
+`zipmap=False`, or name the tensor before it in `outputs`.
+
+Where the specification is silent, as on the scores of two classes, the results are ONNX Runtime's. These differ:
+
+| Case | ONNX Runtime | Gearline |
+|---|---|---|
+| Trees for two classes, with weights for both | The label is 1 if the second score is positive, else 0 | The label of the higher score |
+| Trees for two classes, with two base values, or with one and weights for the second class only | Drops base values or votes | Each class gets its votes and its base value |
+| A regressor's target for which no tree votes | 0 | Its base value |
+| PROBIT on the one score of two classes | Leaves part of the result unset | Transforms both classes' scores |
+
 ## Limits
 
 | What | Limit |
@@ -46,6 +62,7 @@ A Loop without a condition input ignores the condition that its body gives, as t
 | Opset | {OLDEST_OPSET} or later. An earlier one works for operators whose definition was still current in {OLDEST_OPSET} |
 | Rank | {MAX_RANK} |
 | Nesting of subgraphs and local functions | {MAX_NESTING} |
+| A tree ensemble | 2^24 features and targets, and 2^28 leaves times the targets of a leaf |
 | Weights of a part that is compiled on first use or runs on the host engine | 2 GB |
 """  # noqa: E501
 

@@ -15,8 +15,9 @@ LISTS_ARE_FOR = "1.24"  # later releases of onnx add cases, and change some
 
 # Patterns for the names of cases, with the reasons. One that passes after all fails the test, so these stay exact.
 NEED_THE_HOST = {
-    r"ai_onnx_ml_.*|tfidfvectorizer_.*|image_decoder_.*": "the operator has no native form",
+    r"tfidfvectorizer_.*|image_decoder_.*": "the operator has no native form",
     r"equal_string.*|regex_full_match_.*|string_(concat|split).*|strnormalizer_.*": "strings",
+    r"ai_onnx_ml_label_encoder_.*": "its keys are strings",
     r"if_(seq|opt)|split_to_sequence_.*": "an output is a sequence or an optional",
     r"loop13_seq|loop16_seq_none|sequence_(map|insert)_.*": "a sequence whose length only a run knows",
     r"optional_get_element_optional_.*|optional_has_element_(tensor|optional|empty_optional)_input": "optional inputs",

@@ -13,6 +13,7 @@ import onnx
 from gearline.compiler.options import Options
 from gearline.onnx_io.annotate import annotated
 from gearline.onnx_io.importer import Survey, survey
+from gearline.onnx_io.labels import with_numbered_classes
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.placement import Placement
 from gearline.onnx_io.source import Source, read_model
@@ -62,7 +63,7 @@ def check(
     model = read_model(source)
     found = survey(model, options)
     nodes = []
-    for node in walk(model.model.graph.node):
+    for node in walk(list(with_numbered_classes(model.model.graph.node))):
         if (placed := found.placements.by_name.get(node_name(node))) is not None:
             engine = "host" if placed.engine and options.engines[0] == "host" else placed.engine
             nodes.append(dataclasses.replace(placed, op_type=node.op_type, engine=engine))

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from gearline.engines.host_loops import HostLoop, HostScan
+from gearline.engines.labels import LABEL_OPERATORS
 from gearline.engines.specialise import Compiler, Function
 from gearline.errors import Error, InvalidInput, Unsupported
 from gearline.onnx_io.constants import attributes
@@ -83,11 +84,9 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
         return HostScan(source, node, compiler)
     if key[0] == "" and node.op_type in _OWN:
         return lambda values: [_OWN[node.op_type](*(values[name] for name in names))]
-    if key == ("ai.onnx.ml", "ZipMap"):  # which `onnx.reference` lacks, though most exported classifiers end in it
-        (labels,) = attributes(source, node).values()
-        return lambda values: [
-            [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(values[names[0]]).tolist()]
-        ]
+    if key[0] == "ai.onnx.ml" and node.op_type in LABEL_OPERATORS:
+        prepared = functools.cache(lambda: LABEL_OPERATORS[node.op_type](**attributes(source, node)))
+        return lambda values: [prepared()(*(values[name] for name in names))]
 
     @functools.cache
     def reference() -> Any:
@@ -107,7 +106,7 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
 def _normal(x: Any) -> Any:
     """Tensors are arrays, never NumPy's scalars, and strings are Python's."""
     if isinstance(x, list | tuple):
-        return [_normal(item) for item in x]
+        return x if x and isinstance(x, list) and isinstance(x[0], dict) else [_normal(item) for item in x]
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x, object if x.dtype.kind in "US" else None)
     return x

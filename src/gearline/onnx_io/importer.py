@@ -18,6 +18,7 @@ from gearline.onnx_io.containers import Container
 from gearline.onnx_io.custom import registered_in
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
+from gearline.onnx_io.labels import with_numbered_classes
 from gearline.onnx_io.order import needed_nodes, node_name, reads, walk
 from gearline.onnx_io.placement import Engine, Placements, refusal
 from gearline.onnx_io.registry import Context
@@ -87,7 +88,7 @@ class _Import:
             known = {*self.scope, *(name for node in model.graph.node for name in node.output if name)}
             if unknown := [name for name in options.outputs if name not in known]:
                 raise unknown_name("outputs", unknown[0], known)
-        self._nodes = needed_nodes(without_functions(model), self.outputs, self.scope)
+        self._nodes = needed_nodes(list(with_numbered_classes(without_functions(model))), self.outputs, self.scope)
         for node in self._nodes:
             if taken := [name for name in node.output if name in self.scope]:
                 raise InvalidModel(f"Node {node_name(node)!r} writes {taken[0]!r}, which is an input or initializer.")

@@ -61,7 +61,7 @@ def compress(b: Context, x: Value, condition: Value, *, axis: int | None = None)
     return b.gather(_flat(b, x) if axis is None else x, _positions(b, condition), axis or 0)
 
 
-def _first_extreme(b: Context, x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
+def first_extreme(b: Context, x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Where the largest or smallest element is, with the axis kept. A NaN is both, as in NumPy."""
     length, hit = x.shape[axis], b.equal(x, b.reduce("max" if largest else "min", x, [axis]))
     if is_float(x.dtype):
@@ -75,7 +75,7 @@ def _first_extreme(b: Context, x: Value, axis: int, *, largest: bool, last: bool
 def arg_extreme(b: Context, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     axis = b.axis(axis, x.rank)
     b.require(x.shape[axis] - 1, f"axis {axis} must not be empty")
-    place = _first_extreme(b, x, axis, largest=b.op_type == "ArgMax", last=bool(select_last_index))
+    place = first_extreme(b, x, axis, largest=b.op_type == "ArgMax", last=bool(select_last_index))
     return place if keepdims else b.squeeze(place, axis)
 
 
@@ -83,7 +83,7 @@ def arg_extreme(b: Context, x: Value, *, axis: int = 0, keepdims: int = 1, selec
 def hardmax(b: Context, x: Value, *, axis: int | None = None) -> Value:
     axis = b.axis((1 if b.opset < 13 else -1) if axis is None else axis, x.rank)
     rows = b.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])]) if b.opset < 13 else x
-    hit = b.equal(_first_extreme(b, rows, axis, largest=True), b.iota(rows.shape[axis], axis, rows.rank))
+    hit = b.equal(first_extreme(b, rows, axis, largest=True), b.iota(rows.shape[axis], axis, rows.rank))
     return b.reshape(b.cast(hit, x.dtype), x.shape)
 
 
