@@ -52,5 +52,7 @@ def detached(value: object) -> object:
     if isinstance(value, list):
         return [detached(item) for item in value]
     if isinstance(value, dict):
+        if isinstance(next(iter(value.values()), None), float):  # a map's values have one type. ZipMap gives many such
+            return value.copy()
         return {key: detached(item) for key, item in value.items()}
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -71,7 +71,7 @@ def _by_ids(attributes: Attributes, prefix: str, target_count: int) -> tuple[Tre
         at = order[np.searchsorted(ordered, codes(trees, nodes)).clip(max=count - 1)]
         if (wrong := np.flatnonzero((tree_ids[at] != trees) | (node_ids[at] != nodes))).size:
             raise ShapeError(f"{name} names node {nodes[wrong[0]]} of tree {trees[wrong[0]]}, which does not exist")
-        return np.take(references, at)
+        return np.asarray(references[at])
 
     children = [
         find(name, tree_ids[branch], _list(attributes, name, count)[branch])
