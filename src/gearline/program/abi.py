@@ -82,9 +82,15 @@ class Desk(IntEnum):
 
 
 class Trace(IntEnum):
-    """The words of a trace. An event is a task's index, a seat, and two times in nanoseconds of CLOCK_MONOTONIC."""
+    """The words of a trace. An event is a task's index, a seat, and two times in nanoseconds of CLOCK_MONOTONIC.
+
+    PERMIT, WAITING and FAILED name a task by its index plus one.
+    """
 
     COUNT = 0  # events so far, which may be more than there is room for
     CAPACITY = 1
-    EVENTS = 2
+    PERMIT = 2  # unless 0, only this task may start: before any other, `run` returns SLICE_OVER
+    WAITING = 3  # set to the task that lacked the permit
+    FAILED = 4  # set to a task whose check fails
+    EVENTS = 8
     EVENT_WORDS = 4
