@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 import gearline
-from gearline.cli import bench, check, compile, inspect, profile, run
+from gearline.cli import bench, check, compile, export, inspect, profile, run
 from gearline.cli.output import notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (compile.compile, run.run, bench.bench, inspect.inspect, check.check, profile.profile):
+for _command in (compile.compile, run.run, bench.bench, inspect.inspect, check.check, profile.profile, export.export):
     app.command(no_args_is_help=True)(_command)
 
 
@@ -36,7 +37,9 @@ def _overview(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on an error, and 2 on a command line that cannot be parsed."""
     try:
-        app(arguments, prog_name="gearline")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *place, **more: notice(f"note: {message}")
+            app(arguments, prog_name="gearline")
     except gearline.InternalError:
         raise  # not the user's mistake, and a report of it needs the traceback
     except gearline.Error as error:

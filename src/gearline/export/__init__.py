@@ -1,0 +1,86 @@
+"""Turns a compiled model into an object file, its weights and a header, for C programs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gearline.errors import InvalidFile, InvalidOption, Unsupported
+from gearline.export.header import header, identifier
+from gearline.export.library import library
+from gearline.program.record import Program
+from gearline.program.source import weights_only
+
+SUFFIXES = ("h", "o", "weights")
+
+_TAKEN = ("gearline", "iconv", "mq", "sem", "shm")  # NAME_open is the C library's, or NAME_model the header's own
+
+
+def default_name(stem: str) -> str:
+    name = identifier(stem).strip("_") or "model"
+    return name if name[0].isalpha() and name not in _TAKEN else f"model_{name}"
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or name in _TAKEN:
+        raise InvalidOption(
+            f"The name starts the names of C functions, so {name!r} will not do. Use a letter and then letters, "
+            f"digits or _, and none of {', '.join(_TAKEN)}."
+        )
+
+
+def export(program: Program, folder: Path, name: str) -> list[Path]:
+    """Writes NAME.h, NAME.o and NAME.weights, and gives their paths."""
+    check_name(name)
+    if obstacles := _obstacles(program):
+        raise Unsupported("\n- ".join(["The model cannot run without Python, so it cannot be exported:", *obstacles]))
+    weights = weights_only(program)
+    digest = hashlib.sha256(program.image.code + program.plan + program.context)
+    digest.update(weights)
+    stamp = digest.digest()  # ends the weights, so that the code can tell its own
+    contents: list[Iterable[bytes | memoryview]] = [
+        [header(program, name, weights.nbytes + len(stamp)).encode()],
+        [library(program, name, stamp)],
+        [weights, stamp],
+    ]
+    files = {folder / f"{name}.{suffix}": parts for suffix, parts in zip(SUFFIXES, contents, strict=True)}
+    _write(folder, files)
+    return list(files)
+
+
+def _obstacles(program: Program) -> list[str]:
+    found = [
+        f"Node {call.nodes[0]!r} is compiled on first use. The options shapes, dims or freeze may settle it."
+        if call.mode == "specialise"
+        else f"Node {call.nodes[0]!r} runs on the host engine. `gearline check` says why."
+        for call in program.host_calls
+    ]
+    for role, slots in ("Input", program.inputs), ("Output", program.outputs):
+        found += [
+            f"{role} {slot.name!r} is not a numeric tensor of known rank." for slot in slots if slot.extents is None
+        ]
+    if variables := program.state.variables:
+        found.append(f"It has variables, such as {variables[0].name!r}. Compile it without state, and feed them.")
+    return list(dict.fromkeys(found))
+
+
+def _write(folder: Path, files: dict[Path, Iterable[bytes | memoryview]]) -> None:
+    """No file is replaced before all are written, and a program that has the old weights mapped carries on."""
+    drafts = {path: folder / f".{os.urandom(8).hex()}.part" for path in files}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, parts in files.items():
+            with drafts[path].open("xb") as file:
+                file.writelines(parts)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise InvalidFile(f"The folder {folder} cannot be written to: {error.strerror}.") from error
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()

@@ -1,0 +1,112 @@
+"""What the functions of an exported runtime share: constant data, and the layout of an open model."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterable
+
+from gearline.codegen.system import System
+from gearline.codegen.values import Operand, Pointer, Val
+from gearline.export.interface import Code
+from gearline.graph.dtypes import I32, I64, U8
+from gearline.program.abi import ALIGNMENT, WORD, Seat
+from gearline.program.record import Program
+from gearline.target import find_target
+
+DATA = "data"
+
+_LEAST_MESSAGE = 1024
+_DIGITS = 20
+
+
+def symbol(function: str) -> str:
+    """Its name until the model's own is put in front."""
+    return f"model_{function}"
+
+
+def encoded(text: str) -> bytes:
+    return text.replace("\0", "\\0").encode(errors="backslashreplace") + b"\0"
+
+
+class Common:
+    """An open model is one allocation. The attributes from `busy` to `seats` say at which word its parts start."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        # It must run anywhere, to be able to say that the model's code cannot.
+        self.target = find_target(program.architecture.replace("_", "-"))
+        self._data = bytearray(program.image.code)
+        self._offsets: dict[bytes, int] = {}
+
+        self.capacities = list(dict.fromkeys(region.capacity for region in program.regions))
+        self.span_count = len(program.inputs) + len(program.outputs) + 1
+        lengths = (sum(len(encoded(str(part))) + _DIGITS for part in fault.message) for fault in program.faults)
+        self.message_bytes = max(_LEAST_MESSAGE, *lengths)
+        self.busy, self.seed = 0, 1
+        sizes = (
+            2,
+            -(-self.message_bytes // WORD),
+            2 * self.span_count,  # the start and the end of each piece of the caller's memory in a run
+            2 * len(self.capacities),  # the address and the size of each region's own memory
+            len(program.context) // WORD,
+        )
+        starts = itertools.accumulate(size + -size % Seat.WORDS for size in sizes)
+        self.message, self.spans, self.blocks, self.context, self.seats = starts  # the team and its threads follow
+
+    def store(self, contents: bytes, alignment: int = ALIGNMENT) -> int:
+        """Where these bytes lie in the data, which starts with the image."""
+        if contents not in self._offsets or self._offsets[contents] % alignment:
+            self._data += bytes(-len(self._data) % alignment)
+            self._offsets[contents] = len(self._data)
+            self._data += contents
+        return self._offsets[contents]
+
+    def data(self) -> bytes:
+        return bytes(self._data)
+
+
+class Runtime(System):
+    """The builder for one function, whose parameters are all words."""
+
+    def __init__(self, common: Common, *parameters: str) -> None:
+        super().__init__(common.target)
+        self.common, self.program = common, common.program
+        self.parameters = [Val(self, f"%{name}", I64) for name in parameters]
+        self.data = Pointer(self, f"@{DATA}", U8)
+
+    def stored(self, contents: bytes) -> Val:
+        return self.address(self.data + self.common.store(contents))
+
+    def string(self, text: str) -> Val:
+        return self.address(self.data + self.common.store(encoded(text), 1))
+
+    def table(self, numbers: Iterable[int]) -> Pointer:
+        return self.words(self.stored(array("q", numbers).tobytes()))
+
+    def c(self, function: str, *args: Operand) -> Val:
+        """Calls a function whose arguments are integers or pointers. An int result is only the word's low half."""
+        return self.call(function, I64, *(self.value(arg, I64) for arg in args))
+
+    def print(self, buffer: Val, room: Operand, form: str, *args: Operand) -> Val:
+        """`snprintf`, and the length of the text."""
+        self.declare("snprintf", "i32", ["i64", "i64", "i64", "..."])
+        words = ", ".join(str(self.value(arg, I64)) for arg in (buffer, room, self.string(form), *args))
+        return self.emit(f"call i32 (i64, i64, i64, ...) @snprintf({words})", I32).to(I64)
+
+    def refuse_if(self, test: Val, model: Pointer, code: Code, *parts: str | Val) -> None:
+        """Returns the code, and leaves a message of these texts and numbers."""
+        form = "".join(part.replace("%", "%%") if isinstance(part, str) else "%lld" for part in parts)
+        with self.when(test):
+            numbers = (part for part in parts if isinstance(part, Val))
+            self.print(self.address(model + self.common.message), self.common.message_bytes, form, *numbers)
+            self.leave(code)
+
+    def leave_if(self, test: Val, code: Code) -> None:
+        with self.when(test):
+            self.leave(code)
+
+    def module(self, function: str) -> str:
+        self.leave(Code.OK)
+        text = self.text(symbol(function), list(map(str, self.parameters)), returns=True)
+        return f"@{DATA} = external dso_local constant i8\n{text}"

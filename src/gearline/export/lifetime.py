@@ -1,0 +1,107 @@
+"""The exported functions `open`, `error` and `close`. Each open model has a team of its own."""
+
+from __future__ import annotations
+
+from gearline.codegen.values import Pointer, Val
+from gearline.export.builder import Common, Runtime
+from gearline.export.interface import MOST_THREADS, Code
+from gearline.export.processor import require_processor
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import I32, I64
+from gearline.program import abi
+from gearline.program.abi import ALIGNMENT, WORD, Context, Desk, Seat, Team
+from gearline.program.source import weights_only
+
+_NO_SLICE = 1 << 60
+_SIG_SETMASK, _SIGSET_WORDS = 2, 16
+
+
+def modules(common: Common, stamp: bytes) -> list[str]:
+    return [_open(common, stamp), _error(common), _close(common)]
+
+
+def _open(common: Common, stamp: bytes) -> str:
+    k, program = Runtime(common, "result", "weights", "size", "threads"), common.program
+    result, weights, size, threads = k.parameters
+    threads, end = threads.to(I32).to(I64), weights_only(program).nbytes
+    k.leave_if(result.eq(0), Code.INVALID_ARGUMENT)
+    k.words(result)[0] = 0
+    k.leave_if((threads < 1) | (threads > MOST_THREADS), Code.INVALID_ARGUMENT)
+    k.leave_if(weights.eq(0) | (weights % ALIGNMENT).ne(0) | size.ne(end + len(stamp)), Code.INVALID_WEIGHTS)
+    k.leave_if(k.c("memcmp", weights + end, k.stored(stamp), len(stamp)).to(I32).ne(0), Code.INVALID_WEIGHTS)
+    require_processor(k)
+
+    count = k.index(threads)
+    total = k.integer(WORD * (common.seats + Team.DESKS + count * (Seat.WORDS + 2 * Desk.WORDS)))
+    address = k.c("aligned_alloc", Seat.WORDS * WORD, total)
+    k.leave_if(address.eq(0), Code.OUT_OF_MEMORY)
+    k.c("memset", address, 0, total)
+    model, image = k.words(address), k.address(k.data)
+    model[common.seed] = k.now() ^ address if program.seed is None else program.seed
+
+    context, seats = model + common.context, model + common.seats
+    k.c("memcpy", k.address(context), k.stored(program.context), len(program.context))
+    context[Context.SLICE], context[Context.PLAN] = _NO_SLICE, k.stored(program.plan)
+    context[Context.IMAGE], context[Context.WEIGHTS] = image, weights
+    context[Context.THREADS], context[Context.SEATS] = threads, k.address(seats)
+    for number in k.loop(count):
+        seat = seats + number * Seat.WORDS
+        seat[Seat.HELP], seat[Seat.CONTEXT] = image + program.image.symbols[abi.HELP], k.address(context)
+        seat[Seat.NUMBER] = k.integer(number)
+    with k.when(threads > 1):
+        team = _team(k, model)
+        context[Context.TEAM], context[Context.INVITE] = k.address(team), image + program.image.symbols[abi.INVITE]
+        _start_threads(k, model, count - 1, image + program.image.symbols[abi.WORKER])
+    k.words(result)[0] = address
+    return k.module("open")
+
+
+def _team(k: Runtime, model: Pointer) -> Pointer:
+    return model + (k.common.seats + k.index(model[k.common.context + Context.THREADS]) * Seat.WORDS)
+
+
+def _helper(k: Runtime, model: Pointer, number: Dim) -> tuple[Pointer, Pointer]:
+    """A thread's desk, and its `pthread_t`. Those lie after the desks."""
+    desks = _team(k, model) + Team.DESKS
+    return desks + number * Desk.WORDS, desks + (
+        k.index(model[k.common.context + Context.THREADS]) * Desk.WORDS + number
+    )
+
+
+def _start_threads(k: Runtime, model: Pointer, count: Dim, worker: Val) -> None:
+    """As many as the system allows: a run needs none of them to finish. They leave all signals to other threads."""
+    team, (blocked, mask) = _team(k, model), (k.address(k.local(I64, _SIGSET_WORDS)) for _ in range(2))
+    k.c("sigfillset", blocked)
+    k.c("pthread_sigmask", _SIG_SETMASK, blocked, mask)
+    for _ in k.loop(count):
+        desk, thread = _helper(k, model, k.index(team[Team.SIZE]))
+        k.c("sem_init", k.address(desk + Desk.SEMAPHORE), 0, 0)
+        with k.when(k.c("pthread_create", k.address(thread), 0, worker, k.address(desk)).to(I32).eq(0)):
+            team[Team.SIZE] += 1
+    k.c("pthread_sigmask", _SIG_SETMASK, mask, 0)
+
+
+def _error(common: Common) -> str:
+    k = Runtime(common, "model")
+    (model,) = k.parameters
+    k.leave(k.select(model.eq(0), k.string("No model is open."), model + common.message * WORD))
+    return k.module("error")
+
+
+def _close(common: Common) -> str:
+    k = Runtime(common, "model")
+    (address,) = k.parameters
+    k.leave_if(address.eq(0), Code.OK)
+    model = k.words(address)
+    for number in k.loop(k.index(_team(k, model)[Team.SIZE])):
+        desk, thread = _helper(k, model, number)
+        k.exchange(desk + Desk.RESTING, -1)
+        k.c("sem_post", k.address(desk + Desk.SEMAPHORE))
+        k.c("pthread_join", thread[0], 0)
+    # Only now, since a thread that is still at work may wake another.
+    for number in k.loop(k.index(_team(k, model)[Team.SIZE])):
+        k.c("sem_destroy", k.address(_helper(k, model, number)[0] + Desk.SEMAPHORE))
+    for number in k.loop(len(common.capacities)):
+        k.c("free", model[common.blocks + 2 * number])
+    k.c("free", address)
+    return k.module("close")

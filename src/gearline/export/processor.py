@@ -1,0 +1,61 @@
+"""Code that makes sure that the processor and the system can run an exported model."""
+
+from __future__ import annotations
+
+from gearline.export.builder import Runtime
+from gearline.export.interface import Code
+from gearline.graph.dtypes import I64, U32
+
+# As bytes, since LLVM can assemble only for the machine that it runs on.
+# void cpuid(leaf, subleaf, uint32_t registers[4]): saves rbx, runs cpuid, and stores eax, ebx, ecx and edx.
+_CPUID = bytes.fromhex("53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3")
+_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # which registers the system saves
+
+_EAX, _EBX, _ECX, _EDX = range(4)
+_X86_BITS = {  # by leaf, subleaf and register
+    (1, 0, _ECX): {
+        "ssse3": 9, "fma": 12, "cx16": 13, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23, "osxsave": 27,
+        "avx": 28, "f16c": 29,
+    },
+    (7, 0, _EBX): {
+        "bmi1": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31,
+    },
+    (7, 0, _ECX): {"avx512_vnni": 11},
+    (7, 0, _EDX): {"amx_bf16": 22, "amx_tile": 24, "amx_int8": 25},
+    (7, 1, _EAX): {"avx_vnni": 4, "avx512_bf16": 5},
+    (0x80000001, 0, _ECX): {"abm": 5},
+}  # fmt: skip
+_X86_STATE = {"avx": 0x6, "avx512f": 0xE0, "amx_tile": 0x60000}
+_ASK_FOR_MATRIX_REGISTERS = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+
+_ARM_BITS = {"asimd": 1, "asimddp": 20}
+_AT_HWCAP = 16
+
+KNOWN_FEATURES = frozenset(_ARM_BITS).union(*_X86_BITS.values())
+
+
+def require_processor(k: Runtime) -> None:
+    features = set(k.program.features)
+    assert features <= KNOWN_FEATURES, f"no test for {features - KNOWN_FEATURES}"
+    if k.program.architecture == "aarch64":
+        wanted = sum(1 << _ARM_BITS[name] for name in features)
+        k.leave_if((k.c("getauxval", _AT_HWCAP) & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
+        return
+
+    state = sum(bits for name, bits in _X86_STATE.items() if name in features)
+    features |= {"osxsave"} if state else set()
+    registers = k.local(U32, 4)
+
+    def cpuid(leaf: int, subleaf: int) -> None:
+        k.call_address(k.stored(_CPUID), [k.constant(leaf, I64), k.constant(subleaf, I64), registers])
+
+    for (leaf, subleaf, register), bits in _X86_BITS.items():
+        if wanted := sum(1 << bit for name, bit in bits.items() if name in features):
+            cpuid(leaf & 0x80000000, 0)  # gives the last leaf of its range
+            k.leave_if(registers[_EAX] < leaf, Code.UNSUPPORTED_CPU)
+            cpuid(leaf, subleaf)
+            k.leave_if((registers[register] & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
+    if state:
+        k.leave_if((k.ask_address(k.stored(_XGETBV), []) & state).ne(state), Code.UNSUPPORTED_CPU)
+    if "amx_tile" in features:
+        k.leave_if(k.c("syscall", *_ASK_FOR_MATRIX_REGISTERS).ne(0), Code.UNSUPPORTED_CPU)
