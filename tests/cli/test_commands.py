@@ -2,7 +2,6 @@ import json
 import os
 import platform
 import pty
-import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,7 +13,6 @@ import onnx
 import pytest
 
 import gearline
-from gearline.cli import main
 from gearline.diagnostics import peaks
 from tests.api.models import WEIGHTS, counting, dense, rows, with_host_node
 from tests.support import assert_same, parse
@@ -29,21 +27,7 @@ def folder(tmp_path, monkeypatch):
     np.save("x.npy", rows(3)["x"])
 
 
-@pytest.fixture
-def cli(capsys):
-    """Runs a command line, checks its exit status, and gives its output, parsed if it is JSON, or its complaint."""
-
-    def call(line, status=0):
-        with pytest.raises(SystemExit) as stopped:
-            main(shlex.split(line))
-        out, err = capsys.readouterr()
-        assert stopped.value.code == status, err
-        return json.loads(out) if "--json" in line else out or err
-
-    return call
-
-
-@pytest.mark.parametrize("command", ["", "compile", "run", "bench", "inspect", "check", "profile"])
+@pytest.mark.parametrize("command", ["", "compile", "run", "bench", "inspect", "check", "profile", "export"])
 def test_help_has_an_example(cli, command):
     assert f"Example: gearline {command}" in cli(f"{command} --help")
 

@@ -15,22 +15,29 @@ from gearline.api.model import Model
 from gearline.cli.flags import FeedFlags, assignments
 from gearline.cli.output import notice
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
+from gearline.program.gears import Gears
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
+
+_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 def given_feeds(flags: FeedFlags) -> dict[str, Any]:
     """Those in files. Commands read them before they compile, so that a mistyped path costs no wait."""
     feeds = {}
     if flags.inputs:
-        if not isinstance(arrays := _read(flags.inputs), dict):
-            raise InvalidInput(f"{flags.inputs} holds one array, without a name. Pass it as -i NAME={flags.inputs}.")
-        feeds.update(arrays)
+        feeds.update(named_arrays(flags.inputs, f"Pass it as -i NAME={flags.inputs}."))
     for name, path in assignments("--input", flags.input, Path, "x=x.npy").items():
-        if isinstance(array := _read(path), dict):
+        if isinstance(array := _pixels(path) if path.suffix.lower() in _IMAGES else _read(path), dict):
             raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
         feeds[name] = array
     return feeds
+
+
+def named_arrays(path: Path, advice: str) -> dict[str, Array]:
+    if not isinstance(arrays := _read(path), dict):
+        raise InvalidInput(f"{path} holds one array, without a name. {advice}")
+    return arrays
 
 
 def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, values_matter: bool) -> dict[str, Any]:
@@ -59,6 +66,7 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
             raise InvalidInput(f"The model needs the inputs {names}. Use --inputs, -i or --random.")
 
     defaults = {dim: min(max(1, low), high) for dim, (low, high) in model.program.ranges.items()}
+    defaults |= dict(*Gears.of(model.program).extremes(lengths)[:1])
     generator = np.random.default_rng(0)
     for value in missing:
         feeds[value.name] = _made_up(value, defaults | lengths, generator)
@@ -102,6 +110,19 @@ def _read(path: Path) -> Array | dict[str, Array]:
         raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
+
+
+def _pixels(path: Path) -> Array:
+    """A batch of one, as preprocessing takes the format RGB."""
+    try:
+        from PIL import Image, ImageOps
+    except ImportError:
+        raise InvalidInput(f"Reading {path} needs Pillow: pip install pillow") from None
+    try:
+        with Image.open(path) as image:
+            return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))[None]
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InvalidInput(f"{path} cannot be read as an image: {error}.") from None
 
 
 def _with_true_dtype(array: Array, value: ValueInfo) -> Array:

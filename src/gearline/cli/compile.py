@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from gearline.cli.flags import CompileFlags, Json, OnnxModel, with_groups
+from gearline.cli.atc import AtcFlags
+from gearline.cli.flags import ONNX_MODEL, CompileFlags, Json, with_groups
 from gearline.cli.models import compile_onnx, refuse_to_overwrite
 from gearline.cli.output import say, show_json, show_table, size_text
 from gearline.errors import InvalidFile
@@ -16,8 +17,9 @@ from gearline.errors import InvalidFile
 
 @with_groups
 def compile(
-    source: OnnxModel,
     flags: CompileFlags,
+    atc: AtcFlags,
+    source: Annotated[str | None, typer.Argument(metavar="MODEL", help=ONNX_MODEL)] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, the model's name with .gear.")
     ] = None,
@@ -28,11 +30,16 @@ def compile(
 
     Example: gearline compile model.onnx -o model.gear --dim batch=1 --dim sequence=1:512
     """
+    if (source is None) == (atc.model is None):
+        raise typer.BadParameter("Name the model once: as the argument, or with --model.")
+    source = source or atc.model or ""
+    if output and atc.given and output.suffix != ".gear":  # atc adds the suffix
+        output = Path(f"{output}.gear")
     output = output or Path(f"{Path(source).stem}.gear")
     if not output.parent.is_dir():  # now, rather than after a long compile
         raise InvalidFile(f"{output} cannot be written: there is no folder {output.parent}.")
     start = time.perf_counter()
-    model, stages = compile_onnx(source, flags)
+    model, stages = compile_onnx(source, flags, atc=atc)
     refuse_to_overwrite(output, source)
     model.save(output)
     seconds, size, info = time.perf_counter() - start, output.stat().st_size, model.info

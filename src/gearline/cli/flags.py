@@ -5,29 +5,40 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import json
 import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from gearline.errors import InvalidOption
 
+if TYPE_CHECKING:
+    from gearline.images import Image
+
 T = TypeVar("T")
 
+Repeated = list[str] | None
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/path.onnx, or a .gear file.")
 ]
-OnnxModel = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/path.onnx.")]
+ONNX_MODEL = "An ONNX file, or hf://owner/repo/path.onnx."
+OnnxModel = Annotated[str, typer.Argument(metavar="MODEL", help=ONNX_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Report in JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="The most threads for a run. By default, all usable CPUs.")]
 
 
-def _compiling(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Compiling ONNX")
+def _option(panel: str, name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+_compiling, _lowering, _boundary = (
+    functools.partial(_option, panel) for panel in ("Compiling ONNX", "Precision", "Images, types and layouts")
+)
 
 
 def _feeding(*names: str, metavar: str | None = None, text: str) -> Any:
@@ -38,11 +49,17 @@ def _feeding(*names: str, metavar: str | None = None, text: str) -> Any:
 class GraphFlags:
     """The options of `gearline.check`."""
 
-    dim: Annotated[list[str] | None, _compiling("--dim", "NAME=N|LOW:HIGH", "Fix or bound a named dim.")] = None
-    shape: Annotated[list[str] | None, _compiling("--shape", "INPUT=1,3,h,w", "Replace an input's shape.")] = None
-    outputs: Annotated[list[str] | None, _compiling("--outputs", "NAME", "Cut the graph at this value.")] = None
-    engines: Annotated[list[str] | None, _compiling("--engines", "native,host", "The engines allowed.")] = None
+    dim: Annotated[Repeated, _compiling("--dim", "NAME=N|LOW:HIGH", "Fix or bound a named dim.")] = None
+    shape: Annotated[Repeated, _compiling("--shape", "INPUT=1,3,h,w", "Replace an input's shape.")] = None
+    outputs: Annotated[Repeated, _compiling("--outputs", "NAME", "Cut the graph at this value.")] = None
+    engines: Annotated[Repeated, _compiling("--engines", "native,host", "The engines allowed.")] = None
     freeze: Annotated[bool, _compiling("--freeze", None, "Treat inputs that have defaults as constants.")] = False
+
+    def given(self) -> list[str]:
+        """As they are written on the command line. Typer keeps an option's first name as its `default`."""
+        hints = typing.get_type_hints(type(self), include_extras=True)
+        names = (name for name, value in vars(self).items() if value is not None and value is not False)
+        return [hints[name].__metadata__[0].default for name in names]
 
     def options(self) -> dict[str, Any]:
         """Those that were given, as keywords."""
@@ -60,18 +77,56 @@ class GraphFlags:
 class CompileFlags(GraphFlags):
     """The options of `gearline.compile`."""
 
+    gear: Annotated[Repeated, _compiling("--gear", "DIM=N,...", "Lengths that get code of their own.")] = None
     target: Annotated[str | None, _compiling("--target", "NAME", "Such as x86-64-v3. By default, this CPU.")] = None
-    disable: Annotated[list[str] | None, _compiling("--disable", "PASS,...", "Turn passes or fusions off.")] = None
-    state: Annotated[list[str] | None, _compiling("--state", "INPUT=OUTPUT", "Make variables; * is any text.")] = None
+    keep_source: Annotated[bool, _compiling("--keep-source", None, "Store the model too, for other CPUs.")] = False
+    disable: Annotated[Repeated, _compiling("--disable", "PASS,...", "Turn passes or fusions off.")] = None
+    state: Annotated[Repeated, _compiling("--state", "INPUT=OUTPUT", "Make variables; * is any text.")] = None
     seed: Annotated[int | None, _compiling("--seed", "N", "Make random operators repeatable.")] = None
     tune: Annotated[bool, _compiling("--tune", None, "Time variants of heavy kernels, and keep the best.")] = False
     cache: Annotated[Path | None, _compiling("--cache", "FOLDER", "Keep compiled models here, and reuse them.")] = None
+    streams: Annotated[int | None, _compiling("--streams", "N", "The most streams to use.")] = None
+    mark: Annotated[Repeated, _compiling("--mark", "NODE=stream=a,...", "A node's stream, group or stage.")] = None
+    weight_pool: Annotated[str | None, _compiling("--weight-pool", "64M", "Pass weights through such a ring.")] = None
+
+    precision: Annotated[str | None, _lowering("--precision", "f32|bf16|f16|int8", "Of products.")] = None
+    weights: Annotated[str | None, _lowering("--weights", "int8|int4", "Round only the weights.")] = None
+    keep_precision: Annotated[Repeated, _lowering("--keep-precision", "NAME", "Exempt a node or operator.")] = None
+    calibration: Annotated[Repeated, _lowering("--calibration", "PATH", "A sample .npz, or a folder of them.")] = None
+    tolerance: Annotated[float | None, _lowering("--tolerance", "0.01", "The most error on those samples.")] = None
+
+    preprocess: Annotated[Path | None, _boundary("--preprocess", "FILE", "An AIPP file.")] = None
+    image: Annotated[Repeated, _boundary("--image", "INPUT=JSON", "The fields of a gearline.Image.")] = None
+    input_types: Annotated[Repeated, _boundary("--input-type", "INPUT=f16", "Feed another type.")] = None
+    output_types: Annotated[Repeated, _boundary("--output-type", "OUTPUT=f16", "Get another type.")] = None
+    input_layouts: Annotated[Repeated, _boundary("--input-layout", "INPUT=NHWC", "Feed another layout.")] = None
+    output_layouts: Annotated[Repeated, _boundary("--output-layout", "OUTPUT=NHWC", "Get another layout.")] = None
 
     def options(self) -> dict[str, Any]:
-        more = {"target": self.target, "disable": _names(self.disable) or None, "seed": self.seed, "cache": self.cache}
-        more["tune"] = self.tune or None
-        state = {"state": assignments("--state", self.state, str, "past.*=present.*")} if self.state else {}
-        return super().options() | state | {name: value for name, value in more.items() if value is not None}
+        if self.preprocess and self.image:
+            raise InvalidOption("--preprocess and --image exclude each other.")
+        several = {
+            "gears": [assignments("--gear", text.split(","), int, "batch=8,sequence=128") for text in self.gear or ()],
+            "keep_source": self.keep_source,
+            "disable": _names(self.disable),
+            "state": assignments("--state", self.state, str, "past.*=present.*"),
+            "tune": self.tune,
+            "marks": assignments("--mark", self.mark, _mark, "conv1=stream=side,stage=1"),
+            "keep_precision": self.keep_precision,
+            "calibration": self.calibration and _samples(self.calibration),
+            "preprocess": self.preprocess or assignments("--image", self.image, _image, 'x={"format": "NV12"}'),
+            "input_types": assignments("--input-type", self.input_types, str, "x=f16"),
+            "output_types": assignments("--output-type", self.output_types, str, "y=f16"),
+            "input_layouts": assignments("--input-layout", self.input_layouts, _layouts, "x=NHWC"),
+            "output_layouts": assignments("--output-layout", self.output_layouts, _layouts, "y=NHWC"),
+        }
+        single = {
+            name: vars(self)[name]
+            for name in ("target", "seed", "cache", "streams", "precision", "weights", "tolerance")
+        }
+        single["weight_pool"] = None if self.weight_pool is None else _size("--weight-pool", self.weight_pool)
+        given = {name: value for name, value in single.items() if value is not None}
+        return super().options() | given | {name: value for name, value in several.items() if value}
 
 
 @dataclass(frozen=True)
@@ -79,7 +134,7 @@ class FeedFlags:
     """Where a run's inputs come from."""
 
     inputs: Annotated[Path | None, _feeding("--inputs", metavar="FILE.npz", text="Arrays named as the inputs.")] = None
-    input: Annotated[list[str] | None, _feeding("--input", "-i", metavar="NAME=FILE.npy", text="One input.")] = None
+    input: Annotated[list[str] | None, _feeding("--input", "-i", metavar="NAME=FILE", text="An .npy or image.")] = None
     random: Annotated[bool, _feeding("--random", text="Make up the inputs that are not given.")] = False
     length: Annotated[
         list[str] | None, _feeding("--length", metavar="DIM=N", text="A dim's length in made-up inputs. By default, 1.")
@@ -140,3 +195,38 @@ def _shape(text: str) -> list[int | str]:
 
 def _names(given: list[str] | None) -> list[str]:
     return [name for text in given or () for name in text.split(",")]
+
+
+def _size(flag: str, text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+)([KMG]?)", text.strip().upper())):
+        raise InvalidOption(f"{flag} takes a number of bytes, which may end in K, M or G, not {text!r}.")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
+
+
+def _mark(text: str) -> dict[str, str | int]:
+    pairs = (part.split("=", 1) for part in text.split(","))
+    return {key: int(value) if key == "stage" else value for key, value in pairs}
+
+
+def _layouts(text: str) -> str | tuple[str, str]:
+    outer, comma, own = text.partition(",")
+    return (outer, own) if comma else outer
+
+
+def _image(text: str) -> Image:
+    from gearline.images import Image
+
+    if not isinstance(fields := json.loads(text), dict):
+        raise ValueError(text)
+    return Image(**fields)
+
+
+def _samples(paths: list[str]) -> list[dict[str, Any]]:
+    from gearline.cli.arrays import named_arrays
+
+    files = []
+    for path in map(Path, paths):
+        if not (found := sorted(path.glob("*.npz")) if path.is_dir() else [path]):
+            raise InvalidOption(f"--calibration names the folder {path}, which has no .npz file.")
+        files += found
+    return [named_arrays(file, "Write a sample's inputs with np.savez.") for file in files]

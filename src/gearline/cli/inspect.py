@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +16,7 @@ from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemor
 
 if TYPE_CHECKING:
     from gearline.api.model import Model
+    from gearline.images import Image
     from gearline.program.record import Slot
 
 
@@ -51,9 +53,10 @@ def inspect(
 
 def _describe(model: Model) -> dict[str, Any]:
     from gearline.program.abi import LONGEST_AXIS
+    from gearline.program.gears import Gears
     from gearline.runtime.image import check_processor
 
-    program, info = model.program, model.info
+    program, info, gears = model.program, model.info, Gears.of(model.program)
     obstacle = arena = None
     try:
         check_processor(program)
@@ -77,9 +80,14 @@ def _describe(model: Model) -> dict[str, Any]:
         "variables": [{"name": x.name, "type": x.dtype, "shape": x.shape} for x in program.state.variables],
         "dims": {
             dim: [low, high if high < LONGEST_AXIS else None]
-            for dim, (low, high) in program.ranges.items()
-            if any(dim in shape for shape in shapes)
+            for dim, (low, high) in (program.ranges | dict(gears.general)).items()
+            if any(dim in shape for shape in shapes) and (dim in gears.general or dim not in dict(*info.gears[:1]))
         },
+        "gears": info.gears,
+        "precision": {"products": info.precision, "weights": info.weights, "kept": info.kept},
+        "streams": {"count": info.streams, "events": info.events, "stages": info.stages},
+        "preprocess": {name: _image_fields(image) for name, image in model.preprocess.items()},
+        "source_bytes": program.weights.nbytes - info.weight_bytes,
         "engines": info.engines,
         "host_nodes": info.host_nodes,
         "deferred_nodes": [node for call in program.host_calls if call.mode == "specialise" for node in call.nodes],
@@ -91,7 +99,24 @@ def _describe(model: Model) -> dict[str, Any]:
     }
 
 
+def _image_fields(image: Image) -> dict[str, Any]:
+    """JSON has no infinity, which a `std` may be, so that becomes text."""
+    fields: dict[str, Any] = json.loads(json.dumps(vars(image)), parse_constant=str)
+    return fields
+
+
+def _image_text(fields: dict[str, Any]) -> str:
+    """The format, and the fields that differ from their defaults."""
+    from gearline.images import Image
+
+    usual = _image_fields(Image(format=fields["format"]))
+    return ", ".join([fields["format"], *(f"{name}={x}" for name, x in fields.items() if x != usual[name])])
+
+
 def _show(report: dict[str, Any], list_tasks: bool) -> None:
+    from gearline.program.gears import binding_text
+
+    precision = report["precision"]
     kinds = Counter(task["kind"] for task in report["tasks"])
     bounds = [
         f"{dim} from {low}" + ("" if high is None else f" to {high}") for dim, (low, high) in report["dims"].items()
@@ -105,6 +130,13 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
         "weights": size_text(report["weight_bytes"]) + (", verified" if report["verified"] else ""),
         "work memory": unknown if report["arena_bytes"] is None else size_text(report["arena_bytes"]),
         "dims": ", ".join(bounds),
+        "gears": "; ".join(map(binding_text, report["gears"])),
+        "precision": precision["products"]
+        + (f", weights in {precision['weights']}" if precision["weights"] else "")
+        + (f", except {', '.join(precision['kept'])}" if precision["kept"] else ""),
+        "streams": "{count}; events: {events}; stages: {stages}".format(**report["streams"]),
+        "preprocessing": "; ".join(f"{name}: {_image_text(fields)}" for name, fields in report["preprocess"].items()),
+        "source": report["source_bytes"] and f"{size_text(report['source_bytes'])}, for other processors",
         "run in Python": ", ".join(report["host_nodes"]) or "no nodes",
         "compiled later": ", ".join(report["deferred_nodes"]),
         "metadata": ", ".join(report["metadata"]),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gearline
 from gearline.cli.flags import CompileFlags
@@ -13,6 +13,7 @@ from gearline.errors import InvalidOption
 
 if TYPE_CHECKING:
     from gearline.api.model import Model
+    from gearline.cli.atc import AtcFlags
 
 
 def is_compiled(source: str) -> bool:
@@ -28,17 +29,33 @@ def is_compiled(source: str) -> bool:
     return path.suffix == ".gear" and "://" not in source
 
 
-def compile_onnx(source: str, flags: CompileFlags, threads: int | None = None) -> tuple[Model, dict[str, float]]:
+def compile_onnx(
+    source: str, flags: CompileFlags, threads: int | None = None, atc: AtcFlags | None = None
+) -> tuple[Model, dict[str, float]]:
     """The model, and the seconds of each stage. There are none if it came from the cache."""
     from gearline.diagnostics import compile_times
 
     if is_compiled(source):
         raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model.")
+    options = _merged(flags.options(), atc.options(source, flags.outputs) if atc else {})
     with progress("Compiling") as watcher, compile_times(watcher) as stages:
-        model = gearline.compile(source, threads=threads, **flags.options())
+        model = gearline.compile(source, threads=threads, **options)
     if nodes := model.info.host_nodes:
         notice(f"note: nodes that run in Python: {len(nodes)}, starting with {nodes[0]!r}. `gearline check` says why.")
     return model, stages
+
+
+def _merged(own: dict[str, Any], atc: dict[str, Any]) -> dict[str, Any]:
+    merged = own | atc
+    for name in sorted(own.keys() & atc.keys()):
+        ours, theirs = own[name], atc[name]
+        if name in ("disable", "keep_precision"):
+            merged[name] = list(dict.fromkeys(ours + theirs))
+        elif isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys().isdisjoint(theirs):
+            merged[name] = ours | theirs
+        elif ours != theirs:
+            raise InvalidOption(f"The option {name} is given by both Gearline's flags and atc's. Leave out one.")
+    return merged
 
 
 def open_model(source: str, flags: CompileFlags, threads: int | None) -> tuple[Model, dict[str, float]]:
@@ -50,7 +67,7 @@ def open_model(source: str, flags: CompileFlags, threads: int | None) -> tuple[M
 
 
 def refuse_options(source: str, flags: CompileFlags) -> None:
-    if given := [f"--{name}" for name, value in vars(flags).items() if value is not None and value is not False]:
+    if given := flags.given():
         advice = " For the lengths of made-up inputs, use --length." if flags.dim else ""
         raise InvalidOption(f"{source} is compiled already, so {', '.join(given)} cannot apply to it.{advice}")
 
