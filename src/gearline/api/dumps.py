@@ -165,7 +165,8 @@ class OverflowCheck(Observer):
             bad, nans = ~np.isfinite(array), int(np.isnan(array).sum())
         first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
         largest = max((float(abs(x).max()) for x in sight.reads.values() if _is_float(x) and x.size), default=0)
-        nodes = sight.step.nodes
+        order = {layer.name: number for number, layer in enumerate(self._contents.layers)}
+        nodes = sorted(sight.step.nodes, key=lambda node: order.get(node, -1))
         culprit = f"Node {nodes[0]!r}" if nodes else "A task"
         if nodes[1:]:
             culprit += f", or one of those fused with it ({', '.join(map(repr, nodes[1:]))}),"

@@ -18,6 +18,7 @@ from gearline.ops.base import Movement
 from gearline.ops.control import Host
 from gearline.ops.movement import Reshape, Slice, Transpose
 from gearline.ops.symbols import Sizes
+from gearline.passes.lineage import Decode
 from gearline.plan.assembler import Assembler
 from gearline.plan.memory import Layout
 from gearline.plan.uses import Buffer
@@ -133,10 +134,13 @@ class Recorder:
 
     def _is_bound(self, alias: Alias) -> bool:
         """A slice may start where only a later task says."""
-        lengths = [length for op in alias.moves for field in vars(op).values() for length in field]
+        fields = [field for op in alias.moves if isinstance(op, Reshape | Slice) for field in vars(op).values()]
+        lengths = [length for field in fields for length in field]
         return all(symbol in self._asm.symbols for symbol in dims.symbols_of(*lengths))
 
     def _move(self, op: Op) -> Move:
+        if isinstance(op, Decode):
+            return "decode", op.scale, op.zero
         if isinstance(op, Transpose):
             return "transpose", op.order
         if isinstance(op, Reshape):

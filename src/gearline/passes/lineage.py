@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from gearline.graph.core import Alias, Graph, Node, Op, Value
 from gearline.ops.control import Loop
 from gearline.ops.movement import Reshape, Slice, Transpose
 
 _MOST_MOVES = 8  # so that a long chain of movements takes linear time
+
+
+@dataclass(frozen=True)
+class Decode(Op):
+    """`(codes - zero) * scale`. It is only ever a move of an alias."""
+
+    scale: float
+    zero: int
+
+
+def hand_codes(x: Value, codes: Value, scale: float, zero: int) -> None:
+    """Often only the codes of a value are stored."""
+    _give(codes, Decode(scale, zero), x.holds)
 
 
 def hand_over(old: Value, new: Value) -> None:

@@ -16,7 +16,8 @@ from gearline.errors import InvalidFile
 # A number, ["register", its number], ["sum", [factor, dim, dim, ...], ...], or a function's name and its dims.
 # It refers only to dims before it.
 Formula = Any
-Move = Sequence[Any]  # ["transpose", axes], ["reshape", lengths], or ["slice", starts, steps, lengths]
+# ["transpose", axes], ["reshape", lengths], ["slice", starts, steps, lengths], or ["decode", scale, zero].
+Move = Sequence[Any]
 
 
 class Layer(NamedTuple):

@@ -67,6 +67,9 @@ class Sight:
             if kind == "transpose":
                 array = array.transpose(operands[0])
                 continue
+            if kind == "decode":
+                array = np.asarray((array.astype(np.float32) - operands[1]) * operands[0])
+                continue
             *place, shape = ([self.lengths[dim] for dim in operand] for operand in operands)
             if kind == "slice":
                 onwards: Any = *(slice(start, None, step or 1) for start, step in zip(*place, strict=True)), ...
