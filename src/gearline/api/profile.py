@@ -128,11 +128,11 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all runs in the Chrome trace format, which Perfetto opens."""
         try:
-            Path(path).write_text(json.dumps({"traceEvents": self.trace_events()}))
+            Path(path).write_text(json.dumps({"traceEvents": self._trace_events()}))
         except OSError as error:
             raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
 
-    def trace_events(self) -> list[dict[str, Any]]:
+    def _trace_events(self) -> list[dict[str, Any]]:
         """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""
         origin = min((run.start for run in self.runs), default=0)
 

@@ -108,7 +108,7 @@ def _sources(contents: Contents, steps: Sequence[Step]) -> Iterable[list[int]]:
 def _seconds(profile: object, steps: dict[int, Step]) -> dict[int, float]:
     """The mean time of each task in a run."""
     if isinstance(profile, Profile):
-        subject, text = "The profile", json.dumps({"traceEvents": profile.trace_events()})
+        subject, text = "The profile", json.dumps({"traceEvents": profile._trace_events()})
     elif not isinstance(profile, str | os.PathLike):
         raise InvalidOption(f"profile must be what Model.profile gave, or the path of a trace, not {profile!r}.")
     else:
