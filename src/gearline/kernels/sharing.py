@@ -56,6 +56,23 @@ class Post:
         """One more than its number, or 0."""
         return self.lane[Lane.ARGUMENTS + Argument.CHECK]
 
+    def lacks_permit(self, step: Pointer) -> Val:
+        """Whether a run that goes one task at a time must stop before the task at `step`. If so, the trace says it."""
+        k = self.k
+
+        def ask() -> Val:
+            trace, name = k.words(self.context[Context.TRACE]), step[TaskField.NUMBER].to(I64) + 1
+            lacks = trace[Trace.PERMIT].ne(0) & trace[Trace.PERMIT].ne(name)
+            with k.when(lacks):
+                trace[Trace.WAITING] = name
+            return lacks
+
+        return k.choose(self.context[Context.TRACE].ne(0), ask, lambda: k.less(0, 0))
+
+    def trace_failure(self) -> None:
+        with self.k.when((address := self.context[Context.TRACE]).ne(0)):
+            self.k.words(address)[Trace.FAILED] = self.lane[Lane.TASK] + 1
+
     def can_share(self, first: Val, chunks: Val) -> Val:
         return (chunks - first > 1) & (chunks < _HALF // 2) & has_team(self.k, self.context)
 

@@ -154,6 +154,9 @@ class _Advance:
                 k.release(lane + Lane.NEXT, position)
                 k.leave(1)
             with k.when(code.eq(Step.TASK)):
+                with k.when(self.post.lacks_permit(step)):
+                    k.lower(context + Private.LIMIT, _PAUSED)
+                    self.retire(position)
                 self.task(step)
             with k.when(code.eq(Step.SIGNAL)):
                 k.release(lane + Lane.EVENT, step[EventField.NUMBER].to(I64))
@@ -183,6 +186,7 @@ class _Advance:
         with k.when((chunk.get() > 0) | (chunks < 1)):
             post.trace(start)
         with k.when((check := post.failed_check()).ne(0)):
+            post.trace_failure()
             self.lane[Lane.FAULT] = step[TaskField.FIRST_FAULT].to(I64) + check - 1
             for word in (Private.FAULTED, Private.LIMIT):
                 k.lower(context + word, self.lane[Lane.TASK])

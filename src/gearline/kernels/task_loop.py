@@ -59,7 +59,8 @@ class _Steps:
         self.context = Pointer(k, "%context", I64)
         self.position = k.variable(self.context[Context.POSITION])
         self.plan = k.pointer(self.context[Context.PLAN], I32)
-        self.deadline = k.variable(k.now() + self.context[Context.SLICE])
+        self.slice_end = k.now() + self.context[Context.SLICE]
+        self.deadline = k.variable(self.slice_end)
         self.step = self.plan
 
     def number(self, field: Dim) -> Val:
@@ -117,6 +118,7 @@ class _Steps:
                 backward = self.number(2) < self.position.get()
                 self.position.set(self.number(2))
                 with k.when(backward):
+                    self.deadline.set(self.slice_end)  # a loop's round that commits is whole when it ends
                     self.pause_if_late()
             with self.case(code, Step.REQUIRE, 3), k.when(register(1)[0] < 0):
                 self.pause(Status.FAULT, self.number(2))
@@ -137,6 +139,8 @@ class _Steps:
     def task(self) -> None:
         k, zero = self.k, self.k.constant(0, I64)
         post = sharing.Post(k, self.context, zero, self.context, zero)
+        with k.when(post.lacks_permit(self.step)):
+            self.pause(Status.SLICE_OVER)
         self.position += sharing.task_length(self.step)
         chunks = post.load(self.step)
         shared = post.can_share(zero, chunks)
@@ -148,6 +152,7 @@ class _Steps:
                 post.do_chunk(k.integer(chunk))
             post.trace(start)
         with k.when((check := post.failed_check()).ne(0)):
+            post.trace_failure()
             self.pause(Status.FAULT, self.number(TaskField.FIRST_FAULT) + check - 1)
         self.pause_if_late()
 
