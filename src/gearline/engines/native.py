@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.codegen.system import float_mode
 from gearline.engines.blocks import Segment, segments
+from gearline.engines.contents import Recorder
 from gearline.engines.control import Calls
 from gearline.engines.gears import Gearbox, Gearing
 from gearline.engines.overlap import Arrangement, Arranger, Overlap
@@ -56,6 +57,7 @@ class Emitter:
         self.results: list[Results] = []
         self.input_symbols = _input_symbols(graph)
         self._places = places = Places(asm, weights)
+        self.recorder = Recorder(asm, places)
         self._tasks = Tasks(asm, places, target)
         self._calls = Calls(asm, places, self._block)
         self._arranger = Arranger(overlap, self._tasks.cost, places.offset_in_weights)
@@ -80,6 +82,7 @@ class Emitter:
             self._tasks.begin(_input_symbols(main))
             views = self._block(main, [Register(slot.address) for slot in self.inputs])
             asm.emit(Step.PAUSE, Status.DONE, 0)
+            self.recorder.end(main.outputs, views)
             if gearing and None in views:
                 name = output_names[views.index(None)]
                 raise Unsupported(f"gears need outputs that are numeric tensors of known rank, and {name!r} is not.")
@@ -117,10 +120,12 @@ class Emitter:
             wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
             self._ask_for_outputs(wanted, at_entry=main and number == 0)
             tasks.start(batch)
+            self.recorder.tasks(arrangement.entries, steps.joined)
             if segment.end:
                 if main:
                     tasks.enter_stage(self._marks.of(segment.end.node).stage or tasks.stage)
                 self._calls.emit(segment.end)
+                self.recorder.call(segment.end)
         return steps.outputs
 
     def _check_guards(self, segment: Segment) -> None:
@@ -136,7 +141,8 @@ class Emitter:
             self._places.put(buffer, asm.reserve(region, asm.dim(buffer.size)))
         if self._reuse_memory and segment.local:
             uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
-            offsets, size = lay_out(uses, segment.local, arrangement.order).offsets(asm.dim, asm.add, asm.largest)
+            self.recorder.layout(layout := lay_out(uses, segment.local, arrangement.order))
+            offsets, size = layout.offsets(asm.dim, asm.add, asm.largest)
             base = asm.reserve(self._arena, size)
             for buffer, offset in offsets.items():
                 self._places.put(buffer, base, offset)
