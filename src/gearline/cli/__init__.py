@@ -10,11 +10,20 @@ from typing import Annotated
 import typer
 
 import gearline
-from gearline.cli import bench, check, compile, export, inspect, profile, run
+from gearline.cli import bench, check, compare, compile, export, inspect, profile, run
 from gearline.cli.output import notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (compile.compile, run.run, bench.bench, inspect.inspect, check.check, profile.profile, export.export):
+for _command in (
+    compile.compile,
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    check.check,
+    profile.profile,
+    compare.compare,
+    export.export,
+):
     app.command(no_args_is_help=True)(_command)
 
 

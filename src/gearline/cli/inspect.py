@@ -12,6 +12,7 @@ import typer
 from gearline.cli.flags import AnyModel, CompileFlags, Json, with_groups
 from gearline.cli.models import compile_onnx, is_compiled, refuse_options
 from gearline.cli.output import say, shape_text, show_json, show_table, size_text
+from gearline.cli.reports import ReportFlags
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 def inspect(
     source: AnyModel,
     flags: CompileFlags,
+    reports: ReportFlags,
     verify: Annotated[bool, typer.Option("--verify", help="Check a .gear file's weights against their sum.")] = False,
     tasks: Annotated[bool, typer.Option("--tasks", help="List each task with its nodes.")] = False,
     as_json: Json = False,
@@ -35,20 +37,28 @@ def inspect(
     from gearline.api.model import Model
     from gearline.program import file
 
-    if is_compiled(source):
-        refuse_options(source, flags)
-        if verify:
-            file.verify(source)
-        model = Model(file.load(source))  # `gearline.load` would refuse a file that cannot run here
-    elif verify:
-        raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
-    else:
-        model, _ = compile_onnx(source, flags)
+    with reports.listening(source, cached=bool(flags.cache)) as missed:
+        if is_compiled(source):
+            refuse_options(source, flags)
+            if verify:
+                file.verify(source)
+            model = Model(file.load(source))  # `gearline.load` would refuse a file that cannot run here
+        elif verify:
+            raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
+        else:
+            model, _ = compile_onnx(source, flags)
+    reports.write(model, missed)
     report = _describe(model) | {"verified": verify}
+    if reports.why:
+        report["missed_fusions"] = [vars(each) for each in missed]
     if as_json:
         show_json(report)
     else:
         _show(report, tasks)
+        if reports.why:
+            say()
+            for line in [*map(str, missed)] or ["No fusion was missed."]:
+                say(line)
 
 
 def _describe(model: Model) -> dict[str, Any]:
