@@ -16,12 +16,14 @@ from gearline.compiler.options import Options
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
+from gearline.engines.contents import layers_of
 from gearline.engines.native import Emitter
 from gearline.engines.overlap import Overlap
 from gearline.errors import OutOfMemory
 from gearline.images import to_records
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
+from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.source import Source, read_model
 from gearline.passes.pipeline import Settings, optimise
 from gearline.program.record import Default, Program
@@ -56,6 +58,7 @@ def _build(given: Given, options: Options, passes: Passes | None) -> Program:
 
     gears, geared = options.checked_gears, None
     imported, state = declare(for_all_gears(options.for_import, gears))
+    layers = layers_of(imported.graph, ((node_name(node), node.op_type) for node in walk(source.model.graph.node)))
     if probe := options.measured.probe:
         probe.graph = imported.graph
     if gears.bindings and not probe:  # what calibration measures holds for all gears
@@ -112,6 +115,7 @@ def _build(given: Given, options: Options, passes: Passes | None) -> Program:
         image=image,
         context=emitter.asm.context.tobytes(),
         plan=emitter.plan(image),
+        contents=emitter.recorder.packed(layers, emitter.input_symbols),
         attachments=tuple(emitter.attachments),
         weights=emitter.weights.blob(source.drop_pages),
     )

@@ -15,6 +15,7 @@ from gearline.ops.packed import unpadded
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.quantise import QuantiseRows
 from gearline.passes.blocks import coded_product, rounded_to_blocks
+from gearline.passes.lineage import hand_codes
 from gearline.passes.precision import Layer
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
@@ -98,7 +99,8 @@ class _Lowering:
         zero = 0 if self._code_type == I16 else int(np.iinfo(self._code_type).min) - first
         steps = b.mul(x, 1 / scale)
         steps = b.clip(b.add(steps, zero) if zero else steps, first + zero, first + zero + 255)
-        return b.cast(b.map("round", steps), self._code_type), b.constant(scale, F32), b.constant(zero, self._code_type)
+        hand_codes(x, codes := b.cast(b.map("round", steps), self._code_type), scale, zero)
+        return codes, b.constant(scale, F32), b.constant(zero, self._code_type)
 
 
 def _weights(node: Node) -> Array | None:
