@@ -140,3 +140,13 @@ def test_bad_gears(options, complaint):
 def test_outputs_must_keep_their_rank():
     with pytest.raises(gearline.Unsupported, match="'y' must have one rank"):
         gearline.compile(parse("g (float[n, 3] x) => (y) { y = Squeeze(x) }"), gears=BATCHES)
+
+
+def test_nodes_on_the_host_run_within_a_gear():
+    source = parse("""g (float[n, 2] x) => (y) {
+        r = Neg(x)  [text] s = Cast <to = 8> (r)  [back] d = Cast <to = 1> (s)  y = Abs(d)
+    }""")
+    model = gearline.compile(source, gears=BATCHES[:2], threads=1)
+    assert model.info.host_nodes == ("text", "back")
+    for n in 2, 1:
+        agrees(model, source, n, 2)

@@ -199,3 +199,11 @@ def test_what_needs_python_is_refused_with_the_reason():
 )
 def test_default_names(stem, name):
     assert default_name(stem) == name
+
+
+def test_a_seed_repeats_random_operators():
+    source, x = parse("g (float[8] x) => (y) { y = RandomNormalLike(x) }"), normal(8)
+    seeded = Example(source, seed=1)
+    np.testing.assert_array_equal(seeded(x), seeded(x))
+    unseeded = Example(source)
+    assert not np.array_equal(unseeded(x), unseeded(x))
