@@ -1,0 +1,121 @@
+"""What each of two ranks does in test_ranks.py. Its arguments are the name of a scene and a folder."""
+
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import gearline
+from gearline.train import SGD, Checkpoint, Trainer, buckets, register_collectives
+from tests.support import parse
+from tests.train.support import batches_of, bits, model_of, normal, trainer_of
+
+comm = MPI.COMM_WORLD
+rank = comm.rank
+
+
+def shares(name, count, cut):
+    part = slice(cut, None) if rank else slice(cut)
+    return [{key: x[part] for key, x in batch.items()} for batch in batches_of(name, count)]
+
+
+def assert_ranks_agree(trainer):
+    first, second = comm.allgather((trainer.global_step, bits(trainer)))
+    assert first == second
+
+
+def halves_match_the_whole(name, cut, **options):
+    trainer, alone = trainer_of(name, comm=comm, **options), trainer_of(name, **options)
+    with trainer.profile() as profile:
+        losses = trainer.fit(shares(name, 10, cut), iterations_per_loop=3 + rank)["loss"]
+    np.testing.assert_allclose(losses, alone.fit(batches_of(name, 10))["loss"], rtol=0, atol=1e-5)
+    for key, x in alone.variables.items():
+        np.testing.assert_allclose(trainer.variables[key], x, rtol=0, atol=1e-5)
+    assert_ranks_agree(trainer)
+    assert trainer.bytes_per_step == 8 + sum(x.nbytes for x in trainer.variables.values())
+    names = ["".join(row.nodes[:1]) for row in profile.rows]
+    sent = next(i for i, row in enumerate(profile.rows) if row.kind == "collective")
+    assert any(name.endswith("(backward)") for name in names[sent:]), "a bucket leaves during the backward pass"
+    assert profile.phases["all-reduce"] > 0
+
+
+def failures_stop_all_ranks(folder):
+    trainer, batches = trainer_of("cnn", comm=comm), shares("cnn", 6, 3)
+    for spoilt, error, text in (
+        ({"labels": [0, 5, 0]}, gearline.InvalidInput, "label 5"),
+        ({"x": np.full((3, 2, 8, 8), np.inf, np.float32)}, gearline.Overflow, "loss is not finite"),
+        ({"x": "text"}, gearline.InvalidInput, "must be an array"),
+    ):
+        done = trainer.global_step
+        with pytest.raises(error, match=f"In step {done + 2}: .*{text}"):
+            trainer.fit([batches[0], batches[1] | (spoilt if rank else {}), batches[2]])
+        assert trainer.global_step == done + 1
+        assert_ranks_agree(trainer)
+
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        history = trainer.fit(batches[: 2 if rank else 6], callbacks=[Checkpoint(folder / "last")])
+    assert history["step"].tolist() == [4, 5]
+    assert [str(x.message) for x in warned] == ["Rank 1 has run out of batches. All stop at step 5."] * (1 - rank)
+
+    before = bits(trainer)
+    trainer.step(batches[0])
+    with pytest.raises(gearline.InvalidFile, match="cannot be read"):
+        trainer.restore(folder / "absent")
+    trainer.restore(folder / ("absent" if rank else "last"))
+    assert (trainer.global_step, bits(trainer)) == (5, before)
+    assert_ranks_agree(trainer)
+
+
+def operators():
+    register_collectives(comm)
+    text = """g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[m] d, float[k] e) {
+        a = gearline.mpi.AllReduce(x) b = gearline.mpi.AllReduce<reduction = "max">(x)
+        c = gearline.mpi.Broadcast<root = 1>(x) d = gearline.mpi.AllGather(x) e = gearline.mpi.ReduceScatter(a)
+    }"""
+    model = gearline.compile(parse(text, gearline_mpi=1), threads=1)
+    with pytest.raises(gearline.Error, match="must do the same things"):
+        model.run({"x": [1.0] * (2 + rank)})
+    results = [x.tolist() for x in model.run({"x": [[1.0, 5.0], [2.0, 3.0]][rank]}).values()]
+    assert results == [[3, 8], [2, 5], [2, 3], [1, 5, 2, 3], [[6], [16]][rank]]
+
+
+def work(folder):
+    buckets.BUCKET_BYTES = 500
+    halves_match_the_whole("cnn", 3, batch_statistics=False)
+    halves_match_the_whole("transformer", 1)  # unequal shares, and labels that are ignored
+    failures_stop_all_ranks(folder)
+    operators()
+
+    model = model_of("g (float[n, 3] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=normal(3, 2, seed=rank))
+    trainer = Trainer(model, loss="y", optimizer=SGD(0.1), comm=comm)
+    assert np.array_equal(trainer.variables["w"], normal(3, 2))
+    if rank == 0:  # while the other one exits
+        with pytest.raises(gearline.Error, match="Rank 1 has exited"):
+            trainer.step({"x": normal(2, 3)})
+
+
+def stall(folder):
+    trainer = trainer_of("mlp", comm=comm, timeout=30)
+    trainer._group._link._timeout = 0.2  # only now, since one rank may take longer to compile
+    if rank:
+        time.sleep(600)
+    with pytest.raises(gearline.Timeout, match=r"have not answered for 0\.2 s"):
+        trainer.step(batches_of("mlp")[0])
+
+
+def die(folder):
+    trainer = trainer_of("mlp", comm=comm)
+    if rank:
+        signal.raise_signal(signal.SIGKILL)
+    trainer.step(batches_of("mlp")[0])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    Path(sys.argv[2], f"done {rank}").touch()
