@@ -64,7 +64,7 @@ def test_probabilities_are_trained_as_their_scores():
     assert soft.step(feeds) == linear(loss="cross_entropy").step(feeds)
 
 
-def test_each_weight_is_updated_in_one_task_and_nothing_is_copied():
+def test_each_weight_is_updated_in_one_task_and_profiles_show_phases(tmp_path):
     trainer = trainer_of("cnn")
     with trainer.profile() as profile:
         trainer.fit(batches_of("cnn", 3))
@@ -73,6 +73,9 @@ def test_each_weight_is_updated_in_one_task_and_nothing_is_copied():
     for name in trainer.trainable:
         assert [task.kind for task in tasks if f"{name} (update)" in task.nodes] == ["together"]
     assert [phase for phase, seconds in profile.phases.items() if seconds] == ["forward", "backward", "update"]
+    profile.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event.get("args", {}).get("phase") for event in events} == {None, "forward", "backward", "update"}
 
 
 def test_loops_of_any_length_give_the_same_bits():
