@@ -43,7 +43,7 @@ def compare(model, *all_feeds, kinds, bound=2e-6, **options):
         return compiled.info.weight_bytes
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 24), (33, 70), (600, 192), (3001, 330)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 24), (33, 70), (600, 192)])
 def test_matmul_with_an_epilogue_at_any_row_count(tiles, depth, columns):
     model = with_weights(
         f"""g (float[n, {depth}] x, float[n, {columns}] r) => (float[n, {columns}] y) {{
@@ -58,7 +58,7 @@ def test_matmul_with_an_epilogue_at_any_row_count(tiles, depth, columns):
 
 def test_matmul_of_two_inputs_with_every_length_symbolic(tiles):
     model = parse("g (float[b, 1, m, k] x, float[h, k, n] w) => (float[b, h, m, n] y) { y = MatMul(x, w) }")
-    sizes = [(2, 3, 7, 5, 19), (1, 1, 1, 0, 4), (1, 2, 40, 66, 64), (2, 1, 3, 4, 0), (1, 1, 9, 2500, 20)]
+    sizes = [(2, 3, 7, 5, 19), (1, 1, 1, 0, 4), (1, 2, 40, 66, 64), (2, 1, 3, 4, 0)]
     compare(model, *({"x": floats(b, 1, m, k), "w": floats(h, k, n)} for b, h, m, k, n in sizes), kinds={"matmul"})
 
 
@@ -103,8 +103,6 @@ def test_integer_convolutions_pad_with_the_zero_point(tiles, shape, group, dtype
     [
         ((20, 3, 7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]", "conv"),
         ((24, 18, 3, 2), "dilations = [2, 3], pads = [1, 0, 2, 3]", "conv"),
-        ((70, 300, 3, 3), "strides = [2, 2], pads = [1, 1, 1, 1]", "conv"),
-        ((64, 900, 1, 2), "strides = [2, 2]", "conv"),
         ((32, 16, 1, 1), "strides = [1, 1]", "conv"),
         ((30, 4, 3, 3), "group = 3, pads = [1, 1, 1, 1]", "conv"),
         ((19, 1, 3, 3), "group = 19, pads = [1, 1, 1, 1]", "depthwise"),
@@ -116,6 +114,21 @@ def test_convolution_at_any_image_size(tiles, weights, attributes, kind):
     text = f"g (float[n, {channels}, h, v] x) => (float[a, b, c, d] y) {{ y = Conv <{attributes}> (x, w, b) }}"
     model = with_weights(text, w=floats(*weights), b=floats(weights[0]))
     compare(model, *({"x": floats(n, channels, h, v)} for n, h, v in [(1, 5, 4), (2, 9, 70), (0, 8, 8)]), kinds={kind})
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "w", "constants"),
+    [
+        ("MatMul", (250, 3001), (3001, 330), [1]),
+        ("MatMul", (9, 2500), (2500, 20), []),
+        ("Conv", (2, 300, 9, 8), (70, 300, 3, 2), [1]),
+        ("Conv", (1, 3000, 3, 4), (64, 3000, 1, 2), [1]),
+    ],
+)
+def test_sums_that_are_too_long_for_the_cache_lose_no_term(tiles, operator, x, w, constants):
+    x, w = np.rint(floats(*x)), np.rint(floats(*w) * 1024)  # so that every sum is exact
+    model, feeds = one_node(operator, x, w, constants=constants, symbolic=not constants)
+    compare(model, feeds, kinds={operator.lower()}, bound=0)
 
 
 @pytest.mark.parametrize(("image", "outputs", "size"), [("h, v", 72, 4), ("7, 7", 400, 2)])
@@ -141,6 +154,21 @@ def test_pointwise_and_depthwise_fuse_and_pad_with_zeros(tiles, channels, stride
     )
     sizes = [(1, 1, 1), (2, 6, 7), (1, 90, 33)]
     compare(model, *({"x": floats(n, 10, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "kernel", "placing"), [(3, 3, "<strides = [2, 2], pads = [1, 1, 1, 1]>"), (24, 1, "")]
+)
+def test_a_whole_inverted_residual_block_is_one_task(tiles, inputs, kernel, placing):
+    model = with_weights(
+        f"""g (float[n, {inputs}, h, v] x) => (float[a, b, c, d] y) {{
+            p = Conv {placing} (x, w, b)  q = Relu(p)  r = Conv <group = 72, pads = [1, 1, 1, 1]> (q, d, b)
+            s = Tanh(r)  t = Conv(s, u)  y = Relu(t) }}""",
+        w=floats(72, inputs, kernel, kernel) / 5, b=floats(72), d=floats(72, 1, 3, 3) / 3, u=floats(20, 72, 1, 1),
+    )  # fmt: skip
+    assert {task.kind for task in gearline.compile(model).info.tasks} == {"loop", "expand_depthwise"}
+    sizes = [(1, 1, 1), (2, 6, 7), (1, 90, 33), (0, 4, 4)]
+    compare(model, *({"x": floats(n, inputs, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
 
 
 @pytest.mark.parametrize(("depth", "width"), [(32, 64), (13, 5)])

@@ -36,7 +36,7 @@ def interpret(
 class _Interpreter:
     symbols: dict[Symbol, Dim]
     host: HostRunner | None
-    see: Seer | None
+    see: Seer | None = None
 
     def number(self, dim: Dim) -> int:
         return dims.static(dims.substitute(dim, self.symbols))

@@ -82,16 +82,11 @@ class _Epilogue(_Typed):
     given: _Given
     root: Source
     target: Stored
-    alongside: Sequence[Stored]  # the operands of the target's shape, such as a residual
 
     def store(self, index: Index, value: Val) -> None:
         self.given.value = value
         place = reshaped_index(index, self.shape, self.target.shape)
         self.target.store(place, self.root.load(place))
-
-    def prefetch(self, index: Index) -> None:
-        for tensor in (*self.alongside, self.target):
-            tensor.prefetch(reshaped_index(index, self.shape, self.target.shape))
 
     def merges(self, outer: int, inner: int) -> bool:
         return self.shape == self.target.shape and self.root.merges(outer, inner) and self.target.merges(outer, inner)
@@ -156,10 +151,7 @@ class Lowering:
         root = source(job.results[0][0])
         if job.anchor and given:
             assert isinstance(job.anchor.op, Anchor)
-            read = [sources.get(x) for node in job.nodes if node is not job.anchor for x in node.inputs]
-            alongside = [x for x in dict.fromkeys(read) if isinstance(x, Stored) and x.shape == targets[0].shape]
-            epilogue = _Epilogue(given.type, given, root, targets[0], alongside)
-            sinks: Sequence[Sink] = targets if root is given else [epilogue]
+            sinks: Sequence[Sink] = targets if root is given else [_Epilogue(given.type, given, root, targets[0])]
             job.anchor.op.lower(k, [*map(source, job.anchor.inputs)], sinks)
         else:
             loops.copy(k, root, targets[0], cost)

@@ -115,12 +115,12 @@ def _in_place(head: _Head) -> None:
 
 
 def _pack_keys(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Dim) -> None:
-    """Transposed, a square of vectors at a time. The last key stands in for those that fill the last panel."""
+    """Transposed, a square of vectors at a time. Columns beyond the last key give scores that are not read."""
     k, lanes, depth = head.k, tile.lanes, head.q.shape[-1]
     square = k.local(F32, lanes * lanes)
     for number in k.loop(dims.ceildiv(count, tile.panel)):
         for d in k.vectors(depth):
-            for v in k.loop(tile.vectors):
+            for v in k.loop(dims.minimum(dims.ceildiv(count, lanes) - number * tile.vectors, tile.vectors)):
                 for r in k.loop(lanes):
                     key = first + dims.minimum(number * tile.panel + v * lanes + r, count - 1)
                     value = head.read(head.keys, key, d)

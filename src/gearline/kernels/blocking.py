@@ -20,14 +20,16 @@ from gearline.kernels.tiles import Rows, Tile
 _CHUNK_WORK = 60_000  # vector multiply-adds in a chunk, where the sizes leave a choice
 _CHUNKS_A_THREAD = 8
 _SLICED_CHUNKS_A_THREAD = 2  # few, since the panels of a run share their reads of the rows
-_TALLEST_BLOCK = 40  # tiles
+_TALLEST_RESIDENT_BLOCK = 40  # tiles
+_TALLEST_BLOCK = 128
 _LOWEST_BLOCK = 16
+_FEWEST_TILES = 4
 _SLICE_UNIT = 128  # steps. Blocks of weights divide it.
 LONGEST_SLICED_RUN = 4  # panels
 
 # Shares of the cache
 _RESIDENT_WEIGHTS = 1 / 4
-_SLICE = 1 / 6
+_SLICE = 1 / 8
 _ROWS = 5 / 8
 
 
@@ -93,7 +95,7 @@ class Blocking:
         tile_work = length * tile.rows * tile.vectors + 32
         small = dims.typical(panels * tile.bytes(length)) <= cache_bytes * _RESIDENT_WEIGHTS
         if resident := small and not sliced and tile.widened == tile:
-            block = min(max(_CHUNK_WORK // max(dims.typical(tile_work * panels), 1), 1), _TALLEST_BLOCK)
+            block = min(max(_CHUNK_WORK // max(dims.typical(tile_work * panels), 1), 1), _TALLEST_RESIDENT_BLOCK)
             runs: Dim = 1
         else:
             fitting = int(cache_bytes * _ROWS) // max(dims.typical(slices.most_depth) * tile.rows * 4, 1)
@@ -101,7 +103,9 @@ class Blocking:
             worth_a_table = -(-512 * (slices.taps + 1) // max(dims.typical(length), 1))
             runs = dims.ceildiv(panels, LONGEST_SLICED_RUN if sliced else worth_a_table)
         block = tile.block or block
-        blocks = dims.ceildiv(tiles, block)
+        # Each block reads all the weights, so there are more than the cache demands only if threads would be idle.
+        busy = dims.minimum(dims.ceildiv(THREADS, dims.maximum(batch * panels, 1)), tiles // _FEWEST_TILES)
+        blocks = dims.maximum(dims.ceildiv(tiles, block), busy)
         chunks = THREADS * (_SLICED_CHUNKS_A_THREAD if sliced else _CHUNKS_A_THREAD)
         wanted = dims.maximum(runs, dims.ceildiv(chunks, dims.maximum(batch * blocks, 1)))
         worthwhile = dims.maximum(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gearline.codegen.builder import CACHE_LINE, Builder
+from gearline.codegen.builder import Builder
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
@@ -18,7 +18,6 @@ from gearline.kernels.tiles import FEW_ROWS, Ahead, Rows, RowTiles, Tile, multip
 _SHORT_SUM = 128
 _MANY_TILES = 64
 _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
-_PREFETCH = 1
 
 
 @dataclass(frozen=True)
@@ -148,15 +147,10 @@ class _Chunk:
         panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
         steps = rows.taps * rows.depth
         ahead = Ahead.share(k, tile, following, steps, t - first, last - first) if following else None
-        finishes = k.less(self.slices.count - 2, part)
 
         def place(row: Dim, column: Dim) -> Index:
             return p.place(self._batch, start + row, number * tile.panel + column)
 
-        for _ in k.where(finishes) if _PREFETCH else ():
-            for r in k.loop(rows.height):
-                for column in range(0, tile.panel, CACHE_LINE // p.result.dtype.itemsize):
-                    p.result.prefetch(place(r, column))
         if self._inline:
             for r, c, value in inlined_results(k, tile, rows, panel, number, p.columns, ahead):
                 p.result.store(place(r, c), value)
@@ -167,6 +161,6 @@ class _Chunk:
             run_tile(k, tile.widened, rows, self._wide, sums, tile.panel, ahead=ahead, onto=part)
         for _ in k.where(k.negated(self._widens)):
             run_tile(k, tile, rows, panel, sums, tile.panel, ahead=ahead, onto=part)
-        for _ in k.where(finishes):
+        for _ in k.where(k.less(self.slices.count - 2, part)):
             for r, c, value in stored_results(k, tile, rows.height, sums, number, p.columns):
                 p.result.store(place(r, c), value)

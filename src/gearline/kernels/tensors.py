@@ -38,9 +38,6 @@ class Sink(Shaped, Protocol):
     def store(self, index: Index, value: Val) -> None:
         """Each element is stored once."""
 
-    def prefetch(self, index: Index) -> None:
-        """Starts to fetch the lines that storing at this uniform index will touch. It may be out of range."""
-
 
 @dataclass(frozen=True, eq=False)
 class Stored:
@@ -65,9 +62,6 @@ class Stored:
 
     def store(self, index: Index, value: Val) -> None:
         self.pointer[dims.dot(index, self.strides)] = value
-
-    def prefetch(self, index: Index) -> None:
-        self.pointer.k.prefetch(self.at(index), level=2)
 
     def merges(self, outer: int, inner: int) -> bool:
         return self.strides[outer] == self.strides[inner] * self.shape[inner]

@@ -49,7 +49,7 @@ class Tile:
         """The shape that wastes least on a product with this many columns."""
 
         def time(vectors: int) -> float:
-            penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.1
+            penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.15 - vectors / 50
             return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
 
         spare_registers = operands == FLOATS and "fma" in target.features

@@ -21,6 +21,10 @@ class Chain:
 
     steps: tuple[tuple[Map, int, int], ...]
 
+    @property
+    def extras(self) -> int:
+        return sum(count for _, _, count in self.steps)
+
     def _apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
         remaining = iter(extras)
         for op, position, count in self.steps:

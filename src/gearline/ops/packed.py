@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +16,11 @@ from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I16, Array, is_float
 from gearline.kernels.depthwise import depthwise
-from gearline.kernels.expand_depthwise import expand_depthwise
 from gearline.kernels.loops import nest
 from gearline.kernels.product import Product, product
-from gearline.kernels.tensors import Stored, broadcast_index
+from gearline.kernels.tensors import Index, Source, Stored, broadcast_index
 from gearline.kernels.tiles import Tile
 from gearline.ops.base import Access, Anchor
-from gearline.ops.chain import Chain
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import Pad
 from gearline.ops.panels import unpacked
@@ -118,25 +116,33 @@ class PackedConv(_Packed):
     def flops(self, x: Value, *_: Value) -> Dim:
         return 2 * dims.product((*self.infer(x)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
 
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        (x, w, *fill), (y,), conv = inputs, outputs, self.conv
-        channels, pixels = x.shape[-1] // conv.groups, y.shape[:-1]
+    def addresses(self, k: Builder, x: Stored, fill: Source | None = None) -> Callable[..., Iterator[tuple[Dim, Val]]]:
+        """A function that loops over the taps of a result's pixel, each with the address of a group's channels."""
+        conv, channels = self.conv, x.shape[-1] // self.conv.groups
         padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
-        zeros = k.scratch(x.dtype, dims.round_up(channels, k.target.lanes) if any(padded) else 0)
-        for i in k.vectors(dims.round_up(channels, k.target.lanes) if any(padded) else 0):
-            zeros[i] = fill[0].load(()) if fill else 0
+        margin = dims.round_up(channels, k.target.lanes) if any(padded) else 0
+        zeros = k.scratch(x.dtype, margin)
+        for i in k.vectors(margin):
+            zeros[i] = fill.load(()) if fill else 0
 
-        def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
-            n, *pixel = dims.unravel(row, pixels)
+        def taps(pixel: Index, group: Dim = 0) -> Iterator[tuple[Dim, Val]]:
             for tap in nest(k, self.kernel):
-                axes = zip(pixel, tap, conv.strides, conv.dilations, conv.before, strict=True)
+                axes = zip(pixel[1:], tap, conv.strides, conv.dilations, conv.before, strict=True)
                 source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
                 tests = [k.within(i, n) for i, n, pads in zip(source, x.shape[1:-1], padded, strict=True) if pads]
-                address = k.address(x.at((n, *source, group[0] * channels)))
-                yield (
-                    dims.dot(tap, dims.dense_strides(self.kernel)),
-                    k.select(k.all_of(*tests), address, k.address(zeros)),
+                address = k.select(
+                    k.all_of(*tests), k.address(x.at((pixel[0], *source, group * channels))), k.address(zeros)
                 )
+                yield dims.dot(tap, dims.dense_strides(self.kernel)), address
+
+        return taps
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (x, w, *fill), (y,), conv = inputs, outputs, self.conv
+        channels, pixels, taps_of = x.shape[-1] // conv.groups, y.shape[:-1], self.addresses(k, x, *fill)
+
+        def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            return taps_of(dims.unravel(row, pixels), group[0])
 
         def place(group: Shape, row: Dim, column: Dim) -> Shape:
             return *dims.unravel(row, pixels), group[0] * self.columns + column
@@ -166,34 +172,3 @@ class Depthwise(Anchor):
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         depthwise(k, inputs[0], inputs[1], outputs[0], self.conv.strides, self.conv.dilations, self.conv.before)
-
-
-@dataclass(frozen=True)
-class ExpandDepthwise(_Packed):
-    """A 1 x 1 `PackedConv` of an image, a chain, and a `Depthwise`. It takes the inputs of the first, the last's
-    weights, and the chain's extras."""
-
-    chain: Chain
-    conv: Conv
-
-    @property
-    def kind(self) -> str:
-        return "expand_depthwise"
-
-    def access(self, position: int) -> Access:
-        return (Access.ROWS, Access.DENSE, Access.ROWS, Access.OFTEN)[min(position, 3)]
-
-    def infer(self, x: Value, packed: Value, w: Value, *extras: Value) -> Sequence[Type]:
-        return [Type(x.dtype, (x.shape[0], *self.conv.lengths(x.shape[1:3], w.shape[:2]), self.columns))]
-
-    def evaluate(self, x: Array, packed: Array, w: Array, *extras: Array) -> Sequence[Array]:
-        (wide,) = MatMul().evaluate(x, unpacked(packed, self.tile, self.columns))
-        return self.conv.evaluate(self.chain.evaluate(wide, extras), w)
-
-    def flops(self, x: Value, packed: Value, w: Value, *extras: Value) -> Dim:
-        return 2 * (x.size * self.columns + dims.product((*self.infer(x, packed, w)[0].shape, *w.shape[:2])))
-
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        (x, packed, w, *extras), conv = inputs, self.conv
-        between = self.chain.kernel(extras)
-        expand_depthwise(k, x, packed, w, outputs[0], self.tile, between, conv.strides, conv.dilations, conv.before)
