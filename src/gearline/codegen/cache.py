@@ -10,12 +10,13 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
-from gearline.codegen.llvm import compile_module, recipe
+from gearline.codegen.llvm import WORKERS, compile_module, recipe
 from gearline.target import Target
 
 SIZE_LIMIT = 256 << 20
@@ -36,19 +37,23 @@ def cached_objects(
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, since its contents get executed
     prefix = recipe(target)
-    objects = []
-    new_blocks = 0
-    for ir_text in modules:
-        entry = folder / hashlib.sha256(f"{prefix}\n{ir_text}".encode()).hexdigest()
-        code = _read(entry)
-        if code is None:
-            code = compile_module(ir_text, target)
-            with suppress(OSError):
-                _write(entry, code)
-                new_blocks += _blocks(_CHECKSUM_BYTES + len(code))
-        objects.append(code)
-        if progress:
-            progress(len(objects), len(modules))
+    entries = [folder / hashlib.sha256(f"{prefix}\n{text}".encode()).hexdigest() for text in modules]
+    cached, objects, new_blocks = [_read(entry) for entry in entries], [], 0
+    missing = [text for text, code in zip(modules, cached, strict=True) if code is None]
+    pool = ThreadPoolExecutor(min(WORKERS, len(os.sched_getaffinity(0))))
+    try:
+        compiled = pool.map(lambda text: compile_module(text, target), missing)
+        for entry, code in zip(entries, cached, strict=True):
+            if code is None:
+                code = next(compiled)
+                with suppress(OSError):
+                    _write(entry, code)
+                    new_blocks += _blocks(_CHECKSUM_BYTES + len(code))
+            objects.append(code)
+            if progress:
+                progress(len(objects), len(modules))
+    finally:
+        pool.shutdown(cancel_futures=True)
     if new_blocks:
         with suppress(OSError):
             _bound_size(folder, new_blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 
 import llvmlite
 from llvmlite import binding
+from llvmlite.binding import ffi
 
 from gearline.errors import InternalError
 from gearline.target import Target
@@ -23,15 +25,34 @@ _CODEGEN_LEVEL = 2
 
 _INLINE_ASSEMBLY = re.compile(r' asm [a-z ]*"[^"]+"')  # an empty one, which is only a barrier, needs no parser
 
-# A child that is forked in the middle of a compile would inherit llvmlite's own lock, held for ever.
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+WORKERS = 4  # threads that may be in LLVM at once
+
+
+class _Workplace:
+    """What one thread at a time needs in LLVM."""
+
+    def __init__(self) -> None:
+        self.lock, self.machine = threading.Lock(), functools.cache(_machine)
+        # A child that is forked in the middle of a compile would inherit llvmlite's own lock, held for ever.
+        release = self.lock.release
+        os.register_at_fork(before=self.lock.acquire, after_in_parent=release, after_in_child=release)
+
+
+@functools.cache
+def _workplaces() -> tuple[_Workplace, ...]:
+    return tuple(_Workplace() for _ in range(WORKERS))
 
 
 def compile_module(ir_text: str, target: Target) -> bytes:
     """A position-independent ELF object, in the small code model."""
-    with _optimised(ir_text, target) as (machine, module):
-        return bytes(machine.emit_object(module))
+    with _optimised(ir_text, target) as (machine, module), ffi.OutputString() as message:
+        # This is `machine.emit_object` without llvmlite's global lock, which separate contexts have no need of.
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, message)
+        if not buffer:
+            raise InternalError(f"LLVM cannot compile the code that Gearline generated: {message}")
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
 
 
 def assembly(ir_text: str, target: Target) -> str:
@@ -52,8 +73,9 @@ def _optimised(ir_text: str, target: Target) -> Iterator[tuple[binding.TargetMac
         # llvmlite exposes only this machine's assembly parser, and LLVM ends the process when it lacks one.
         raise InternalError(f"Inline assembly cannot be compiled for another architecture: {found[0]}")
     # A context never frees its types and constants, so each module gets its own.
-    with _lock, binding.create_context() as context:
-        machine = _machine(target.triple, target.cpu, target.llvm_features)
+    workplace = min(_workplaces(), key=lambda place: place.lock.locked())
+    with workplace.lock, binding.create_context() as context:
+        machine = workplace.machine(target.triple, target.cpu, target.llvm_features)
         # The parser needs the layout to choose default alignments. It shares line 1, to keep errors' line numbers.
         layout = f'target datalayout = "{machine.target_data}" '
         try:
@@ -75,7 +97,6 @@ def _optimised(ir_text: str, target: Target) -> Iterator[tuple[binding.TargetMac
             yield machine, module
 
 
-@functools.cache
 def _machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -5,6 +5,7 @@ A `Val` is *uniform* (one lane) or *varying* (a vector). Operators take either, 
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeAlias
@@ -33,6 +34,7 @@ _COMPARISONS = {
 }  # fmt: skip
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     scalar = {F32: "float", F64: "double", BOOL: "i1"}.get(dtype) or f"i{dtype.itemsize * 8}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"

@@ -7,6 +7,7 @@ cannot express. Polynomials are kept in a normal form, so `==` says "provably eq
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -98,8 +99,11 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         total = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return from_terms(total)
+            if summed := total.get(monomial, 0) + coefficient:
+                total[monomial] = summed
+            else:
+                del total[monomial]
+        return Expr(total) if any(total) else total.get((), 0)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
@@ -203,9 +207,11 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False means "not known"."""
-    return _nonnegative(b - a, _PROOF_DEPTH)
+    gap = b - a
+    return _nonnegative(gap, _PROOF_DEPTH) if isinstance(gap, Expr) else gap >= 0
 
 
+@functools.lru_cache(maxsize=4096)
 def _nonnegative(dim: Dim, room: int) -> bool:
     """Tries intervals first, then replaces the newest atom that it can by a bound on it."""
     low, high = bounds(dim)
@@ -292,6 +298,7 @@ def floordiv(a: Dim, n: Dim) -> Dim:
     return quotient + _derive("floordiv", (rest, n), min(low, 0), max(high, 0))
 
 
+@functools.lru_cache(maxsize=4096)
 def _floordiv_by_number(a: Dim, n: int) -> Dim:
     if not isinstance(a, Expr) or n == 1:
         return a if n == 1 else a // n

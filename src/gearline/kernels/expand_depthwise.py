@@ -162,8 +162,8 @@ def _project(
     table, sums = k.local(I64, tile.rows), k.local(F32, tile.rows * tile.panel)
     for t in k.loop(tiles.count):
         start = k.index(k.integer(tiles.start(t)), 0)
-        for r in range(tile.rows):
-            table[r] = k.address(x + (start + r) * depth)
+        for row in range(tile.rows):
+            table[row] = k.address(x + (start + row) * depth)
         for number in k.loop(dims.ceildiv(columns, tile.panel)):
             panel = last.weights + number * tile.words(depth)
             run_tile(k, tile, Rows(tiles.height(t), table, depth), panel, sums, tile.panel)
