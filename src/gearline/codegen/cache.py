@@ -38,14 +38,14 @@ def cached_objects(
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, since its contents get executed
     prefix = recipe(target)
     entries = [folder / hashlib.sha256(f"{prefix}\n{text}".encode()).hexdigest() for text in modules]
-    cached, objects, new_blocks = [_read(entry) for entry in entries], [], 0
-    missing = [text for text, code in zip(modules, cached, strict=True) if code is None]
+    known, objects, new_blocks = {entry: _read(entry) for entry in entries}, [], 0
+    missing = {entry: text for entry, text in zip(entries, modules, strict=True) if known[entry] is None}
     pool = ThreadPoolExecutor(min(WORKERS, len(os.sched_getaffinity(0))))
     try:
-        compiled = pool.map(lambda text: compile_module(text, target), missing)
-        for entry, code in zip(entries, cached, strict=True):
-            if code is None:
-                code = next(compiled)
+        compiled = pool.map(lambda text: compile_module(text, target), missing.values())
+        for entry in entries:
+            if (code := known[entry]) is None:
+                known[entry] = code = next(compiled)
                 with suppress(OSError):
                     _write(entry, code)
                     new_blocks += _blocks(_CHECKSUM_BYTES + len(code))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import CHUNK_COST, Builder
 from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
@@ -12,7 +12,7 @@ from gearline.graph.dtypes import F32, F64, working
 from gearline.kernels.rows import fold_lanes
 from gearline.kernels.tensors import Shaped, Sink, Source
 
-_BLOCK = 256  # vectors of a long row that one chunk takes at least
+_BLOCK = 256  # vectors of a long row that one chunk takes at least, unless each is much work
 _SHORT = 3  # an axis no longer than this is not worth a vector
 _LONG_SUM = 4096  # float32 sums that may be longer are kept in float64
 
@@ -51,15 +51,16 @@ def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4)
         return
     lanes, outer, inner = k.target.lanes, shape[: run.start], shape[run.stop :]
     vectors = dims.ceildiv(length, lanes)
-    blocks = 1 if dims.at_most(vectors, _BLOCK) else dims.ceildiv(vectors, _BLOCK)
-    for *index, block in k.grid((*outer, blocks), dims.minimum(vectors, _BLOCK) * dims.product(inner) * cost):
-        start = block * _BLOCK * lanes
+    most = min(max(4 * CHUNK_COST // max(dims.typical(cost), 1), 2), _BLOCK)
+    blocks = 1 if dims.at_most(vectors, most) else dims.ceildiv(vectors, most)
+    for *index, block in k.grid((*outer, blocks), dims.minimum(vectors, most) * dims.product(inner) * cost):
+        start = block * most * lanes
         if blocks == 1:
             count = length
         elif vectors * lanes == length:
-            count = dims.minimum(vectors - block * _BLOCK, _BLOCK) * lanes
+            count = dims.minimum(vectors - block * most, most) * lanes
         else:
-            count = dims.minimum(length - start, _BLOCK * lanes)
+            count = dims.minimum(length - start, most * lanes)
         for i in k.vectors(start, start + count):
             for rest in nest(k, inner):
                 yield *index, *dims.unravel(i, shape[run]), *rest

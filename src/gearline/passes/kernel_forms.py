@@ -22,6 +22,7 @@ _MOST_DEPTHWISE_TAPS = 64  # the kernel unrolls them
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _FEW_RESULTS = 8
 _LONG_ROW = 128
+_LARGE_INPUT = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,12 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
 def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:
     """A reduction with too few results to share among threads reduces its rows first."""
     *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
-    if not outer or last != x.rank - 1 or x.dtype in (F16, BF16):
+    if not outer or x.dtype in (F16, BF16):
         return None
-    if dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
+    if last != x.rank - 1:  # the lanes lie along the results, and each pass over a row should find it in the cache
+        if dims.typical(x.size) < _LARGE_INPUT or dims.typical(x.shape[last]) < _SHALLOW:
+            return None
+    elif dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
         return None
     return b.reduce(op.function, b.reduce(op.function, x, [last]), outer)
 

@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 
 import gearline
-from tests.support import check, imported, one_node, run
+from gearline.graph.dims import is_static
+from gearline.ops.movement import Transpose
+from gearline.passes.pipeline import Settings, optimise
+from gearline.target import find_target
+from tests.support import check, imported, one_node, parse, run
 
 
 def noise(*shape, seed=0):
@@ -55,3 +59,15 @@ def test_lrn_with_an_even_window():
     x = noise(2, 5, 3)
     sums = np.stack([(x[:, max(c - 1, 0) : c + 3] ** 2).sum(1) for c in range(5)], 1)
     check(*one_node("LRN", x, size=4, alpha=2.0, symbolic=True), [x / (1 + sums / 2) ** 0.75])
+
+
+def test_group_normalisation_as_exporters_write_it_stays_channels_last():
+    model = parse("""g (float[n, 32, h, v] x, float[32, 32, 1, 1] w, float[4] scale, float[4] bias) => (float[a, b, c, d] y)
+        <int64[3] rows = {0, 4, -1}> {
+        c = Conv(x, w)  r = Reshape(c, rows)  i = InstanceNormalization(r, scale, bias)
+        s = Shape(c)  back = Reshape(i, s)  y = Conv(back, w) }""")
+    rng, shapes = np.random.default_rng(0), {"x": (2, 32, 5, 7), "w": (32, 32, 1, 1), "scale": (4,), "bias": (4,)}
+    check(model, {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}, atol=1e-4)
+    optimise(graph := imported(model), Settings(find_target("host")))
+    images = [node.output for node in graph.nodes if isinstance(node.op, Transpose) and not is_static(node.output.size)]
+    assert len([image for image in images if image.size == graph.inputs[0].size]) == 2  # at the input and the output

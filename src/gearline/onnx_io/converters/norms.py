@@ -8,9 +8,10 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F64
 from gearline.onnx_io.converters.casts import widened
+from gearline.onnx_io.converters.operands import repeat
 from gearline.onnx_io.converters.reductions import as_rows, sum_of_squares
 from gearline.onnx_io.registry import Context, converts
-from gearline.ops.movement import Windows, replaced
+from gearline.ops.movement import Reshape, Windows, replaced
 from gearline.ops.reduce import Norm
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as float32, which is the type of ONNX's attributes
@@ -75,9 +76,32 @@ def rms_norm(
 
 @converts("InstanceNormalization")
 def instance_norm(b: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
-    scale, bias = (_per_channel(b, vector, x) for vector in (scale, bias))
-    rows = b.reshape(x, [*x.shape[:2], dims.product(x.shape[2:])])
-    return _affine(b, b.reshape(b.emit(Norm(epsilon), rows), x.shape), scale, bias)
+    groups, image = _channels(x), x
+    # Exporters write group normalisation as this, between reshapes that would pin the layout.
+    if (made := x.made_by(Reshape)) and (whole := made[1][0]).rank > 2 and whole.shape[0] == x.shape[0]:
+        static = dims.is_static(groups, whole.shape[1]) and 0 not in (groups, whole.shape[1])
+        image = whole if static and whole.shape[1] % groups == 0 else x
+    scale, bias = (repeat(b, _per_channel(b, vector, x), 0, _group_size(image, groups)) for vector in (scale, bias))
+    parameters = (b.reshape(vector, vector.shape[:1]) for vector in (scale, bias))
+    return b.reshape(_by_groups(b, image, groups, *parameters, epsilon), x.shape)
+
+
+def _group_size(x: Value, groups: dims.Dim) -> dims.Dim:
+    return 1 if x.shape[1] == groups else x.shape[1] // groups
+
+
+def _by_groups(b: Context, x: Value, groups: dims.Dim, scale: Value, bias: Value, epsilon: float) -> Value:
+    """Only the means of whole channels are regrouped, so the image may stay in the layout that convolutions want."""
+    wide, size = widened(b, x), _group_size(x, groups)
+
+    def mean(values: Value) -> Value:
+        channels = b.mean(values, range(2, x.rank))
+        grouped = b.reshape(channels, (x.shape[0], groups, size))
+        return channels if size == 1 else b.reshape(b.expand(b.mean(grouped, [2]), grouped.shape), channels.shape)
+
+    centre, (scale, bias) = mean(wide), (b.cast(_per_channel(b, vector, x), wide.dtype) for vector in (scale, bias))
+    factor = b.div(scale, b.map("sqrt", b.add(mean(b.mul(deviation := b.sub(wide, centre), deviation)), epsilon)))
+    return b.cast(b.add(b.mul(deviation, factor), bias), x.dtype)
 
 
 @converts("GroupNormalization")
@@ -88,10 +112,12 @@ def group_norm(
     if num_groups < 1:
         raise ShapeError(f"num_groups must be positive, but is {num_groups}")
     b.require(-(channels % num_groups), f"the number of channels must be a multiple of {num_groups}, but is ", channels)
-    rows = b.reshape(x, [x.shape[0], num_groups, channels // num_groups * dims.product(x.shape[2:])])
-    y = _normalised(b, rows, 2, Norm(epsilon), stash_type)
-    y = y if b.opset < 21 else b.reshape(y, x.shape)  # the parameters used to be per group
-    return b.reshape(_affine(b, y, _per_channel(b, scale, y), _per_channel(b, bias, y)), x.shape)
+    size = channels // num_groups
+    wide = b.fit(b.cast(x, F64) if b.dtype(stash_type) == F64 else x, replaced(x.shape, 1, size * num_groups))
+    if b.opset < 21:  # the parameters used to be per group
+        what = "the length of a parameter and the number of groups"
+        scale, bias = (repeat(b, b.fit(vector, [num_groups], what), 0, size) for vector in (scale, bias))
+    return b.fit(b.cast(_by_groups(b, wide, num_groups, scale, bias, epsilon), x.dtype), x.shape)
 
 
 @converts("BatchNormalization")
