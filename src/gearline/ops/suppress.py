@@ -37,8 +37,8 @@ def _rank(score: Val) -> Val:
 class Suppress(Anchor):
     """For each image and class, the positions of `count` boxes, and -1 where there are fewer.
 
-    It takes the first of the boxes with the highest score, drops those that overlap it, and starts again. The inputs are
-    the boxes `[images, n, 4]` as their low and then their high corner, the scores `[images, classes, n]`, and three
+    It takes the first of the boxes with the highest score, drops those that overlap it, and starts again. The inputs
+    are the boxes `[images, n, 4]` as their low and then their high corner, the scores `[images, classes, n]`, and three
     scalars: the least score, the greatest overlap allowed, and how many boxes to take at most. Nothing is sorted, since
     few boxes reach the least score.
     """

@@ -62,8 +62,8 @@ def test_lrn_with_an_even_window():
 
 
 def test_group_normalisation_as_exporters_write_it_stays_channels_last():
-    model = parse("""g (float[n, 32, h, v] x, float[32, 32, 1, 1] w, float[4] scale, float[4] bias) => (float[a, b, c, d] y)
-        <int64[3] rows = {0, 4, -1}> {
+    model = parse("""g (float[n, 32, h, v] x, float[32, 32, 1, 1] w, float[4] scale, float[4] bias)
+        => (float[a, b, c, d] y) <int64[3] rows = {0, 4, -1}> {
         c = Conv(x, w)  r = Reshape(c, rows)  i = InstanceNormalization(r, scale, bias)
         s = Shape(c)  back = Reshape(i, s)  y = Conv(back, w) }""")
     rng, shapes = np.random.default_rng(0), {"x": (2, 32, 5, 7), "w": (32, 32, 1, 1), "scale": (4,), "bias": (4,)}

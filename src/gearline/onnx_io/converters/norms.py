@@ -81,9 +81,9 @@ def instance_norm(b: Context, x: Value, scale: Value, bias: Value, *, epsilon: f
     if (made := x.made_by(Reshape)) and (whole := made[1][0]).rank > 2 and whole.shape[0] == x.shape[0]:
         static = dims.is_static(groups, whole.shape[1]) and 0 not in (groups, whole.shape[1])
         image = whole if static and whole.shape[1] % groups == 0 else x
-    scale, bias = (repeat(b, _per_channel(b, vector, x), 0, _group_size(image, groups)) for vector in (scale, bias))
-    parameters = (b.reshape(vector, vector.shape[:1]) for vector in (scale, bias))
-    return b.reshape(_by_groups(b, image, groups, *parameters, epsilon), x.shape)
+    what, size = "the length of a parameter and the number of channels", _group_size(image, groups)
+    scale, bias = (repeat(b, b.fit(vector, [groups], what), 0, size) for vector in (scale, bias))
+    return b.reshape(_by_groups(b, image, groups, scale, bias, epsilon), x.shape)
 
 
 def _group_size(x: Value, groups: dims.Dim) -> dims.Dim:
