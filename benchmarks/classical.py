@@ -1,24 +1,20 @@
 """Races tree ensembles against ONNX Runtime, for one row and for many.
 
-    python -m benchmarks.classical [--threads 1] [--rounds 200] [MODEL.onnx ...]
+    python -m benchmarks.classical [--threads 1] [MODEL.onnx ...]
 
 Needs the `bench` extra. Without files it grows a random forest and a boosted model. A file must have one input, a
 matrix of float32. Calls take different rows in turn, so that the branch predictor cannot learn the paths.
 """
 
-import argparse
-import statistics
-import time
-from collections.abc import Callable
-
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 import gearline
+from benchmarks.harness import figure, in_turns, parser_for, show, table
+from benchmarks.worker import open_ort
 
-FEATURES, BATCHES = 32, 20
+FEATURES, CALLS = 32, 200
 
 
 def grown(trees: int, depth: int, targets: int) -> onnx.ModelProto:
@@ -41,40 +37,27 @@ def grown(trees: int, depth: int, targets: int) -> onnx.ModelProto:
     return model
 
 
-def microseconds(call: Callable[[dict[str, np.ndarray]], object], feeds: dict[str, np.ndarray]) -> float:
-    start = time.perf_counter()
-    call(feeds)
-    return (time.perf_counter() - start) * 1e6
-
-
-def race(name: str, model: onnx.ModelProto, threads: int, rounds: int) -> None:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    (port,) = session.get_inputs()
+def race(model: onnx.ModelProto, rows: int, threads: int) -> list[str]:
+    name, rng = model.graph.input[0].name, np.random.default_rng(1)
+    width = model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
+    feeds = [{name: x} for x in rng.standard_normal((CALLS // 10 if rows > 1 else CALLS, rows, width), np.float32)]
     with gearline.compile(model, threads=threads) as compiled:
-        for rows in (1, 1000):
-            batches = np.random.default_rng(1).normal(size=(rounds if rows == 1 else BATCHES, rows, port.shape[1]))
-            feeds = [{port.name: batch} for batch in batches.astype(np.float32)]
-            ours, theirs = (
-                statistics.median(microseconds(call, feeds[n % len(feeds)]) for n in range(rounds))
-                for call in (compiled.run, lambda given: session.run(None, given))
-            )
-            print(f"{name}, {rows} rows: {ours:.1f} us, ONNX Runtime {theirs:.1f} us, {theirs / ours:.2f} x")
+        runs = compiled.run, open_ort(model.SerializeToString(), threads)
+        ours, theirs = in_turns([lambda n, run=run: run(feeds[n % len(feeds)]) for run in runs], 5, len(feeds))
+    return [figure(ours * 1e3), figure(theirs * 1e3), figure(theirs / ours)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*")
+    parser = parser_for(__doc__, models=False)
+    parser.add_argument("files", nargs="*")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=200)
-    args = parser.parse_args()
-    models = {path: onnx.load(path) for path in args.models} or {
-        "forest": grown(100, 8, 4),
-        "boosted": grown(300, 5, 1),
+    given = parser.parse_args()
+    models = {path: onnx.load(path) for path in given.files} or {
+        "100 trees of depth 8": grown(100, 8, 4),
+        "300 trees of depth 5": grown(300, 5, 1),
     }
-    for name, model in models.items():
-        race(name, model, args.threads, args.rounds)
+    rows = [[name, n, *race(model, n, given.threads)] for name, model in models.items() for n in (1, 1000)]
+    show(given, "classical", table(["Model", "Rows", "Gearline µs", "ONNX Runtime µs", "Speed"], rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times greedy generation with SmolLM2 in Gearline and in ONNX Runtime, and checks that the tokens are the same.
 
-    python -m benchmarks.generate [--model build/models/zoo/smollm2-decode/model.onnx]
+    python -m benchmarks.generate
 
 Both run the same file, and compute the logits of every token of the prompt. Gearline keeps the cache in variables.
 ONNX Runtime gets its own output tensors back as inputs, with no copy on the way. Each engine has a fresh process in
@@ -8,28 +8,21 @@ each round, generates once to warm up, and is timed on a second generation. The 
 The exit status is 1 if the tokens differ; a slow time is only reported.
 """
 
-import argparse
-import json
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from benchmarks.catalogue import CASES, DEFAULT_ROOT
+from benchmarks.catalogue import CASES
+from benchmarks.harness import figure, in_new_process, parser_for, show, table
 
 Step = Callable[[dict[str, np.ndarray]], np.ndarray]  # from the feeds to the logits
 Start = Callable[[], Step]  # begins a conversation
-Result = TypeVar("Result")
-
-RATE_GOAL, FIRST_TOKEN_GOAL = 2.0, 1.3
 
 
 @dataclass(frozen=True)
@@ -97,45 +90,39 @@ def compile_to(source: Path, path: Path) -> None:
     gearline.compile(source, state={"past.*": "present.*"}, engines=["native"]).save(path)
 
 
-def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", type=Path, default=CASES["smollm2-decode"].folder(DEFAULT_ROOT) / "model.onnx")
+    parser = parser_for(__doc__)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--prompt", type=int, default=1000, help="seeded random tokens in the prompt")
     parser.add_argument("--tokens", type=int, default=64, help="tokens to generate")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     if min(given.threads, given.prompt, given.tokens - 1, given.rounds) < 1:
         parser.error("--tokens must be at least 2, and the other numbers at least 1.")
-    if not given.model.is_file():
-        parser.error(f"{given.model} is not there. Export it with: python -m benchmarks.models smollm2-decode")
+    if not (source := CASES["smollm2-decode"].folder(given.root) / "model.onnx").is_file():
+        parser.error(f"{source} is not there. Export it with: python -m benchmarks.models smollm2-decode")
 
     runs: dict[str, list[Generation]] = {"gearline": [], "ort": []}
     with tempfile.TemporaryDirectory() as folder:
-        in_new_process(compile_to, given.model, gear := Path(folder, "model.gear"))
+        in_new_process(compile_to, source, gear := Path(folder, "model.gear"))
         os.sync()  # or the kernel would write the file out while an engine is being timed
         for _ in range(given.rounds):
-            for name, engine, path in (("gearline", open_gearline, gear), ("ort", open_ort, given.model)):
+            for name, engine, path in (("gearline", open_gearline, gear), ("ort", open_ort, source)):
                 runs[name].append(in_new_process(measure, engine, path, given.threads, given.prompt, given.tokens))
 
     same = len({tuple(run.tokens) for rounds in runs.values() for run in rounds}) == 1
     rate = {name: max(run.tokens_per_s for run in rounds) for name, rounds in runs.items()}
     first = {name: min(run.first_token_s for run in rounds) for name, rounds in runs.items()}
-    if given.json:
-        print(json.dumps({"same_tokens": same, "threads": given.threads, "tokens_per_s": rate, "first_token_s": first}))
-    else:
-        verdict = "the same" if same else "DIFFERENT"
-        print(f"{given.tokens} tokens after {given.prompt}, on {given.threads} threads: {verdict} in both engines.")
-        for name in runs:
-            print(f"{name:9}{rate[name]:7.1f} tokens/s, the first after {first[name]:.3f} s")
-        print(f"Tokens per second: {rate['gearline'] / rate['ort']:.2f} times as many (goal: {RATE_GOAL})")
-        print(f"First token: {first['ort'] / first['gearline']:.2f} times sooner (goal: {FIRST_TOKEN_GOAL})")
+    rows = [
+        ["Tokens per second", *map(figure, (rate["gearline"], rate["ort"], rate["gearline"] / rate["ort"]))],
+        [
+            "Seconds to the first token",
+            *map(figure, (first["gearline"], first["ort"], first["ort"] / first["gearline"])),
+        ],
+    ]
+    title = f"SmolLM2, {given.tokens} tokens after {given.prompt:,}"
+    verdict = "Both engines give the same tokens." if same else "The engines give DIFFERENT tokens."
+    show(given, "generate", f"{table([title, 'Gearline', 'ONNX Runtime', 'Speed'], rows)}\n\n{verdict}")
     return 0 if same else 1
 
 

@@ -1,6 +1,6 @@
 """Checks both files of the Kokoro speech model on the native engine, and times them against ONNX Runtime.
 
-    python benchmarks/kokoro.py [--threads 2] [--tokens 24]
+    python -m benchmarks.kokoro [--threads 2] [--tokens 24]
 
 The style vector is made up, and with it the waveform is chaotic: the vocoder takes the sine of a running sum of the
 pitch, which magnifies rounding. So the audio need only be finite. For the float file the length, the durations and

@@ -5,7 +5,6 @@
 It prints a Markdown table for each model. docs/precision.md gives the method.
 """
 
-import argparse
 import logging
 import os
 import pydoc_data.topics
@@ -23,9 +22,9 @@ from skimage import data
 from tokenizers import Tokenizer
 
 import gearline
-from benchmarks.catalogue import CASES, DEFAULT_ROOT
+from benchmarks.catalogue import CASES
+from benchmarks.harness import figure, parser_for, show, table
 from benchmarks.race import Race
-from benchmarks.report import figure, table
 from benchmarks.worker import ENGINES, Feeds, Runner
 
 TOKENIZERS = {
@@ -176,9 +175,8 @@ def measure(name: str, race: Race) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("names", nargs="*", help="all four by default")
-    parser.add_argument("--root", type=Path, default=DEFAULT_ROOT, help="where benchmarks.models put the models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -187,7 +185,8 @@ def main() -> None:
     logging.disable(logging.WARNING)  # ONNX Runtime's quantiser advises on every tensor
     for name in args.names or STUDIES:
         with tempfile.TemporaryDirectory() as scratch:
-            print(measure(name, Race(args.root, Path(scratch), args.threads, args.rounds, 0.5)), end="\n\n", flush=True)
+            race = Race(args.root, Path(scratch), args.threads, args.rounds, seconds=0.5)
+            show(args, name, measure(name, race), "precision.md")
 
 
 if __name__ == "__main__":

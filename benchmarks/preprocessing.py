@@ -3,12 +3,9 @@
     python -m benchmarks.preprocessing [--threads 1] [--rounds 200]
 
 Needs the `bench` extra. Each side gets several frames in turn, so that no frame stays in the nearest caches, and each
-peer is tried in several ways, of which the fastest counts. The goal is twice OpenCV's speed for NV12.
+peer is tried in several ways, of which the fastest counts.
 """
 
-import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import cv2
@@ -17,13 +14,13 @@ import onnx.parser
 import PIL.Image
 
 import gearline
+from benchmarks.harness import figure, in_turns, parser_for, show, table
 
 Call = Callable[[np.ndarray], np.ndarray]
 
 HEIGHT, WIDTH, SIDE = 1080, 1920, 224
 MEAN, STD = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
 FRAMES = 8
-GOAL = 2.0
 
 
 def compiled(threads: int, target: str, **settings: object) -> Call:
@@ -58,22 +55,8 @@ def after_conversion(call: Call) -> Call:
     return lambda frame: call(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12))
 
 
-def race(calls: list[Call], frames: np.ndarray, rounds: int) -> list[float]:
-    """Median milliseconds. The sides take turns in bursts, so that drift in the machine's speed hits all alike."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(-(-rounds // len(frames))):
-        for call, samples in zip(calls, times, strict=True):
-            time.sleep(0.005)  # lets the other side's threads go to sleep
-            call(frames[-1])
-            for frame in frames:
-                start = time.perf_counter()
-                call(frame)
-                samples.append(time.perf_counter() - start)
-    return [statistics.median(samples) * 1e3 for samples in times]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__, models=False)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--target", default="host")
@@ -83,25 +66,23 @@ def main() -> None:
     # OpenCV clamps Y to its nominal range first, so the frames keep to that.
     nv12 = rng.integers(16, 236, (FRAMES, HEIGHT * 3 // 2, WIDTH), np.uint8)
     rgb = rng.integers(0, 256, (FRAMES, HEIGHT, WIDTH, 3), np.uint8)
+    opencv = f"OpenCV {cv2.__version__}"
     cases = [
-        ("NV12, bilinear", {"format": "NV12"}, nv12, "OpenCV", [*map(after_conversion, (opencv_rgb, opencv_blob))]),
-        ("RGB, bilinear", {}, rgb, "OpenCV", [opencv_rgb, opencv_blob]),
-        ("RGB, antialiased", {"antialias": True}, rgb, "Pillow", [pillow]),
+        ("NV12, bilinear", {"format": "NV12"}, nv12, opencv, [*map(after_conversion, (opencv_rgb, opencv_blob))]),
+        ("RGB, bilinear", {}, rgb, opencv, [opencv_rgb, opencv_blob]),
+        ("RGB, antialiased", {"antialias": True}, rgb, f"Pillow {PIL.__version__}", [pillow]),
     ]
-    print(f"OpenCV {cv2.__version__}, Pillow {PIL.__version__}, threads: {args.threads}\n")
-    print(
-        "| Case | Gearline, ms | Peer | Peer, ms | Speed-up | Largest difference, levels |\n|---|---|---|---|---|---|"
-    )
-    gains = []
+    rows = []
     for name, settings, frames, peer, theirs in cases:
         ours = compiled(args.threads, args.target, **settings)
         difference = max(abs((ours(frames[0]) - call(frames[0])) * STD[:, None, None]).max() for call in theirs)
         if difference > 2:  # the peers round to whole levels after each step
             raise SystemExit(f"{name}: the results differ by {difference:.1f} levels.")
-        own, *others = race([ours, *theirs], frames, args.rounds)
-        gains.append(min(others) / own)
-        print(f"| {name} | {own:.3f} | {peer} | {min(others):.3f} | {gains[-1]:.1f} | {difference:.2f} |")
-    print(f"\nThe goal for NV12, {GOAL:g} times OpenCV's speed, is {'met' if gains[0] >= GOAL else 'MISSED'}.")
+        calls = [lambda n, call=call, frames=frames: call(frames[n % FRAMES]) for call in (ours, *theirs)]
+        own, *others = in_turns(calls, args.rounds // FRAMES, FRAMES)
+        rows.append([name, peer, *map(figure, (own, min(others), min(others) / own))])
+    header = ["From 1080p to 224 x 224", "Peer", "Gearline ms", "Peer ms", "Speed"]
+    show(args, "preprocessing", table(header, rows, words=2))
 
 
 if __name__ == "__main__":

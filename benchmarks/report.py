@@ -5,29 +5,13 @@ python -m benchmarks.report [--json benchmarks/results.json] [--page docs/perfor
 
 import argparse
 import json
-import re
 import statistics
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.catalogue import CASES, DEFAULT_RESULTS, GROUPS, PEERS
 from benchmarks.figures import ENGINE_NAMES, GROUP_NAMES, Record, cases_in, gain, limit_of
-
-DOCS = Path(__file__).parent.parent / "docs"
-NONE = "n/a"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> str:
-    """The first `words` columns hold text; the others hold numbers, and are set to the right."""
-    rule = ["---"] * words + ["--:"] * (len(header) - words)
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, rule, *rows))
-
-
-def figure(value: float | None) -> str:
-    if value is None:
-        return NONE
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+from benchmarks.harness import DOCS, figure, table, with_section
 
 
 def machine(results: Record) -> str:
@@ -136,14 +120,10 @@ def checks(results: Record) -> str:
 
 
 def fill(page: str, results: Record) -> str:
-    """Replaces what stands between <!-- NAME --> and <!-- /NAME -->, for each section."""
     sections = {group: speed(results, group) for group in GROUPS}
     sections |= {section.__name__: section(results) for section in (machine, summary, start, compiling, checks)}
     for name, text in sections.items():
-        found = re.search(f"<!-- {name} -->(.*?)<!-- /{name} -->", page, re.DOTALL)
-        if found is None:
-            raise SystemExit(f"The page has no section from <!-- {name} --> to <!-- /{name} -->.")
-        page = f"{page[: found.start(1)]}\n\n{text}\n\n{page[found.end(1) :]}"
+        page = with_section(page, name, text)
     return page
 
 

@@ -1,20 +1,15 @@
 """Measures a model as a service uses it: many callers, many loads, more threads than CPUs, and no load at all.
 
-    python -m benchmarks.serving [--folder build/models/zoo/minilm] [--seconds 5] [PART ...]
+    python -m benchmarks.serving
 
-The folder holds model.onnx and inputs.npz, whose inputs all have the shape [batch, sequence]. Each measurement has a
-process of its own. The exit status is 1 if concurrent calls give other bits than serial ones.
+Each measurement has a process of its own. The exit status is 1 if concurrent calls give other bits than serial ones.
 """
 
-import argparse
 import itertools
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,18 +17,18 @@ from typing import Any
 import numpy as np
 
 import gearline
-from benchmarks.catalogue import DEFAULT_ROOT
-from benchmarks.worker import Feeds, Runner, open_gearline
+from benchmarks.catalogue import CASES
+from benchmarks.harness import in_new_process, parser_for, show, table
+from benchmarks.worker import Feeds, Runner, memory_mb, open_gearline
 from gearline.runtime.team import usable_cpus
 
-CALLERS = 8
+CALLERS, ROUNDS = 8, 3
 BATCHES, LENGTHS = (1, 2, 3), (1, 5, 8, 17, 32)
 Record = dict[str, Any]
 
 
 def resident_mb() -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    return round(int(line.split()[1]) / 1024, 1)
+    return memory_mb("VmRSS")
 
 
 def mixed_calls(gear: str, feeds: Feeds, calls: int) -> Record:
@@ -96,7 +91,7 @@ def throughput(runners: list[Runner], feeds: Feeds, seconds: float) -> Record:
             shares = pool.map(call_until, [start + length] * CALLERS, itertools.cycle(runners))
             times = [each for share in shares for each in share]
             rate = len(times) / (time.perf_counter() - start)
-    return {"rate": rate, "p99_ms": np.percentile(times, 99) * 1e3, "resident_mb": resident_mb()}
+    return {"rate": rate, "p99_ms": np.percentile(times, 99) * 1e3}
 
 
 def latency(gear: str, feeds: Feeds, threads: int, seconds: float) -> Record:
@@ -104,7 +99,7 @@ def latency(gear: str, feeds: Feeds, threads: int, seconds: float) -> Record:
     while (start := time.perf_counter()) < end or len(times) < 3:
         model.run(feeds)
         times.append(time.perf_counter() - start)
-    return {"ms": statistics.median(times) * 1e3, "used": model.info.threads}
+    return {"ms": statistics.median(times) * 1e3}
 
 
 def idle_share(gear: str, feeds: Feeds, seconds: float) -> Record:
@@ -118,71 +113,50 @@ def idle_share(gear: str, feeds: Feeds, seconds: float) -> Record:
     return {"share": (time.process_time() - used) / (time.perf_counter() - start)}
 
 
-JOBS: dict[str, Callable[..., Record]] = {
-    job.__name__: job for job in (mixed_calls, load_cycles, gearline_throughput, ort_throughput, latency, idle_share)
-}
-PARTS = ("bits", "cycles", "throughput", "latency", "idle")
+def figures(folder: Path, gear: str, seconds: float, calls: int, cycles: int) -> tuple[list[list[str]], bool]:
+    """The rows of the table, and whether all calls were right."""
+    feeds, cpus, model = dict(np.load(folder / "inputs.npz")), usable_cpus(), str(folder / "model.onnx")
+    wrong, during_calls = in_new_process(mixed_calls, gear, feeds, calls).values()
+    (during_cycles,) = in_new_process(load_cycles, gear, feeds, cycles).values()
+    settings = dict.fromkeys([(1, False, 1), (1, False, cpus), (cpus, False, 1), (cpus, True, 1)])
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        ours.append(in_new_process(gearline_throughput, gear, feeds, cpus, seconds))
+        theirs += [in_new_process(ort_throughput, model, feeds, *setting, seconds) for setting in settings]
+    own, peer = (max(found, key=lambda record: record["rate"]) for found in (ours, theirs))
+    turns = [[in_new_process(latency, gear, feeds, n, seconds / 2)["ms"] for n in (2, 4)] for _ in range(ROUNDS)]
+    (two, four), idle = np.min(turns, 0), in_new_process(idle_share, gear, feeds, 1)["share"]
 
+    def span(memory: list[float]) -> str:
+        return f"{memory[0]:.1f} MB resident after the first fifth, and {memory[-1]:.1f} MB at the end"
 
-def report(given: argparse.Namespace, gear: Path) -> bool:
-    def measure(job: Callable[..., Record], path: Path = gear, **arguments: object) -> Record:
-        request = json.dumps([job.__name__, str(path), str(given.folder / "inputs.npz"), arguments])
-        command = [sys.executable, "-m", "benchmarks.serving", "--job", request]
-        return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
-
-    def rate(label: str, job: Callable[..., Record], path: Path, **arguments: object) -> float:
-        found = measure(job, path, seconds=given.seconds, **arguments)
-        figures = f"{found['rate']:.1f} runs/s, p99 {found['p99_ms']:.0f} ms, {found['resident_mb']} MB"
-        print(f"  {label} {arguments}: {figures}")
-        return found["rate"]
-
-    parts, cpus, wrong = given.parts or PARTS, usable_cpus(), 0
-    if "bits" in parts:
-        wrong, memory = measure(mixed_calls, calls=given.calls).values()
-        print(f"{given.calls} mixed-shape calls by {CALLERS} threads: {wrong} differ from serial calls; MB {memory}")
-    if "cycles" in parts:
-        memory = measure(load_cycles, cycles=given.cycles)["resident_mb"]
-        print(f"{given.cycles} cycles of load, run and close: MB {memory}")
-    if "throughput" in parts:
-        print(f"Throughput with {CALLERS} callers on {cpus} CPUs:")
-        ours = rate("Gearline", gearline_throughput, gear, threads=cpus)
-        rate("Gearline", gearline_throughput, gear, threads=1)
-        settings = dict.fromkeys([(1, False, 1), (1, False, cpus), (cpus, False, 1), (cpus, True, 1)])
-        model = given.folder / "model.onnx"
-        best = max(rate("ONNX Runtime", ort_throughput, model, threads=t, spin=s, sessions=n) for t, s, n in settings)
-        print(f"  Gearline's default is {ours / best:.2f} times ONNX Runtime's best (goal: at least 1.3)")
-    if "latency" in parts:
-        two, four = (measure(latency, threads=threads, seconds=given.seconds) for threads in (2, 4))
-        print(
-            f"Latency: {two['ms']:.2f} ms with threads=2, {four['ms']:.2f} ms with threads=4 ({four['used']} used): "
-            f"{four['ms'] / two['ms']:.2f} times (goal: at most 1.5)"
-        )
-    if "idle" in parts:
-        share = measure(idle_share, seconds=min(given.seconds, 1))["share"]
-        print(f"Idle from 10 ms after the last run: {share:.2%} of a core (goal: under 1%)")
-    return not wrong
+    rates = f"{own['rate']:.0f} runs/s, **{own['rate'] / peer['rate']:.2f}** times ONNX Runtime's {peer['rate']:.0f}"
+    return [
+        [f"Throughput with {CALLERS} callers", rates],
+        ["Their 99th percentile", f"{own['p99_ms']:.0f} ms, against {peer['p99_ms']:.0f} ms"],
+        [
+            f"{calls:,} mixed-shape calls by {CALLERS} threads",
+            f"{wrong} differ from serial calls. {span(during_calls)}",
+        ],
+        [f"{cycles} cycles of load, run and close", span(during_cycles)],
+        ["Latency with `threads=4`", f"{four / two:.2f} times that with `threads=2`"],
+        ["From 10 ms after the last run", f"{idle:.2%} of a core"],
+    ], not wrong
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--folder", type=Path, default=DEFAULT_ROOT / "zoo" / "minilm")
-    parser.add_argument("--seconds", type=float, default=5, help="for each timing")
+    parser = parser_for(__doc__)
+    parser.add_argument("--seconds", type=float, default=2, help="for each timing")
     parser.add_argument("--calls", type=int, default=10_000)
     parser.add_argument("--cycles", type=int, default=200)
-    parser.add_argument("--job", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.job:
-        name, path, inputs, arguments = json.loads(given.job)
-        print(json.dumps(JOBS[name](path, dict(np.load(inputs)), **arguments)))
-        return 0
-    if unknown := set(given.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()!r}")
+    folder = CASES["minilm"].folder(given.root)
     with tempfile.TemporaryDirectory() as scratch:
-        gear = Path(scratch) / "model.gear"
-        with gearline.compile(given.folder / "model.onnx", engines=["native"]) as model:
-            model.save(gear)
-        return 0 if report(given, gear) else 1
+        with gearline.compile(folder / "model.onnx", engines=["native"]) as model:
+            model.save(gear := f"{scratch}/model.gear")
+        rows, right = figures(folder, gear, given.seconds, given.calls, given.cycles)
+    show(given, "serving", table(["minilm", "Result"], rows, words=2))
+    return 0 if right else 1
 
 
 if __name__ == "__main__":

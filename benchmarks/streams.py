@@ -1,20 +1,9 @@
-"""Streams, the weight pool and the arena: prints their figures as JSON.
+"""What streams gain, what a weight pool saves, and how tight the arena is.
 
-python benchmarks/streams.py chains
-python benchmarks/streams.py pool ZOO/bert-base
-python benchmarks/streams.py arena ZOO/*
-
-A model's folder holds model.onnx and inputs.npz.
+python -m benchmarks.streams
 """
 
-import argparse
-import hashlib
-import json
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,6 +11,11 @@ from unittest import mock
 import numpy as np
 
 import gearline
+from benchmarks.catalogue import CASES, select
+from benchmarks.harness import in_new_process, in_turns, parser_for, show, table
+from benchmarks.worker import memory_mb
+
+POOL_MB = 64
 
 
 def chain_model(chains: int, length: int) -> Any:
@@ -40,53 +34,36 @@ def chain_model(chains: int, length: int) -> Any:
     return helper.make_model(helper.make_graph(nodes, "chains", inputs, outputs, weights))
 
 
-def chains(rounds: int) -> dict[str, Any]:
-    """Two threads both times. The two models take turns, so that both meet the same noise."""
+def chains() -> str:
+    """With two threads both times."""
     source = chain_model(8, 50)
     models = [gearline.compile(source, threads=2, streams=streams) for streams in (1, 2)]
     feeds = {x.name: np.random.default_rng(1).standard_normal((16, 64), np.float32) for x in models[0].inputs}
-    times: list[list[float]] = [[], []]
-    for _ in range(rounds):
-        for model, samples in zip(models, times, strict=True):
-            for _ in range(50):
-                start = time.perf_counter()
-                model.run(feeds)
-                samples.append(time.perf_counter() - start)
-    one, two = (statistics.median(samples) * 1e6 for samples in times)
-    return {
-        "streams": models[1].info.streams,
-        "one_stream_us": one,
-        "two_streams_us": two,
-        "speedup": one / two,
-        "same_bits": _digest(models[0].run(feeds)) == _digest(models[1].run(feeds)),
-    }
+    np.testing.assert_equal(*(model.run(feeds) for model in models))
+    one, two = in_turns([lambda _, model=model: model.run(feeds) for model in models], 40, 50)
+    return f"{two * 1e3:.0f} µs on two streams, **{one / two:.2f}** times as fast as on one"
 
 
-def pool(folder: Path, size: int) -> dict[str, Any]:
+def pool(folder: Path) -> str:
     """Each file is loaded and run in a fresh process, whose peak resident memory counts."""
-    figures = {}
+    found = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, weight_pool in ("mapped", None), ("pooled", size):
-            path = Path(scratch) / f"{name}.gear"
+        for weight_pool in None, POOL_MB << 20:
             with gearline.compile(folder / "model.onnx", weight_pool=weight_pool) as model:
-                model.save(path)
-            command = [sys.executable, __file__, "resident", str(path), str(folder / "inputs.npz")]
-            figures[name] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return {"pool_mb": size / 2**20, **figures, "same_bits": figures["mapped"]["digest"] == figures["pooled"]["digest"]}
+                model.save(path := Path(scratch) / f"{weight_pool}.gear")
+            found.append(in_new_process(resident, path, folder / "inputs.npz"))
+    (want, mapped_mb, mapped_ms), (got, mb, ms) = found
+    np.testing.assert_equal(got, want)
+    return f"The same bits, with a peak of {mb:.0f} MB against {mapped_mb:.0f}, in {ms:.0f} ms against {mapped_ms:.0f}"
 
 
-def resident(path: Path, inputs: Path) -> dict[str, Any]:
-    model, feeds, times = gearline.load(path), dict(np.load(inputs)), []
-    for _ in range(5):
-        start = time.perf_counter()
-        outputs = model.run(feeds)
-        times.append(time.perf_counter() - start)
-    # Not `ru_maxrss`, which starts at the parent's peak.
-    (peak,) = (line.split()[1] for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
-    return {"peak_mb": int(peak) / 1024, "run_ms": statistics.median(times) * 1e3, "digest": _digest(outputs)}
+def resident(path: Path, inputs: Path) -> tuple[dict[str, np.ndarray], float, float]:
+    model, feeds = gearline.load(path), dict(np.load(inputs))
+    (ms,) = in_turns([lambda _: model.run(feeds)], 15)
+    return model.run(feeds), memory_mb(), ms
 
 
-def arena(folder: Path) -> dict[str, Any]:
+def arena(folder: Path) -> float:
     """With fixed dims and one stream. Only plans the model: it makes no code, and times nothing."""
     from gearline.engines import native
     from gearline.graph import dims
@@ -115,27 +92,21 @@ def arena(folder: Path) -> dict[str, Any]:
 
     with mock.patch.object(native, "lay_out", measured):
         native.Emitter(imported.graph, imported.output_names, target, (), native.Overlap(streams=1))
-    return {"arena_bytes": max(sizes), "live_bytes": max(peaks), "ratio": max(sizes) / max(*peaks, 1)}
-
-
-def _digest(outputs: dict[str, np.ndarray]) -> str:
-    return hashlib.sha256(b"".join(array.tobytes() for array in outputs.values())).hexdigest()[:16]
+    return max(sizes) / max(*peaks, 1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("figure", choices=["chains", "pool", "arena", "resident"])
-    parser.add_argument("paths", nargs="*", type=Path)
-    parser.add_argument("--rounds", type=int, default=20, help="of 50 runs each, for the chains")
-    parser.add_argument("--pool-mb", type=int, default=64)
-    args = parser.parse_args()
-    if args.figure == "chains":
-        figures = chains(args.rounds)
-    elif args.figure == "resident":
-        figures = resident(*args.paths)
-    else:
-        figures = {x.name: pool(x, args.pool_mb << 20) if args.figure == "pool" else arena(x) for x in args.paths}
-    print(json.dumps(figures, indent=1))
+    given = parser_for(__doc__).parse_args()
+    rows = [
+        ["Eight chains of 50 products of 16 x 64 by 64 x 64", chains()],
+        [f"bert-base through a pool of {POOL_MB} MB", pool(CASES["bert-base"].folder(given.root))],
+    ]
+    # piper's sizes depend on its values.
+    ratios = {case.name: arena(case.folder(given.root)) for case in select(["zoo"]) if case.name != "piper"}
+    worst = max(ratios, key=ratios.__getitem__)
+    tightness = f"At most {ratios[worst]:.3f} ({worst}), over the zoo but for piper"
+    rows.append(["The arena over the largest sum of live buffers, with fixed dims", tightness])
+    show(given, "streams", table(["Case", "Result"], rows, words=2))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""A training step against PyTorch's eager one, and on two MPI ranks: prints the figures as JSON.
+"""A training step against PyTorch's eager one, and on two MPI ranks.
 
-python benchmarks/training.py digits
-python benchmarks/training.py minilm --torch-python OTHER_ENV/bin/python
+python -m benchmarks.training digits
+python -m benchmarks.training minilm --torch-python OTHER_ENV/bin/python
 
 Both engines start from the same weights and train on the same batches with AdamW and no dropout, so their losses
 must agree. PyTorch exports the model that Gearline reads. Each engine has a process of its own, and they take turns.
@@ -24,8 +24,11 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.harness import figure, parser_for, show, table
+
 SIZES = {"digits": (64, 500), "minilm": (8, 10)}  # the batch, and the steps that are timed
 RATES = {"digits": 1e-3, "minilm": 2e-5}
+RANKS = "one rank", "two ranks"
 BATCHES, WARM_UP = 4, 3
 
 
@@ -111,46 +114,53 @@ def gearline(job: argparse.Namespace) -> dict[str, Any] | None:
 
         comm = MPI.COMM_WORLD
         batches = [{name: x[comm.rank :: comm.size] for name, x in batch.items()} for batch in batches]
-    start = time.perf_counter()
     trainer = Trainer(job.onnx, loss="cross_entropy", optimizer=AdamW(RATES[job.model]), threads=job.threads, comm=comm)
-    figures = {"compile_s": time.perf_counter() - start, "bytes_per_step": trainer.bytes_per_step}
-    figures |= timed(lambda batch: trainer.step(batch)["loss"], batches, job.steps)
-    start = time.perf_counter()
-    trainer.fit(itertools.cycle(batches), steps=job.steps)
-    figures["ms_in_fit"] = (time.perf_counter() - start) / job.steps * 1e3
-    with trainer.profile() as profile:
-        for batch in batches:
-            trainer.step(batch)
-    if job.profile and not trainer.rank:
+    figures = timed(lambda batch: trainer.step(batch)["loss"], batches, job.steps)
+    if job.profile:
+        with trainer.profile() as profile:
+            trainer.step(batches[0])
         print(profile.table(by="kernel"), file=sys.stderr)
-    return None if trainer.rank else figures | {"phases_ms": {name: s * 1e3 for name, s in profile.phases.items()}}
+    return None if trainer.rank else figures | {"bytes_per_step": trainer.bytes_per_step}
 
 
-def compare(job: argparse.Namespace, folder: str) -> dict[str, Any]:
+def compare(job: argparse.Namespace, folder: str) -> str:
     def run(worker: str, threads: int, *launcher: str) -> Any:
         python = job.torch_python if worker.startswith(("pytorch", "export")) else sys.executable
         own = ["--worker", worker, "--threads", str(threads), "--onnx", str(Path(folder, "model.onnx"))]
-        output = subprocess.check_output([*launcher, python, __file__, *sys.argv[1:], *own], text=True)
+        output = subprocess.check_output(
+            [*launcher, python, "-m", "benchmarks.training", *sys.argv[1:], *own], text=True
+        )
         return json.loads(output.splitlines()[-1]) if worker != "export" else None
 
     run("export", job.threads)
     contenders = {name: (name, job.threads) for name in ("pytorch", "pytorch-fused", "gearline")}
     if mpiexec := shutil.which("mpiexec", path=sysconfig.get_path("scripts")):
         half = max(job.threads // 2, 1)
-        contenders |= {"one rank": ("gearline", half), "two ranks": ("ranks", half, mpiexec, "-n", "2")}
+        contenders |= {RANKS[0]: ("gearline", half), RANKS[1]: ("ranks", half, mpiexec, "-n", "2")}
     rounds = [{name: run(*command) for name, command in contenders.items()} for _ in range(job.rounds)]
     best = {name: min((each[name] for each in rounds), key=lambda figures: figures["ms"]) for name in contenders}
     losses = {name: np.array(figures.pop("losses")) for name, figures in best.items()}
-    report = {key: getattr(job, key) for key in ("model", "batch", "threads")} | best
-    report["largest_loss_difference"] = float(abs(losses["gearline"] - losses["pytorch"]).max())
-    report["times_as_fast_as_pytorch"] = best["pytorch"]["ms"] / best["gearline"]["ms"]
+    if (gap := abs(losses["gearline"] - losses["pytorch"]).max()) > 1e-3:
+        raise SystemExit(f"The losses differ from PyTorch's by {gap:.1e}.")
+    ms = {name: figures["ms"] for name, figures in best.items()}
+    rows = [
+        [f"PyTorch, eager, {job.threads} threads", figure(ms["pytorch"]), "1.00"],
+        ["The same with its fused AdamW", figure(ms["pytorch-fused"]), figure(ms["pytorch"] / ms["pytorch-fused"])],
+        [f"Gearline, {job.threads} threads", figure(ms["gearline"]), f"**{ms['pytorch'] / ms['gearline']:.2f}**"],
+    ]
+    notes = f"The losses differ from PyTorch's by {gap:.0e} at most."
     if mpiexec:  # the same whole batch, and the same threads for each rank
-        report["two_ranks_times_as_fast_as_one"] = best["one rank"]["ms"] / best["two ranks"]["ms"]
-    return report
+        rows += [[f"Gearline, {n} of {half} thread", figure(ms[n]), figure(ms["pytorch"] / ms[n])] for n in RANKS]
+        notes += (
+            f" Two ranks are {ms[RANKS[0]] / ms[RANKS[1]]:.2f} times as fast as one, and each hands "
+            f"{best[RANKS[1]]['bytes_per_step']:,} bytes to the all-reduce in a step."
+        )
+    size = f"{job.batch} x {job.sequence} tokens" if job.model == "minilm" else f"batch {job.batch}"
+    return f"{table([f'{job.model}, {size}', 'ms a step', 'Speed'], rows)}\n\n{notes}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__, models=False)
     parser.add_argument("model", choices=SIZES)
     parser.add_argument("--batch", type=int)
     parser.add_argument("--sequence", type=int, default=128)
@@ -165,7 +175,7 @@ def main() -> None:
     job.batch, job.steps = job.batch or SIZES[job.model][0], job.steps or SIZES[job.model][1]
     if not job.worker:
         with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(compare(job, folder), indent=2))
+            show(job, job.model, compare(job, folder), "training.md")
     elif job.worker == "export":
         export(job)
     elif figures := (pytorch if job.worker.startswith("pytorch") else gearline)(job):

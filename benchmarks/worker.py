@@ -54,9 +54,9 @@ def read_through(path: str) -> None:
             pass
 
 
-def peak_mb() -> float:
-    """Not `ru_maxrss`, which starts at the parent's peak."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+def memory_mb(field: str = "VmHWM") -> float:
+    """By default the peak. That is not `ru_maxrss`, which starts at the parent's."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) / 1024
 
 
@@ -74,7 +74,7 @@ def time_runs(engine: str, model: str, inputs: str, threads: int, seconds: float
         start = time.perf_counter()
         last = run(feeds)
         calls.append(time.perf_counter() - start)
-    result = {"ms": statistics.median(calls) * 1e3, "first_s": first_s, "peak_mb": peak_mb()}
+    result = {"ms": statistics.median(calls) * 1e3, "first_s": first_s, "peak_mb": memory_mb()}
     np.savez(outputs, *first, *last)
     return result
 
@@ -88,7 +88,7 @@ def compile_cold(model: str, inputs: str, threads: int, gear: str) -> dict[str, 
 
     compiled = gearline.compile(model, threads=threads, engines=["native"])
     compiled.run(feeds)
-    result = {"first_s": time.perf_counter() - start, "peak_mb": peak_mb()}
+    result = {"first_s": time.perf_counter() - start, "peak_mb": memory_mb()}
     compiled.save(gear)
     return result
 
