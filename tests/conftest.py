@@ -1,12 +1,16 @@
-"""Keeps the tests out of the user's kernel cache."""
+"""Keeps the tests out of the user's kernel cache, and chooses the sample that `-m quick` runs."""
 
 import os
 import tempfile
 
 import pytest
 
+# Files that have no cheap test, and whose part of the source the sample reaches through other files.
+NOT_SAMPLED = {"train/test_digits.py", "train/test_ranks.py"}
+
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: in the sample of every part, which is the first test of each file")
     # Parallel workers inherit the controller's environment, so all share one cache and compile each kernel once.
     if hasattr(config, "workerinput"):
         return
@@ -15,3 +19,13 @@ def pytest_configure(config):
     patch.setitem(os.environ, "GEARLINE_CACHE_DIR", folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
+    """A rule rather than a list, so that a new file is sampled without anyone remembering to."""
+    seen = {config.rootpath / "tests" / name for name in NOT_SAMPLED}
+    for item in items:
+        if item.path not in seen:
+            seen.add(item.path)
+            item.add_marker("quick")
