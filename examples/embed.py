@@ -5,6 +5,8 @@ Needs the extra "examples". The first run downloads the model, 90 MB, from the H
 
 import sys
 import time
+from functools import cache
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -23,9 +25,13 @@ SENTENCES = [
 ]
 
 
+@cache
+def tokenizer() -> Any:
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+
+
 def tokenise(sentences: list[str]) -> dict[str, NDArray[np.int64]]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    encodings = tokenizer.compile().encode_batch(sentences, padding=Padding(), truncation=Truncation(LONGEST))
+    encodings = tokenizer().encode_batch(sentences, padding=Padding(), truncation=Truncation(LONGEST))
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),

@@ -1,6 +1,9 @@
 """Answers a question with SmolLM2, whose key/value cache is a set of variables.
 
-Needs the extra "examples", and the model as ONNX, which `python -m benchmarks.models smollm2-decode` exports.
+    python -m benchmarks.models smollm2-decode     # once: exports the model to ONNX
+    python examples/generate.py "What does a compiler do?"
+
+Needs the extra "examples", and "bench-models" for the export. The tokenizer comes from the Hugging Face Hub.
 """
 
 import argparse
@@ -15,6 +18,7 @@ from tokenizers import Tokenizer
 
 import gearline
 
+EXPORTED = Path(__file__).parents[1] / "build/models/zoo/smollm2-decode/model.onnx"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 END = "<|im_end|>"
@@ -34,9 +38,9 @@ def generate(model: gearline.Model, prompt: list[int], end: int) -> Iterator[int
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("question", nargs="?", default="What does a compiler do?")
-    parser.add_argument("--model", type=Path, default=Path("build/models/zoo/smollm2-decode/model.onnx"))
+    parser.add_argument("--model", type=Path, default=EXPORTED)
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
     arguments = parser.parse_args()
     if not arguments.model.is_file():

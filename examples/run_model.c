@@ -56,13 +56,24 @@ int main(int argc, char **argv) {
         inputs[i].data = map(argv[3 + 2 * i], &inputs[i].capacity);
         char *text = argv[4 + 2 * i];
         for (int axis = 0; axis < input_ranks[i]; axis++) inputs[i].shape[axis] = strtoll(text + (*text == ','), &text, 10);
+        if (input_ranks[i] && *text) {
+            fprintf(stderr, "%s is not a shape of %d lengths with commas between.\n", argv[4 + 2 * i], input_ranks[i]);
+            return 2;
+        }
     }
 
     size_t weight_bytes, workspace_bytes;
     const void *weights = map(argv[1], &weight_bytes);
     model_model *model;
     int code = model_open(&model, weights, weight_bytes, atoi(argv[2]));
-    check(code, model);
+    if (code != GEARLINE_OK) {
+        fprintf(stderr, "error %d: %s\n", code,
+                code == GEARLINE_INVALID_WEIGHTS   ? "These are not this model's weights."
+                : code == GEARLINE_UNSUPPORTED_CPU ? "The model was compiled for another processor."
+                : code == GEARLINE_OUT_OF_MEMORY   ? "There is not enough memory."
+                                                   : "THREADS must be from 1 to 1024.");
+        return 1;
+    }
     check(model_plan(model, inputs, outputs, &workspace_bytes), model);
     void *workspace = allocate(workspace_bytes);
 
