@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         try:
             self.reply(HTTPStatus.OK, embed(self.model, tokenise(self.sentences())).tolist())
-        except (ValueError, gearline.InvalidInput) as error:
+        except (ValueError, RecursionError, gearline.InvalidInput) as error:
             self.reply(HTTPStatus.BAD_REQUEST, {"error": str(error)})
 
     def sentences(self) -> list[str]:
@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(length)) if 0 < length <= MOST_BYTES else None
         if not (isinstance(body, list) and 0 < len(body) <= MOST_SENTENCES and all(isinstance(x, str) for x in body)):
             raise ValueError(f"Send a JSON list of 1 to {MOST_SENTENCES} strings, in at most {MOST_BYTES} bytes.")
-        return body
+        return [text.encode(errors="replace").decode() for text in body]  # JSON can hold half a surrogate pair
 
     def reply(self, status: HTTPStatus, body: Any) -> None:
         self.send_response(status)
