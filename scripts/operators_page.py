@@ -38,6 +38,7 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 | A Loop or Scan that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
 
 A Loop without a condition input ignores the condition that its body gives, as the specification says.
+NonMaxSuppression drops a box whose score equals `score_threshold`, as `onnx.reference` and ONNX Runtime do.
 
 ## Classical models
 

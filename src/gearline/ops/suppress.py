@@ -39,15 +39,19 @@ class Suppress(Anchor):
 
     It takes the first of the boxes with the highest score, drops those that overlap it, and starts again. The inputs
     are the boxes `[images, n, 4]` as their low and then their high corner, the scores `[images, classes, n]`, and three
-    scalars: the least score, the greatest overlap allowed, and how many boxes to take at most. Nothing is sorted, since
-    few boxes reach the least score.
+    scalars: the score to exceed, the greatest overlap allowed, and how many boxes to take at most. Nothing is sorted,
+    since few boxes exceed that score.
     """
 
     count: Dim
+    inclusive: bool  # whether to reach the score is enough, so that minus infinity excludes none
     streams: ClassVar[bool] = False
 
     def access(self, position: int) -> Access:
         return Access.ROWS if position == 1 else Access.OFTEN
+
+    def _passes(self, score: Any, least: Any) -> Any:
+        return score >= least if self.inclusive else score > least
 
     def infer(self, boxes: Value, scores: Value, *scalars: Value) -> Sequence[Type]:
         images, classes, n = scores.shape
@@ -59,7 +63,7 @@ class Suppress(Anchor):
     def evaluate(self, boxes: Array, scores: Array, least: Array, allowed: Array, most: Array) -> Sequence[Array]:
         chosen = np.full((*scores.shape[:2], dims.static(self.count)), -1, I64)
         for image, label in np.ndindex(scores.shape[:2]):
-            left = np.flatnonzero(scores[image, label] >= least)
+            left = np.flatnonzero(self._passes(scores[image, label], least))
             left = left[np.argsort(-scores[image, label, left], kind="stable")]
             for place in range(min(int(most), chosen.shape[2])):
                 if not left.size:
@@ -76,9 +80,9 @@ class Suppress(Anchor):
         for image, label in k.grid(scores.shape[:2], 4 * n):
             found = k.variable(k.constant(0, I64))
             for vector in k.vectors(n):
-                with k.when(k.any(k.active(scores.load((image, label, vector)) >= least))), k.unmasked():
+                with k.when(k.any(k.active(self._passes(scores.load((image, label, vector)), least)))), k.unmasked():
                     for i in k.loop(vector - k.lane, dims.minimum(vector - k.lane + lanes, n)):
-                        with k.when((score := scores.load((image, label, i))) >= least):
+                        with k.when(self._passes(score := scores.load((image, label, i)), least)):
                             slot = k.index(found.get(), 0)
                             ranks[slot], positions[slot] = _rank(score), k.integer(i)
                             for number, side in enumerate(sides):

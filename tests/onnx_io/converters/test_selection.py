@@ -79,6 +79,19 @@ def test_non_max_suppression(centred, most):
     check(*one_node("NonMaxSuppression", *inputs, center_point_box=centred, symbolic=True))
 
 
+@pytest.mark.parametrize(("threshold", "kept"), [([0.5], [1]), ([0], [1, 0]), ([], [1, 0, 3, 2])])
+def test_a_box_must_exceed_the_score_threshold(threshold, kept):
+    boxes, scores = np.arange(16, dtype=np.float32).reshape(1, 4, 4), np.float32([[[0.5, 0.7, -np.inf, 0]]])
+    model, feeds = one_node("NonMaxSuppression", boxes, scores, 9, *np.float32([0.5, *threshold]))
+    check(model, feeds, [np.int64([[0, 0, box] for box in kept])])
+
+
+def test_a_box_with_a_negative_width_overlaps_nothing():
+    boxes, scores = np.float32([[[0, 0, 1, 1], [0, 0, -1, 1]]]), np.float32([[[0.7, 0.5]]])
+    model, feeds = one_node("NonMaxSuppression", boxes, scores, 9, np.float32(0.5), center_point_box=1)
+    check(model, feeds, [np.int64([[0, 0, 0], [0, 0, 1]])])
+
+
 @pytest.mark.parametrize("length", [40, 1003])
 @pytest.mark.parametrize("largest", [0, 1])
 def test_a_small_top_k_of_long_rows(length, largest):

@@ -140,10 +140,10 @@ def unique(b: Context, x: Value, *, axis: int | None = None, sorted: int = 1) ->
 
 
 def _corners(b: Context, boxes: Value, *, centred: bool) -> Value:
-    """Boxes as their low corner and then their high one."""
+    """Boxes as their low corner and then their high one. One with a negative width or height overlaps nothing."""
     first, second = b.split(boxes, -1, [2, 2])
     if centred:
-        first, second = b.sub(first, b.mul(second, 0.5)), b.add(first, b.mul(second, 0.5))
+        return b.concat([b.sub(first, b.mul(second, 0.5)), b.add(first, b.mul(second, 0.5))], -1)
     return b.concat([b.map("min", first, second), b.map("max", first, second)], -1)
 
 
@@ -168,6 +168,7 @@ def non_max_suppression(
         for x, default, dtype in ((most, 0, I64), (iou_threshold, 0, F32), (score_threshold, -math.inf, F32))
     )
     count = n if limit.data is None else dims.minimum(n, min(max(int(limit.data), 0), dims.LONGEST))
-    order = b.emit(Suppress(count), boxes, scores, least, allowed, limit)
+    inclusive = score_threshold is None or score_threshold.size == 0
+    order = b.emit(Suppress(count, inclusive), boxes, scores, least, allowed, limit)
     image, label, rank = _coordinates(b, _positions(b, b.less(-1, order)), order.shape)
     return b.concat([b.unsqueeze(part, 1) for part in (image, label, b.pick(order, image, label, rank))], 1)
