@@ -192,6 +192,29 @@ def test_attention_with_masks_and_any_lengths(tiles, depth, width, guard):
     compare(model, *(feeds(*size) for size in sizes), kinds={"attention"})
 
 
+def test_the_bits_of_a_fused_depthwise_block_do_not_depend_on_its_bands(monkeypatch):
+    host = replace(target.find_target("host"), l2_bytes=256 << 10)
+    monkeypatch.setattr(target, "_host_target", lambda: host)
+    monkeypatch.setattr("gearline.runtime.executor.usable_cpus", lambda: 8)
+    model = with_weights(
+        """g (float[1, 16, 50, 5] x) => (float[1, 3, 50, 5] y) {
+            a = Conv(x, u)  b = Conv <group = 96, pads = [1, 1, 1, 1]> (a, v)  y = Conv(b, w) }""",
+        u=floats(96, 16, 1, 1), v=floats(96, 1, 3, 3), w=floats(3, 96, 1, 1),
+    )  # fmt: skip
+    feeds = {"x": floats(1, 16, 50, 5)}
+    first, *others = (gearline.compile(model, threads=threads) for threads in (1, 3, 8))
+    assert "expand_depthwise" in {task.kind for task in first.program.tasks}
+    for other in others:
+        np.testing.assert_equal(other.run(feeds), first.run(feeds))
+
+
+def test_a_short_sum_that_a_small_cache_slices_keeps_all_its_slices(monkeypatch):
+    host = replace(target.find_target("host"), l2_bytes=8 << 10)
+    monkeypatch.setattr(target, "_host_target", lambda: host)
+    model, feeds = one_node("Conv", floats(1, 32, 26, 26), floats(64, 32, 2, 2), constants=[1])
+    compare(model, feeds, kinds={"conv"})
+
+
 def test_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
     monkeypatch.setattr("gearline.runtime.executor.usable_cpus", lambda: 8)
     model = with_weights(

@@ -9,6 +9,7 @@ Slices and tiles decide the order of a sum, and do not depend on the number of t
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from gearline.codegen.builder import CHUNK_COST, THREADS
@@ -79,7 +80,7 @@ class Slices:
 
 def _evenly(total: int, most: int) -> int:
     """The size of the fewest equal parts that are no larger than `most`."""
-    return -(-total // -(-total // most))
+    return math.ceil(total / math.ceil(total / most))
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Blocking:
         else:
             fitting = int(cache_bytes * _ROWS) // max(dims.typical(slices.most_depth) * tile.rows * 4, 1)
             block = min(max(fitting, _LOWEST_BLOCK), _TALLEST_BLOCK)
-            worth_a_table = -(-512 * (slices.taps + 1) // max(dims.typical(length), 1))
+            worth_a_table = math.ceil(512 * (slices.taps + 1) / max(dims.typical(length), 1))
             runs = dims.ceildiv(panels, LONGEST_SLICED_RUN if sliced else worth_a_table)
         block = tile.block or block
         # Each block reads all the weights, so there are more than the cache demands only if threads would be idle.

@@ -3,13 +3,15 @@
 A chunk is a band of rows and a run of panels. For each panel it writes the first result to scratch memory, inside a
 frame of zeros, and slides the depthwise convolution over that. With a third convolution a chunk has all the panels, and
 keeps the second result in scratch memory too.
+
+The bands, and so the heights of the tiles, depend on the number of threads. So the tiles sum `in_order`.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.values import Pointer, Val
@@ -61,9 +63,8 @@ class Projection:
 def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Projection | None, y: Sink) -> None:
     (batch, _, width, channels), (_, out_height, out_width, _) = first.shape, y.shape
     frame_width = dims.maximum(window.span(1, out_width), window.before[1] + width)
-    kept = (frame_width * first.tile.panel + width * first.depth) * window.strides[0] + out_width * channels * bool(
-        last
-    )
+    wide_row = out_width * channels if last else 0
+    kept = (frame_width * first.tile.panel + width * first.depth) * window.strides[0] + wide_row  # for each row
     tallest = max(k.target.l2_bytes // 2 // max(dims.typical(kept) * F32.itemsize, 1), _LOWEST_BAND)
     bands, each = dims.ceildiv(out_height, tallest), dims.ceildiv(THREADS, dims.maximum(batch, 1))
     # Equally many for each thread, which then finds its rows of the layer before in its own cache.
@@ -76,7 +77,7 @@ def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Project
 
     (top, bottom), most_rows = k.part(out_height, bands, band), dims.minimum(tallest, out_height)
     frame = _Frame(k, first, window, n, top, bottom, most_rows, frame_width)
-    wide = k.scratch(F32, most_rows * out_width * channels * bool(last))
+    wide = k.scratch(F32, most_rows * wide_row)
     for number in k.loop(*k.part(panels, runs, run)):
         frame.fill(number)
         for row, column, c, value in frame.slide(number, out_width):
@@ -117,7 +118,7 @@ class _Frame:
                     self._sources[pixel * first.taps + tap] = address
 
     def fill(self, number: Dim) -> None:
-        k, first, tile = self._k, self._first, self._first.tile
+        k, first, tile = self._k, self._first, replace(self._first.tile, in_order=True)
         (_, _, width, channels), steps = first.shape, first.taps * first.depth
         tiles, panel = RowTiles(self._count * width, tile.rows), first.weights + number * tile.words(steps)
         for t in k.loop(tiles.count):
@@ -158,7 +159,7 @@ def _far(k: Builder, first: Expansion) -> bool:
 def _project(
     k: Builder, last: Projection, x: Pointer, pixels: Dim, depth: Dim, columns: Dim
 ) -> Iterator[tuple[Dim, Dim, Val]]:
-    tile, tiles = last.tile, RowTiles(pixels, last.tile.rows)
+    tile, tiles = replace(last.tile, in_order=True), RowTiles(pixels, last.tile.rows)
     table, sums = k.local(I64, tile.rows), k.local(F32, tile.rows * tile.panel)
     for t in k.loop(tiles.count):
         start = k.index(k.integer(tiles.start(t)), 0)

@@ -111,7 +111,7 @@ class _Chunk:
 
         self._sliced, narrow = self.slices.count != 1, tile.widened != tile
         short = dims.at_most(p.taps * p.depth, _SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
-        self._inline = short and not (narrow or tile.in_matrices)
+        self._inline = short and not (narrow or tile.in_matrices or self._sliced)
         if self._sliced:
             self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)
         else:

@@ -7,6 +7,7 @@ for each row and *tap*. So they may have any strides, and a convolution needs no
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class Tile:
     operands: Operands = FLOATS
     block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
     in_matrices: bool = False  # then its rows must be equally far apart, and have one tap of whole `unit`s
+    in_order: bool = False  # whether low tiles too sum in one chain, so that a row's bits do not depend on the height
 
     @classmethod
     def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
@@ -110,7 +112,7 @@ class Ahead(NamedTuple):
     @classmethod
     def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Ahead:
         """The part of a panel that falls to one of `tiles` tiles in a row."""
-        step_bytes = -(-dims.static(tile.bytes(1024)) // 1024)
+        step_bytes = math.ceil(dims.static(tile.bytes(1024)) / 1024)
         pace = dims.minimum(dims.ceildiv(step_bytes, dims.maximum(tiles, 1)), tile.fetches * CACHE_LINE // UNROLL)
         pace = k.index(k.integer(pace), 0)
         return cls(panel.view(U8) + number * pace * steps, pace)
@@ -158,7 +160,7 @@ def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | N
     """The sums of each row, for a height that is a number."""
     height, operands = dims.static(rows.height), tile.operands
     busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
-    chains = min(-(-busy // (height * tile.vectors)), UNROLL)
+    chains = 1 if tile.in_order else min(math.ceil(busy / (height * tile.vectors)), UNROLL)
     zero = k.spread(k.constant(0, operands.sums))
     sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]
     for tap in k.loop(rows.taps):
@@ -227,9 +229,8 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
 
     operands = tile.operands
     parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)
-    return routine(
-        f"{'matrices' if tile.in_matrices else 'tile'}_{tile.rows}x{tile.panel}_{operands}", target, parameters, body
-    )
+    kind = "matrices" if tile.in_matrices else "ordered_tile" if tile.in_order else "tile"
+    return routine(f"{kind}_{tile.rows}x{tile.panel}_{operands}", target, parameters, body)
 
 
 @functools.cache
