@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -75,3 +77,18 @@ def test_writers_and_evictions_may_race(compiled, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: cache.cached_objects(modules, TARGET), range(20)))
     assert results == [[text.encode() for text in modules]] * 20
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    script = f"""
+import threading
+from gearline.codegen.cache import cached_objects
+from gearline.target import find_target
+
+def late():
+    threading.main_thread().join()
+    print(cached_objects([{module(1)!r}], find_target("x86-64-v3"))[0][1:4].decode())
+
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ELF\n"

@@ -6,6 +6,7 @@ checksum, so processes need no lock: the worst that a race or a crash can do is 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import tempfile
@@ -42,7 +43,11 @@ def cached_objects(
     missing = {entry: text for entry, text in zip(entries, modules, strict=True) if known[entry] is None}
     pool = ThreadPoolExecutor(min(WORKERS, len(os.sched_getaffinity(0))))
     try:
-        compiled = pool.map(lambda text: compile_module(text, target), missing.values())
+        build = functools.partial(compile_module, target=target)
+        try:
+            compiled = pool.map(build, missing.values())
+        except RuntimeError:  # the system refuses a thread, or Python does because the main thread has ended
+            compiled = map(build, missing.values())
         for entry in entries:
             if (code := known[entry]) is None:
                 known[entry] = code = next(compiled)
