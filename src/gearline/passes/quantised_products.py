@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gearline.graph.core import Graph, Node, Op, Value, constant
-from gearline.graph.dtypes import BF16, F16, F32, I8, I16, U8, Array, is_float
+from gearline.graph.dtypes import BF16, F16, F32, I8, I16, U8, Array
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.products import Conv, MatMul
@@ -41,29 +41,34 @@ def quantised_products(graph: Graph, settings: Settings) -> None:
 
 
 def _scaled(value: Value) -> tuple[list[Value], list[Op]]:
-    """The operands of the float32 multiplication that a value comes from, and the movements after that."""
+    """The operands of the float32 multiplication that a value comes from, and the movements after that.
+
+    A 16-bit model rounds the result to its own type, which may be left out. A cast back to float32 asks for rounding.
+    """
     moves: list[Op] = []
     for _ in range(_DEEPEST):
         if moved := value.made_by(Movement):
             moves.insert(0, moved[0])
             value = moved[1][0]
-        elif (source := operands(value, "cast")) and is_float(source[0].dtype):
+        elif (source := operands(value, "cast")) and source[0].dtype == F32 and value.dtype in (F16, BF16):
             value = source[0]
     return operands(value, "mul") if value.dtype == F32 else [], moves
 
 
-def _constant(value: Value, room: int = _DEEPEST) -> Array | None:
-    if value.data is not None:
-        return value.data
+def _constant(value: Value, known: dict[Value, Array], room: int = _DEEPEST) -> Array | None:
+    """`known` keeps each step, or else one that is read twice would double the work."""
+    if (data := known.get(value, value.data)) is not None:
+        return data
     node = value.producer
     if not node or not room or not isinstance(node.op, Movement | Map) or not node.op.is_static:
         return None
     arrays = []
     for x in node.inputs:
-        if (array := _constant(x, room - 1)) is None:
+        if (array := _constant(x, known, room - 1)) is None:
             return None
         arrays.append(array)
-    return node.op.evaluate(*arrays)[0]
+    known[value] = node.op.evaluate(*arrays)[0]
+    return known[value]
 
 
 def _weights(w: Value) -> tuple[Array, Array] | None:
@@ -71,7 +76,7 @@ def _weights(w: Value) -> tuple[Array, Array] | None:
     pair, moves = _scaled(w)
     if not pair or not all(op.is_static for op in moves) or w.size == 0:
         return None
-    if (steps := _constant(pair[0])) is None or (scales := _constant(pair[1])) is None:
+    if (steps := _constant(pair[0], {})) is None or (scales := _constant(pair[1], {})) is None:
         return None
     if not (abs(steps).max() < 256 and (steps == np.rint(steps)).all() and np.isfinite(scales).all()):
         return None
