@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from gearline.errors import InvalidOption
 
+_L2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -132,9 +134,15 @@ def _host_target() -> Target:
         raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")
     level = fitting[-1]
     extensions = [name for name, extension in _EXTENSIONS.items() if extension.level == level.name and name in features]
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index2/size")
-    l2_bytes = next((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), level.l2_bytes)
-    return replace(_extend(level, extensions), l2_bytes=l2_bytes)
+    return replace(_extend(level, extensions), l2_bytes=_reported_l2_bytes() or level.l2_bytes)
+
+
+def _reported_l2_bytes() -> int:
+    """0 if the system does not say, as some virtual machines do not."""
+    try:
+        return int(_L2_SIZE.read_text().strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return 0
 
 
 def _extend(level: Target, extensions: list[str]) -> Target:
