@@ -3,7 +3,6 @@
 For a long run, give a range of seeds: `GEARLINE_FUZZ=0:5000 pytest tests/fuzz`.
 """
 
-import os
 import random
 
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 from onnx import helper
 
 import gearline
-from gearline.api.model import Model
 from gearline.engines import host
 from gearline.engines.blocks import segments
 from gearline.engines.schedule import schedule
@@ -21,14 +19,12 @@ from gearline.graph import dims
 from gearline.passes.pipeline import Settings, optimise
 from gearline.plan.checker import check_memory
 from gearline.plan.memory import lay_out
-from gearline.runtime import regions
 from gearline.target import find_target
 from tests.fuzz.drafts import SIZES, Draft, Tensor, make_model
-from tests.fuzz.guards import guarded, guarded_like
+from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.moves import DTYPES, MOVES
 from tests.support import assert_same, imported
 
-SEEDS = range(*map(int, os.environ.get("GEARLINE_FUZZ", "0:120").split(":")))
 _LENGTHS = [1, 1, 2, 3, 4, 5, 8, 16, 17, 32, 35]
 
 
@@ -99,14 +95,9 @@ def check_passes(model, inputs, outputs):
 def check_compiled(model, inputs, outputs, options, monkeypatch):
     with gearline.compile(model, engines=["native"], **options) as compiled:
         for size in range(SIZES):
-            at_end = size != 1
-            monkeypatch.setattr(regions, "_allocate", lambda size, _, at_end=at_end: guarded(size, at_end=at_end))
-            feeds = {x.name: guarded_like(x.arrays[size], at_end=at_end, copy=True) for x in inputs}
-            with Model(compiled.program, 1 + size % 2) as fresh:  # its memory is no larger than this size needs
-                for _ in range(3):  # later runs skip the plan's first steps
-                    out = {y.name: guarded_like(y.arrays[size], at_end=at_end, copy=False) for y in outputs}
-                    compare(fresh.run(feeds, out=out).values(), outputs, size)
-            assert_same(list(feeds.values()), [x.arrays[size] for x in inputs], 0, 0)
+            feeds, like = ({x.name: x.arrays[size] for x in values} for values in (inputs, outputs))
+            for results in guarded_runs(compiled, 1 + size % 2, feeds, like, monkeypatch, at_end=size != 1):
+                compare(results, outputs, size)
 
 
 def options_for(seed):
@@ -115,7 +106,7 @@ def options_for(seed):
     return {"target": "x86-64-v2" if portable else "host", "disable": disable}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(120))
 def test_all_engines_agree(seed, monkeypatch):
     model, inputs, outputs = random_graph(seed)
     print(onnx.printer.to_text(model), options_for(seed))
