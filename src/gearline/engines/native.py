@@ -21,7 +21,7 @@ from gearline.engines.places import Places
 from gearline.engines.schedule import schedule
 from gearline.engines.tasks import Tasks
 from gearline.engines.views import View
-from gearline.errors import InvalidInput, Unsupported
+from gearline.errors import Unsupported
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
 from gearline.graph.dims import Symbol
@@ -91,6 +91,7 @@ class Emitter:
             for number, (name, value) in enumerate(zip(output_names, graph.outputs, strict=True))
         )
         self.tasks, self.stages = self._tasks.finish(), self._tasks.stage_count
+        self.pooled_bytes = sum(self._tasks.fetched.values())
         self.host_calls, self.attachments = self._calls.host_calls, self._calls.attachments
 
     def modules(self) -> list[str]:
@@ -132,7 +133,7 @@ class Emitter:
         for node in segment.guards:
             assert isinstance(node.op, Require)
             message = self._tasks.message(node, node.op.message, [node.op.test])
-            self.asm.require(self.asm.dim(node.op.test), InvalidInput.code, message)
+            self.asm.require(self.asm.dim(node.op.test), node.op.code, message)
 
     def _place_buffers(self, segment: Segment, arrangement: Arrangement) -> None:
         asm = self.asm

@@ -126,7 +126,7 @@ class GraphBuilder:
         shape = tuple(symbols[length].dim if length in symbols else length for length in x.shape)
         return self.emit(Slice((0,) * x.rank, (1,) * x.rank, shape), x)
 
-    def require(self, test: Dim, *message: str | Dim) -> None:
+    def require(self, test: Dim, *message: str | Dim, code: str = Require.code) -> None:
         """Guards what follows by `test >= 0`. Raises `ShapeError` if that can never hold."""
         test = test // (math.gcd(*(c for term, c in dims.terms_of(test).items() if term)) or 1)
         if dims.at_most(0, test) or test in self._required:
@@ -134,7 +134,7 @@ class GraphBuilder:
         if dims.at_most(test, -1):
             raise ShapeError("".join(map(str, message)))
         self._required.add(test)
-        self.emit_all(Require(test, message))
+        self.emit_all(Require(test, message, code))
 
     def length(self, dim: Dim, what: str = "a length") -> Dim:
         """Guards that `dim` is not negative, and gives it in a form that shows so."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.values import Val
+from gearline.errors import InvalidInput
 from gearline.graph import dims
 from gearline.graph.core import Op, Type, Value
 from gearline.graph.dims import Dim, Shape, Symbol
@@ -73,12 +74,13 @@ class Bind(Op):
 
 @dataclass(frozen=True)
 class Require(Op):
-    """A guard: the run fails with `InvalidInput` unless `test >= 0`. The dims in `message` show as their values."""
+    """A guard: the run fails with the error `code` unless `test >= 0`. The dims in `message` show as their values."""
 
     effects = True
 
     test: Dim
     message: tuple[str | Dim, ...]
+    code: str = InvalidInput.code
 
     def infer(self) -> Sequence[Type]:
         return []
