@@ -79,6 +79,15 @@ def test_lowered_precision_is_blamed_when_float32_agrees():
     assert (result.first.layer, result.pass_at_fault) == ("relu", "lower_precision")
 
 
+@pytest.mark.parametrize("options", [{"precision": "int8"}, {"weights": "int4"}])
+def test_coarse_rounding_may_err_more_inside_than_at_the_outputs(options, monkeypatch):
+    plant(monkeypatch, "gelu", "three", 1.3)
+    result = compare(LAYERS, FEEDS, threads=1, find_pass=False, **options)
+    assert {(bool(layer.layer), layer.limit) for layer in result.layers} == {(True, 0.5), (False, 0.1)}
+    assert next(layer.error for layer in result.layers if layer.layer == "three") > 0.2
+    assert not any(layer.is_over for layer in result.layers if layer.layer)
+
+
 def test_no_pass_is_blamed_for_rounding():
     result = compare(LAYERS, FEEDS, threads=1, max_error=0)
     assert (result.searched, result.pass_at_fault) == (True, None)
