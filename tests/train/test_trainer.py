@@ -233,6 +233,8 @@ def test_an_operator_without_a_gradient_is_named():
         ({"loss": "hinge"}, "loss must be one of"),
         ({"optimizer": "sgd"}, "optimizer must be"),
         ({"precision": "bf16"}, "only the precision"),
+        ({"gears": [{"n": 1}]}, "'gears', which is for inference"),
+        ({"clip": 1}, "no option 'clip'. It has .*clip_norm"),
         ({"frozen": ["v"]}, "frozen names 'v'"),
         ({"frozen": "w"}, "must be a list"),
         ({"frozen": ["w"]}, "nothing to train"),

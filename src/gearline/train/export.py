@@ -18,12 +18,18 @@ _SMALL = 1024  # bytes: shapes and the like stay in the model, where shape infer
 _PAGE = 4096
 
 
-def export(source: Source, values: Mapping[str, Array], path: PathLike) -> None:
-    model = twin(source).model
-    size = sum(source.array(tensor).nbytes for tensor in model.graph.initializer)
-    for tensor in model.graph.initializer:
+def with_values(source: Source, values: Mapping[str, Array]) -> Source:
+    """A twin whose initializers hold copies of these."""
+    source = twin(source)
+    for tensor in source.model.graph.initializer:
         if tensor.name in values:
             tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
+    return source
+
+
+def export(source: Source, values: Mapping[str, Array], path: PathLike) -> None:
+    model = with_values(source, values).model
+    size = sum(source.array(tensor).nbytes for tensor in source.model.graph.initializer)
     embed_data(source, model)
     with replacing(path) as draft:
         if size > LARGEST_FILE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import os
 import random
@@ -16,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
+from gearline.api.create import compile
 from gearline.api.info import ValueInfo
 from gearline.api.model import Model
 from gearline.compiler.host_calls import prepare
@@ -37,6 +39,7 @@ from gearline.train.buckets import Exchange
 from gearline.train.callbacks import COLUMNS, Callback, History, history_of, listeners_for
 from gearline.train.checks import real, whole
 from gearline.train.collectives import as_bytes
+from gearline.train.evaluator import Evaluator
 from gearline.train.files import PathLike
 from gearline.train.group import DEFAULT_TIMEOUT, DataEnded, Group
 from gearline.train.losses import LOSSES, Loss, in_graph
@@ -48,6 +51,8 @@ from gearline.train.untangle import untangled
 from gearline.train.weights import choose_weights
 
 _SEEDS = 1 << 47  # what a bound symbol can hold
+_INPUT_OPTIONS = ("shapes", "dims", "input_types", "input_layouts", "preprocess")
+_EXPORT_FIRST = "Export the trained model, and compile that with the option."
 
 
 class Trainer:
@@ -68,8 +73,8 @@ class Trainer:
         comm: An mpi4py communicator, whose ranks train one model together, each on batches of its own.
         timeout: Seconds for which a rank waits for the others.
         threads: By default, the CPUs that this process may use, shared with the other ranks that may use them.
-        shapes: As for `gearline.compile`, like `dims`.
-        precision: Only "f32", which is the model's own.
+        options: Those of `gearline.compile` that describe the inputs: `shapes`, `dims`, `input_types`, `input_layouts`
+            and `preprocess`. The others are for inference.
     """
 
     def __init__(
@@ -88,15 +93,14 @@ class Trainer:
         comm: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
         threads: int | None = None,
-        shapes: Mapping[str, Sequence[int | str]] | None = None,
-        dims: Mapping[str, int | tuple[int, int]] | None = None,
-        precision: str = "f32",
+        **options: Any,
     ) -> None:
         group = None if comm is None else Group(comm, timeout)
         self._group = group if group and group.size > 1 else None
         self.rank = group.rank if group else 0
         with self._together():
-            _check_options(optimizer, precision, dropout=dropout, batch_statistics=batch_statistics)
+            _check_options(optimizer, dropout=dropout, batch_statistics=batch_statistics)
+            self._options = _compile_options(**options)
             clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
             seed = random.SystemRandom().randrange(_SEEDS) if seed is None else whole("seed", seed, 0) % _SEEDS
             cpus = max(usable_cpus() // (self._group.sharers() if self._group else 1), 1)
@@ -116,8 +120,7 @@ class Trainer:
                 )
             first = {name: form.array(tensors[name]) for name in (*self.trainable, *(x.name for x in statistics))}
             recipe = Recipe(self.trainable, statistics, rule, optimizer, clip_norm, group.size if group else 1)
-            self._options = options = Options(shapes=shapes, dims=dims)
-            program = build(with_variables(form, first), options, functools.partial(training_loop, recipe))
+            program = build(with_variables(form, first), self._options, functools.partial(training_loop, recipe))
 
             self._variables = holding(first)
             self._counters = np.array([0, seed, self.rank], np.int64)
@@ -260,8 +263,7 @@ class Trainer:
 
     def evaluator(self, outputs: Sequence[str] | None = None) -> Model:
         """Compiles the model for inference, on the live variables. `outputs` is as for `gearline.compile`."""
-        options = replace(self._options, outputs=outputs, state={name: name for name in self._variables})
-        return Model(build(with_variables(self._source, self._variables), options), self._threads, self._variables)
+        return Evaluator(self._source, replace(self._options, outputs=outputs), self._threads, self._variables)
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint. If that fails, any file already at `path` stays whole. One rank is enough to do it."""
@@ -315,14 +317,25 @@ class Trainer:
         return f"<gearline.train.Trainer of {len(self.trainable)} weights, after {self.global_step} steps>"
 
 
-def _check_options(optimizer: object, precision: object, **switches: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise InvalidOption(f"optimizer must be an SGD, an Adam or an AdamW, such as SGD(0.1), not {optimizer!r}.")
+def _compile_options(precision: object = "f32", **options: Any) -> Options:
     if precision != "f32":
         raise InvalidOption(
             f'Training has only the precision "f32", not {precision!r}: lower ones are for products with constant '
-            "weights, and these change in each step. Export the trained model, and compile that with the option."
+            f"weights, and these change in each step. {_EXPORT_FIRST}"
         )
+    for name in options:
+        if name in _INPUT_OPTIONS:
+            continue
+        if name in inspect.signature(compile).parameters:
+            raise InvalidOption(f"Training does not take the option {name!r}, which is for inference. {_EXPORT_FIRST}")
+        own = [x.name for x in inspect.signature(Trainer).parameters.values() if x.kind == x.KEYWORD_ONLY]
+        raise InvalidOption(f"A trainer has no option {name!r}. It has {', '.join([*own, *_INPUT_OPTIONS])}.")
+    return Options(**options)
+
+
+def _check_options(optimizer: object, **switches: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidOption(f"optimizer must be an SGD, an Adam or an AdamW, such as SGD(0.1), not {optimizer!r}.")
     for name, value in switches.items():
         if not isinstance(value, bool):
             raise InvalidOption(f"{name} must be True or False, not {value!r}.")

@@ -1,0 +1,40 @@
+"""The model for inference that shares a trainer's variables."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from gearline.api.model import Model
+from gearline.compiler.options import Options
+from gearline.compiler.stages import build
+from gearline.onnx_io.source import Source
+from gearline.runtime.state import State, lent
+from gearline.train.export import with_values
+from gearline.train.modes import with_variables
+
+
+class Evaluator(Model):
+    """Its program has no weights in it, so whatever leaves the trainer must take their present values along."""
+
+    def __init__(self, source: Source, options: Options, threads: int, variables: State) -> None:
+        self._source, self._options = source, options
+        live = replace(options, state={name: name for name in variables})
+        super().__init__(build(with_variables(source, variables), live), threads, variables)
+
+    def new_state(self) -> State:
+        """A copy of the variables as they are now."""
+        return self.variables.copy()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Compiles the model with its present weights as constants, and writes that as a `.gear` file."""
+        self._snapshot().save(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._snapshot().__reduce__()
+
+    def _snapshot(self) -> Model:
+        with lent(self.variables) as values:
+            source = with_values(self._source, values)
+        return Model(build(source, self._options), self.info.threads)
