@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import difflib
-import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from gearline.errors import InvalidOption
+from gearline.errors import InvalidFile, InvalidOption
 
 PIXEL_BYTES = {"RGB": 3, "XRGB": 4, "GREY": 1, "NV12": 1}  # in the first plane of each format
 STANDARDS = ("bt601", "bt601-wide", "bt709", "bt709-wide")
@@ -132,13 +131,17 @@ def _read_file(path: Path) -> AippFile:
     return AippFile(path.name, text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def to_records(images: Mapping[str, Image]) -> tuple[str, ...]:
+def to_records(images: Mapping[str, Image]) -> dict[str, dict[str, Any]]:
     """As a program stores them."""
-    return tuple(json.dumps([name, vars(image)]) for name, image in images.items())
+    return {name: dict(vars(image)) for name, image in images.items()}
 
 
-def from_records(records: Iterable[str]) -> dict[str, Image]:
-    return {name: Image(**settings) for name, settings in map(json.loads, records)}
+def from_records(records: Mapping[str, Mapping[str, Any]]) -> dict[str, Image]:
+    """Fields that a later release has added are left out."""
+    try:
+        return {name: Image(**{k: v for k, v in record.items() if k in _RULES}) for name, record in records.items()}
+    except InvalidOption as error:
+        raise InvalidFile(f"The model's description of its preprocessing is not well formed. {error}") from None
 
 
 def suggestion(name: str, known: Sequence[str]) -> str:
@@ -156,8 +159,8 @@ def _checked(value: Any, holds: bool) -> Any:
     return value
 
 
-def _one_of(*names: str) -> tuple[str, _Clean]:
-    return f"one of {', '.join(map(repr, names))}", lambda value: str(_checked(value, value in names))
+def _one_of(*names: str, note: str = "") -> tuple[str, _Clean]:
+    return f"one of {', '.join(map(repr, names))}{note}", lambda value: str(_checked(value, value in names))
 
 
 def _integer(low: int, high: int) -> _Clean:
@@ -197,7 +200,7 @@ def _per_run(names: Any) -> object:
 
 _SWITCH: tuple[str, _Clean] = "True or False", lambda value: bool(_checked(value, value in (True, False)))
 _RULES: dict[str, tuple[str, _Clean]] = {
-    "format": _one_of(*PIXEL_BYTES),
+    "format": _one_of(*PIXEL_BYTES, note=" (BGR and NV21 are these with swap=True)"),
     "size": (f"a height and a width, each a length from 1 to {LONGEST_SIDE}, a dim name or -1", _several(_side, 2)),
     "swap": _SWITCH,
     "alpha_first": _SWITCH,

@@ -75,7 +75,7 @@ def test_an_atc_command_line(cli, capsys):
     assert [(y["name"], y["type"]) for y in report["outputs"]] == [("z", "float16"), ("r:0", "float32")]
     assert report["precision"] == {"products": "f16", "weights": None, "kept": ["conv"]}
     assert report["arena_bytes"] > 0
-    assert gearline.load("net.v1.gear").program.options["disable"] == ("gelu", "reuse_memory")
+    assert gearline.load("net.v1.gear").program.options.disable == ("gelu", "reuse_memory")
     shown = cli("inspect net.v1.gear")
     for text in "batch=2; batch=4", "f16, except conv", "1; events: 0", "in:0: RGB,", "mean=[100.0", "other processors":
         assert text in shown

@@ -18,7 +18,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("size", [0, 100, 3 << 20, 9 << 20])
 def test_a_program_survives_saving(tmp_path, size):
-    program = toy_program(weights=memoryview(os.urandom(size)), seed=5)
+    program = toy_program(weights=memoryview(os.urandom(size)), seed=5, defaults={})
     file.save(program, tmp_path / "toy.gear")
     loaded = file.load(tmp_path / "toy.gear")
     file.verify(tmp_path / "toy.gear")

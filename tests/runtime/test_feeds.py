@@ -135,3 +135,9 @@ def test_other_opaque_inputs():
         opaque(optional, {"x": np.zeros(1)})
     with pytest.raises(InvalidInput, match="pass a list"):
         opaque(Slot("x", None, None, None, 0, "seq(tensor(float))"), {"x": VALUES})
+
+
+def test_floats_are_never_advised_to_be_cast_to_pixels():
+    executor = toy_executor(inputs=(Slot("x", "uint8", (), (), 0),), defaults={})
+    with pytest.raises(InvalidInput, match=r"has float32\. Pass whole numbers: pixels as they are, from 0 to 255\.$"):
+        executor.run({"x": np.float32(0.5)})

@@ -180,7 +180,6 @@ def toy_program(**changes):
         defaults={"mode": Default((), 0)},
         metadata={"author": "toy"},
         about={"graph_name": "toy"},
-        options={"engines": ("native", "host")},
         seed=None,
         regions=(Region(Register.SIZE, Register.ARENA, Register.CAPACITY),),
         results=(Results((0, 1), at_entry=True),),

@@ -59,6 +59,7 @@ class Calibration:
         """The options with what was measured filled in."""
         if options.precision != "int8" and (self.tolerance is None or not options.lowering.lowers):
             raise InvalidOption('calibration is for precision="int8", or for any lowered precision with a tolerance.')
+        options = dataclasses.replace(options, calibrated=True)
         bench = _Bench(build, self.samples, threads)
         if options.precision == "int8":
             options = _changed(options, ranges=bench.ranges(options))

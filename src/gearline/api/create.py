@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,11 +12,15 @@ from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
+from gearline.runtime.limits import checked_threads
 
 if TYPE_CHECKING:
     import onnx
 
     from gearline.images import Image
+
+# The parameters of `compile` that are not fields of the compiler's `Options`.
+_HANDLED_HERE = ("source", "threads", "calibration", "tolerance", "keep_source", "tune", "cache")
 
 
 def compile(
@@ -84,39 +87,18 @@ def compile(
         tune: Time variants of the heavy kernels and keep the fastest: on made-up inputs for True, or on these feeds.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
+    options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
+
+    from gearline.api.calibration import Calibration
     from gearline.images import read_option
 
-    threads = _checked_threads(threads)
+    threads = checked_threads(threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
     if keep_source not in (True, False):
         raise InvalidOption(f"keep_source must be True or False, not {keep_source!r}.")
-    from gearline.api.calibration import Calibration
-
     samples = Calibration.of(calibration, tolerance)
-    options: dict[str, Any] = {
-        "shapes": shapes,
-        "dims": dims,
-        "gears": gears,
-        "outputs": outputs,
-        "state": state,
-        "precision": precision,
-        "weights": weights,
-        "keep_precision": keep_precision,
-        "input_types": input_types,
-        "output_types": output_types,
-        "input_layouts": input_layouts,
-        "output_layouts": output_layouts,
-        "preprocess": read_option(preprocess),  # so that the cache's key has a file's contents, not its path
-        "target": target,
-        "engines": engines,
-        "streams": streams,
-        "marks": marks,
-        "weight_pool": weight_pool,
-        "disable": disable,
-        "freeze": freeze,
-        "seed": seed,
-    }
+    options["preprocess"] = read_option(preprocess)  # so that the cache's key has a file's contents, not its path
 
     def compiled() -> Program:
         # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
@@ -149,26 +131,18 @@ def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
             multiple of 64 bytes, so it must not change while the model is open.
         threads: The most threads that one run uses. By default, the CPUs that this process may use.
     """
-    threads = _checked_threads(threads)
+    threads = checked_threads(threads)
     program = file.load(source)
     try:
         check_processor(program)
     except InvalidFile as misfit:
-        if "source" not in program.options:
+        if program.source is None:
             raise
         from gearline.api.portable import recompiled
 
-        program = recompiled(program, misfit)
-    if needed := program.options.get("registered"):
+        program = recompiled(program, program.source, misfit)
+    if program.registered:
         from gearline.onnx_io.custom import require_registered
 
-        require_registered(needed)
+        require_registered(program.registered)
     return Model(program, threads)
-
-
-def _checked_threads(threads: object) -> int | None:
-    if threads is None:
-        return None
-    if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or int(threads) < 1:
-        raise InvalidOption(f"threads must be a positive integer, or None for all usable CPUs, not {threads!r}.")
-    return int(threads)

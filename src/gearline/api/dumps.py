@@ -9,8 +9,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,10 +20,11 @@ import numpy as np
 from gearline.api.layers import Layers, Port, Rounds, Watch
 from gearline.errors import InvalidFile, InvalidOption, Overflow
 from gearline.program.contents import Contents
+from gearline.program.writing import writing as writing
 from gearline.runtime.arrays import Array
+from gearline.runtime.context import NoRoom
 from gearline.runtime.executor import Executor
 from gearline.runtime.stepper import Observer, Sight, Step, Stepper
-from gearline.runtime.variables import lacks_room
 
 _MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
 _LONGEST_STEM = 180  # leaves room for the rest in a file name of 255 bytes
@@ -56,7 +56,7 @@ class Probes:
                 return self.stepper.run(observers, feeds, out, timeout, workspace)
             return self._executor.run(feeds, out, timeout, workspace)
         except Exception as error:
-            self._thread.again = lacks_room(error)
+            self._thread.again = isinstance(error, NoRoom)
             raise
 
 
@@ -229,7 +229,7 @@ class _OnFailure(Observer):
 
     def failed(self, error: Exception, sight: Sight | None) -> None:
         try:
-            if not lacks_room(error):
+            if not isinstance(error, NoRoom):
                 self._write(error, sight)
         except InvalidFile as obstacle:  # the run's own error matters more
             error.add_note(f"The inputs could not be saved. {obstacle}")
@@ -271,14 +271,6 @@ def _stem(name: str) -> str:
     if len(stem) <= _LONGEST_STEM:
         return stem
     return f"{stem[: _LONGEST_STEM - 17]}+{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise InvalidFile(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def made_folder(folder: object) -> Path:

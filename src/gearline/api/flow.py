@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import os
 import queue
 import threading
@@ -17,8 +16,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from gearline.errors import Error, InvalidInput, InvalidOption, Timeout
-from gearline.runtime.arrays import empty
-from gearline.runtime.limits import check_timeout, stop_if_abandoned, timed_out
+from gearline.program.deadline import timed_out
+from gearline.runtime.arrays import copy_of
+from gearline.runtime.limits import check_timeout, checked_count, stop_if_abandoned
 from gearline.runtime.queueing import Request, RunQueue
 from gearline.runtime.stages import Pipeline
 from gearline.runtime.state import State
@@ -38,12 +38,6 @@ class Inbox(Protocol):
 
 class Outbox(Protocol):
     def put(self, item: Any, /) -> None: ...
-
-
-def checked_count(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InvalidOption(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return int(value)
 
 
 class Order:
@@ -114,9 +108,7 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, list):
         return [_snapshot(item) for item in value]
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        copy = empty(value.shape, value.dtype)
-        copy[...] = value
-        return copy
+        return copy_of(value)
     return value
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gearline.api.flow import checked_count
 from gearline.errors import InvalidOption
 from gearline.program import file
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage
+from gearline.runtime.limits import checked_threads
 from gearline.runtime.team import usable_cpus
 
 
@@ -27,6 +27,6 @@ def workspace_bytes(
     if not isinstance(dims, Mapping | None):
         raise InvalidOption(f"dims maps the names of dims to lengths: pass a dict, not {type(dims).__name__}.")
     cpus = usable_cpus()
-    threads = cpus if threads is None else min(checked_count("threads", threads), cpus)
+    threads = min(checked_threads(threads) or cpus, cpus)
     program = file.load_without_weights(source)
     return arena_bytes(program, LoadedImage(program), threads, dims or {})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gearline.program.gears import Gears
 from gearline.program.record import Slot, Task
 from gearline.program.source import weights_only
 from gearline.runtime.arrays import DType, dtype_named
@@ -22,7 +21,11 @@ class ValueInfo:
 
     @classmethod
     def of(cls, slot: Slot) -> ValueInfo:
-        return cls(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type)
+        return value_info(slot)
+
+
+def value_info(slot: Slot) -> ValueInfo:
+    return ValueInfo(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type)
 
 
 @dataclass(frozen=True)
@@ -44,31 +47,6 @@ class ModelInfo:
     kept: tuple[str, ...]  # the nodes that `keep_precision` or `tolerance` has exempted from both
     _executor: Executor = field(repr=False, compare=False)
 
-    @classmethod
-    def of(cls, executor: Executor) -> ModelInfo:
-        program = executor.program
-        in_python = [call for call in program.host_calls if call.mode != "specialise"]
-        native = program.tasks or len(in_python) < len(program.host_calls) or not in_python
-        if in_python and "native" not in program.options.get("engines", ("native",)):
-            native = False  # its tasks only copy the host's results to the outputs
-        precision, weights, *_ = *program.options.get("precision", ("f32",)), None
-        return cls(
-            target=program.target,
-            threads=executor.threads,
-            gears=list(Gears.of(program).bindings),
-            engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),
-            tasks=program.tasks,
-            streams=len({task.stream for task in program.tasks}) or 1,
-            events=len({task.stream for task in program.tasks if task.signals}),
-            stages=program.stages,
-            host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
-            weight_bytes=weights_only(program).nbytes,
-            precision=str(precision),
-            weights=weights,
-            kept=program.options.get("kept", ()),
-            _executor=executor,
-        )
-
     def arena_bytes(self, /, **dims: int) -> int:
         """The work memory of one run with these dims. A dim that is left out takes its upper bound or largest gear.
 
@@ -76,3 +54,27 @@ class ModelInfo:
         so this works only on a processor that can run it.
         """
         return self._executor.arena_bytes(dims)
+
+
+def model_info(executor: Executor) -> ModelInfo:
+    program, options = executor.program, executor.program.options
+    in_python = [call for call in program.host_calls if call.mode != "specialise"]
+    native = program.tasks or len(in_python) < len(program.host_calls) or not in_python
+    if in_python and "native" not in options.engines:
+        native = False  # its tasks only copy the host's results to the outputs
+    return ModelInfo(
+        target=program.target,
+        threads=executor.threads,
+        gears=[dict(gear) for gear in program.gears.bindings],
+        engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),
+        tasks=program.tasks,
+        streams=len({task.stream for task in program.tasks}) or 1,
+        events=len({task.stream for task in program.tasks if task.signals}),
+        stages=program.stages,
+        host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
+        weight_bytes=weights_only(program).nbytes,
+        precision=options.precision,
+        weights=options.weights,
+        kept=options.kept,
+        _executor=executor,
+    )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from gearline.api.info import ModelInfo, ValueInfo
+from gearline.api.info import model_info, value_info
 from gearline.errors import Error, InvalidOption
 from gearline.program import file
 from gearline.program.record import HostCall, Program
@@ -41,14 +41,14 @@ class Model:
         self._probes: Probes | None = None
         self._threads = threads
         self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
-        self.inputs = [ValueInfo.of(slot) for slot in program.state.fed(program.inputs)]
-        self.outputs = [ValueInfo.of(slot) for slot in program.state.returned(program.outputs)]
+        self.inputs = [value_info(slot) for slot in program.state.fed(program.inputs)]
+        self.outputs = [value_info(slot) for slot in program.state.returned(program.outputs)]
         self.metadata = dict(program.metadata)
-        self.info = ModelInfo.of(self._executor)
+        self.info = model_info(self._executor)
 
     @property
     def program(self) -> Program:
-        """The compiled record, for Gearline's own reports. Its fields may change from release to release."""
+        """The compiled record, for Gearline's own reports. It is no part of the interface, and may change or go."""
         return self._executor.program
 
     @property
@@ -56,7 +56,7 @@ class Model:
         """The settings of each input that is fed as pixels, whether they came from an `Image` or an AIPP file."""
         from gearline.images import from_records
 
-        return from_records(self.program.options.get("preprocess", ()))
+        return from_records(self.program.preprocess)
 
     def run(
         self,

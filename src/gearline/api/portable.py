@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gearline.errors import InvalidFile, Unsupported
-from gearline.images import AippFile, Image, from_records, to_records
+from gearline.errors import InvalidFile, InvalidOption, Unsupported
+from gearline.images import AippFile, from_records, to_records
 from gearline.program import memory
-from gearline.program.record import Program
-from gearline.program.source import weights_only
+from gearline.program.record import KeptSource, Program
 
 if TYPE_CHECKING:
     from gearline.compiler.model_cache import Given
@@ -49,41 +48,40 @@ def with_source(program: Program, model: bytes, options: Options) -> Program:
     start = program.weights.nbytes
     weights = memory.allocate(start + len(model))
     weights[:start], weights[start:] = program.weights, model
-    record = str(start), str(zlib.crc32(model)), _recipe(options)
-    return dataclasses.replace(program, weights=weights, options=program.options | {"source": record})
+    return dataclasses.replace(program, weights=weights, source=KeptSource(start, zlib.crc32(model), _recipe(options)))
 
 
-def recompiled(program: Program, misfit: InvalidFile) -> Program:
+def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
     """The same model for this processor. `misfit` says why the program's own code will not do."""
     from gearline.codegen.cache import cache_folder
     from gearline.compiler.model_cache import cached_program
 
-    _, checksum, recipe = program.options["source"]
-    model, folder = bytes(program.weights[weights_only(program).nbytes :]), cache_folder() / "models"
-    if zlib.crc32(model) != int(checksum):
+    model, folder = bytes(program.weights[source.offset :]), cache_folder() / "models"
+    if zlib.crc32(model) != source.crc32:
         raise InvalidFile("The file is damaged: the checksum of its source is wrong. Copy or compile it again.")
 
     def build() -> Program:
         from gearline.compiler import stages
 
-        reason = str(misfit).partition(". ")[0]
+        options, reason = _options(source.recipe), str(misfit).partition(". ")[0]
         notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
         warnings.warn(notice, RuntimeWarning, stacklevel=5)
-        return stages.build(model, _options(recipe))
+        return stages.build(model, options)
 
-    return cached_program(folder, model, {"target": "host", "recipe": recipe}, build)
+    return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
 
 
-def _recipe(options: Options) -> str:
+def _recipe(options: Options) -> dict[str, Any]:
     plain = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     images = options.for_import.boundary.preprocess
     recipe = {
         "options": {name: value for name, value in plain.items() if name not in _APART},
-        "preprocess": vars(images) if isinstance(images, AippFile) else to_records(images),
+        "aipp": vars(images) if isinstance(images, AippFile) else None,
+        "images": {} if isinstance(images, AippFile) else to_records(images),
         "kept": sorted(options.measured.kept),
         "ranges": [[layer.nodes, layer.weights, *span] for layer, span in options.measured.ranges.items()],
     }
-    return json.dumps(recipe, default=_for_json)
+    return dict(json.loads(json.dumps(recipe, default=_for_json)))
 
 
 def _for_json(value: Any) -> object:
@@ -95,13 +93,17 @@ def _for_json(value: Any) -> object:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else list(value)
 
 
-def _options(recipe: str) -> Options:
-    from gearline.compiler.options import Options
+def _options(recipe: Mapping[str, Any]) -> Options:
+    """An option that this release lacks is refused, since leaving it out could change the results."""
+    from gearline.compiler.options import Options, still_known
     from gearline.passes.precision import Layer, Precision
 
-    fields = json.loads(recipe)
-    images = fields["preprocess"]
-    preprocess: AippFile | dict[str, Image] = AippFile(**images) if isinstance(images, dict) else from_records(images)
-    ranges = {Layer(tuple(nodes), tuple(shape)): (low, high) for nodes, shape, low, high in fields["ranges"]}
-    measured = Precision(kept=frozenset(fields["kept"]), ranges=ranges)
-    return Options(**fields["options"], preprocess=preprocess, measured=measured)
+    try:
+        preprocess = AippFile(**recipe["aipp"]) if recipe["aipp"] else from_records(recipe["images"])
+        ranges = {Layer(tuple(nodes), tuple(shape)): (low, high) for nodes, shape, low, high in recipe["ranges"]}
+        plain = recipe["options"] | {"disable": still_known(recipe["options"]["disable"])}
+        return Options(
+            **plain, preprocess=preprocess, measured=Precision(kept=frozenset(recipe["kept"]), ranges=ranges)
+        )
+    except (AttributeError, InvalidOption, KeyError, TypeError, ValueError) as error:
+        raise InvalidFile(f"The file's source has options that this release cannot follow: {error}") from None

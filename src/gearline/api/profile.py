@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gearline.errors import InvalidFile
 from gearline.program.record import Program
+from gearline.program.writing import writing
 from gearline.runtime.trace import RunTrace
 
 _HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised", "collective": "collective"}
@@ -127,10 +127,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all runs in the Chrome trace format, which Perfetto opens."""
-        try:
+        with writing(path):
             Path(path).write_text(json.dumps({"traceEvents": self._trace_events()}))
-        except OSError as error:
-            raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
 
     def _trace_events(self) -> list[dict[str, Any]]:
         """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""

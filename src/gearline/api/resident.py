@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gearline.api import create
-from gearline.api.flow import checked_count
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
+from gearline.runtime.limits import checked_threads
 from gearline.runtime.state import State
 
 if TYPE_CHECKING:
@@ -44,8 +44,7 @@ class Recipe:
         if unknown := [name for name in options if name not in known]:
             kind = "a .gear file, which is compiled already" if is_compiled else "an ONNX model"
             raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
-        if options.get("threads") is not None:
-            checked_count("threads", options["threads"])
+        checked_threads(options.get("threads"))
         return cls(identity, is_compiled, dict(options))
 
     def matches(self, other: Recipe) -> bool:

@@ -13,10 +13,11 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from gearline.api import flow
-from gearline.api.flow import Feeds, Outputs, checked_count
+from gearline.api.flow import Feeds, Outputs
 from gearline.api.model import Model
 from gearline.api.resident import Recipe, Resident, Source
 from gearline.errors import Error, InvalidInput, InvalidOption
+from gearline.runtime.limits import checked_count
 from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.runtime.state import State
 from gearline.runtime.team import usable_cpus

@@ -14,8 +14,8 @@ from gearline.api.info import ValueInfo
 from gearline.api.model import Model
 from gearline.cli.flags import FeedFlags, assignments
 from gearline.cli.output import notice
-from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
-from gearline.program.gears import Gears
+from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
+from gearline.program.writing import writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
 
@@ -66,7 +66,7 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
             raise InvalidInput(f"The model needs the inputs {names}. Use --inputs, -i or --random.")
 
     defaults = {dim: min(max(1, low), high) for dim, (low, high) in model.program.ranges.items()}
-    defaults |= dict(*Gears.of(model.program).extremes(lengths)[:1])
+    defaults |= dict(*model.program.gears.extremes(lengths)[:1])
     generator = np.random.default_rng(0)
     for value in missing:
         feeds[value.name] = _made_up(value, defaults | lengths, generator)
@@ -88,15 +88,12 @@ def tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """As `np.savez`, which would take an output named "file" for its own parameter."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    # The format has no names for ml_dtypes' types, so those are stored as raw bytes.
-                    stored = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
-                    np.save(member, stored, allow_pickle=False)
-    except OSError as error:
-        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
+    with writing(path), zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                # The format has no names for ml_dtypes' types, so those are stored as raw bytes.
+                stored = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+                np.save(member, stored, allow_pickle=False)
 
 
 def _read(path: Path) -> Array | dict[str, Array]:

@@ -28,6 +28,7 @@ _PRECISIONS = {
     "allow_mix_precision": "f16",
     "allow_mix_precision_bf16": "bf16",
 }
+_NUMBER = r"\d{1,18}"  # `int` refuses thousands of digits with an error of its own
 _SWITCH = {"true": True, "false": False, "1": True, "0": False}
 _FORMATS = {"NCHW": (2, 3), "NCDHW": (3, 4), "ND": None}  # the axes of height and width
 _FOR_ASCEND = (
@@ -152,7 +153,7 @@ class AtcFlags(AscendFlags):  # type: ignore[misc]
         if not (dims := list(dict.fromkeys(named.values()))):
             raise InvalidOption(f"--{flag} needs a -1{where} in --input_shape.")
         groups = [_items(group, ",") for group in _items(text)]
-        if not groups or any(len(group) != len(dims) or not all(map(str.isdecimal, group)) for group in groups):
+        if not groups or any(len(group) != len(dims) or not all(map(_is_number, group)) for group in groups):
             raise InvalidOption(
                 f"--{flag} must give each gear a length for each of {dims}, and is {vars(self)[flag]!r}."
             )
@@ -169,6 +170,10 @@ def _image_dims(free: list[Axis], expected: tuple[int, int] | None) -> dict[Axis
             )
         named |= {(name, axes[0]): "height", (name, axes[1]): "width"}
     return named
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(_NUMBER, text))
 
 
 def _items(text: str | None, separator: str = ";") -> list[str]:
@@ -188,7 +193,7 @@ def _entries(flag: str, text: str | None, example: str) -> Iterator[tuple[str, l
     for item in _items(text):
         name, _, shape = (part.strip() for part in item.rpartition(":"))
         parts = shape.removeprefix("[").removesuffix("]").split(",") if shape.strip("[ ]") else []
-        matches = [re.fullmatch(r"\s*(?:(-1|\d+)|(\d+)\s*~\s*(-1|\d+))\s*", part) for part in parts]
+        matches = [re.fullmatch(rf"(-1|{_NUMBER})|({_NUMBER})\s*~\s*(-1|{_NUMBER})", part.strip()) for part in parts]
         if not name or not all(matches):
             raise InvalidOption(f"{flag} takes a value such as {example!r}, not {item!r}.")
         if name in seen:
@@ -222,7 +227,7 @@ class _Names:
         from gearline.onnx_io.boundary import unknown_name
 
         name, _, index = (part.strip() for part in text.rpartition(":"))
-        node = next((node for node in self._graph.node if name and node.name == name and index.isdecimal()), None)
+        node = next((node for node in self._graph.node if name and node.name == name and _is_number(index)), None)
         if node and int(index) < len(node.output):
             return str(node.output[int(index)])
         values = [*(x.name for x in self._graph.input), *(y for other in self._graph.node for y in other.output if y)]
@@ -239,8 +244,8 @@ class _Names:
 
         try:
             data = path.read_bytes()
-        except OSError as error:
-            raise InvalidOption(f"--keep_dtype: {path} cannot be read: {error.strerror}.") from None
+        except (OSError, ValueError) as error:
+            raise InvalidOption(f"--keep_dtype: {path} cannot be read: {getattr(error, 'strerror', error)}.") from None
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
         known: dict[str, list[str]] = {}
         for node in walk(self._graph.node):

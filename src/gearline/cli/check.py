@@ -13,6 +13,7 @@ from gearline.cli.flags import GraphFlags, Json, OnnxModel, with_groups
 from gearline.cli.models import is_compiled, refuse_to_overwrite
 from gearline.cli.output import notice, progress, say, show_json, show_table
 from gearline.errors import InvalidFile, InvalidOption
+from gearline.program.writing import writing
 
 if TYPE_CHECKING:
     from gearline.api.check import Report
@@ -74,8 +75,6 @@ def _write(report: Report, path: Path) -> None:
     data = Path(f"{path}.data")
     if large and data.exists():  # ONNX would append to it, and it may belong to another model
         raise InvalidFile(f"The weights would go to {data}, which exists. Remove it, or give another path with -o.")
-    try:
+    with writing(path):
         onnx.save(model, path, "protobuf", save_as_external_data=large, location=data.name)
-    except OSError as error:
-        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
     notice(f"Wrote {path}.")

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import re
 import typing
 from collections.abc import Callable
@@ -174,7 +175,7 @@ def assignments(flag: str, given: list[str] | None, parse: Callable[[str], T], e
             if not (name and equals):
                 raise ValueError(text)
             values[name] = parse(value)
-        except ValueError:
+        except (ValueError, RecursionError):  # the second from JSON that is nested too deeply
             raise InvalidOption(f"{flag} takes a value such as {example}, not {text!r}.") from None
     return values
 
@@ -198,7 +199,7 @@ def _names(given: list[str] | None) -> list[str]:
 
 
 def _size(flag: str, text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+)([KMG]?)", text.strip().upper())):
+    if not (match := re.fullmatch(r"(\d{1,18})([KMG]?)", text.strip().upper())):
         raise InvalidOption(f"{flag} takes a number of bytes, which may end in K, M or G, not {text!r}.")
     return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
 
@@ -226,7 +227,7 @@ def _samples(paths: list[str]) -> list[dict[str, Any]]:
 
     files = []
     for path in map(Path, paths):
-        if not (found := sorted(path.glob("*.npz")) if path.is_dir() else [path]):
+        if not (found := sorted(path.glob("*.npz")) if os.path.isdir(path) else [path]):  # noqa: PTH112
             raise InvalidOption(f"--calibration names the folder {path}, which has no .npz file.")
         files += found
     return [named_arrays(file, "Write a sample's inputs with np.savez.") for file in files]

@@ -63,10 +63,9 @@ def inspect(
 
 def _describe(model: Model) -> dict[str, Any]:
     from gearline.program.abi import LONGEST_AXIS
-    from gearline.program.gears import Gears
     from gearline.runtime.image import check_processor
 
-    program, info, gears = model.program, model.info, Gears.of(model.program)
+    program, info, gears = model.program, model.info, model.program.gears
     obstacle = arena = None
     try:
         check_processor(program)

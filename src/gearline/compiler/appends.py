@@ -129,9 +129,7 @@ class _Append:
                 b.same(have, want, f"the lengths of axis {axis} of variable {self.old.name!r} and of its next value")
         first = dims.minimum(group.length, *(part.rows.offset for _, part in writes))
         test = dims.minimum(group.capacity - last, first + group.reach - group.length)
-        origin, b.origin = b.origin, ()  # the runtime knows this guard by its first words
-        b.require(test, NO_ROOM[0], group.number, NO_ROOM[1], first, NO_ROOM[2], last)
-        b.origin = origin
+        b.require(test, "variables of growth ", group.number, " need rows ", first, " to ", last, code=NO_ROOM)
         for position, part in writes:
             self.latest = b.emit(Write(part.op), self.latest, node.inputs[position])
         return b.emit(place.op, self.latest)

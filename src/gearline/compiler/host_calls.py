@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import onnx
 
-from gearline.compiler.options import Options
+from gearline.compiler.options import Options, still_known
 from gearline.compiler.stages import build
 from gearline.engines.specialise import Function
 from gearline.engines.stored import function_for, interpreter
+from gearline.passes.precision import Precision
 from gearline.program.deadline import time_left
-from gearline.program.record import HostCall, Program
+from gearline.program.record import CompiledWith, HostCall, Program
 
 
 class Runnable(Protocol):
@@ -29,8 +31,7 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
 
     def compiler(model: onnx.ModelProto) -> Function:
         seed = None if program.seed is None else seeds.getrandbits(63)
-        options = Options(engines=program.options["engines"], disable=program.options["disable"], seed=seed)
-        runnable = start(build(model, options))
+        runnable = start(build(model, _options_for_part(program.options, seed)))
         inputs, outputs = ([value.name for value in values] for values in (model.graph.input, model.graph.output))
 
         def run(values: list[Any]) -> list[Any]:
@@ -40,3 +41,12 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
         return run
 
     return function_for(call.mode, stored, call.constants, compiler)
+
+
+def _options_for_part(whole: CompiledWith, seed: int | None) -> Options:
+    """Calibration cannot measure a part that does not exist yet, so it could not keep one within a tolerance."""
+    options = Options(engines=whole.engines, disable=still_known(whole.disable), seed=seed)
+    if whole.calibrated:
+        return options
+    kept = Precision(kept=frozenset(whole.kept))
+    return dataclasses.replace(options, precision=whole.precision, weights=whole.weights, measured=kept)

@@ -54,6 +54,7 @@ class Options:
     weight_pool: int | None = None
     choices: Choices = field(default_factory=Choices)  # set by tuning
     measured: Precision = field(default_factory=Precision)  # set by calibration
+    calibrated: bool = False
 
     def __post_init__(self) -> None:
         _check_names("engines", self.engines, ENGINES, may_be_empty=False)
@@ -94,6 +95,11 @@ class Options:
             read_option(self.preprocess),
         )
         return ImportOptions(shapes, ranges, self.outputs, bool(self.freeze), tuple(self.engines), boundary=boundary)
+
+
+def still_known(disabled: Sequence[str]) -> tuple[str, ...]:
+    """Of a file's switches, those that this release has. A pass that has gone needs no turning off."""
+    return tuple(name for name in disabled if name in PASSES or name in SWITCHES)
 
 
 def _check_names(option: str, names: object, known: Sequence[str] | None, *, may_be_empty: bool) -> None:

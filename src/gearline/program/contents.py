@@ -1,7 +1,8 @@
 """What a program's tasks read and write, by the model's own names.
 
 Only diagnostics need it, so a program carries it as compressed JSON, and nothing here is imported to load or run one.
-A length is an index into `Contents.dims`, and a value an index into `Contents.values`.
+A length is an index into `Contents.dims`, and a value an index into `Contents.values`. A record is stored as a list,
+so a new field goes at its end, with a default.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gearline.errors import InvalidFile
 
@@ -18,6 +19,7 @@ from gearline.errors import InvalidFile
 Formula = Any
 # ["transpose", axes], ["reshape", lengths], ["slice", starts, steps, lengths], or ["decode", scale, zero].
 Move = Sequence[Any]
+R = TypeVar("R", bound=NamedTuple)
 
 
 class Layer(NamedTuple):
@@ -86,17 +88,23 @@ class Contents(NamedTuple):
     @classmethod
     def unpack(cls, packed: bytes) -> Contents:
         try:
-            raw = cls(*json.loads(zlib.decompress(packed)))
+            raw = _record(cls, json.loads(zlib.decompress(packed)))
+            values = (_record(Stored, item) for item in raw.values)
             return raw._replace(
-                layers=[Layer(*item) for item in raw.layers],
-                values=[Stored._make([*item[:-1], [Held(*held) for held in item[-1]]]) for item in raw.values],
-                tasks=[Work(*item) for item in raw.tasks],
-                host_calls=[Work(*item) for item in raw.host_calls],
-                ends=[Work(*item) for item in raw.ends],
-                blocks=[Block(*item) for item in raw.blocks],
+                layers=[_record(Layer, item) for item in raw.layers],
+                values=[value._replace(holds=[_record(Held, item) for item in value.holds]) for value in values],
+                tasks=[_record(Work, item) for item in raw.tasks],
+                host_calls=[_record(Work, item) for item in raw.host_calls],
+                ends=[_record(Work, item) for item in raw.ends],
+                blocks=[_record(Block, item) for item in raw.blocks],
             )
-        except (zlib.error, TypeError, ValueError) as error:
+        except (zlib.error, LookupError, RecursionError, TypeError, ValueError) as error:
             raise InvalidFile("The model has no usable description of its values. Compile it again.") from error
 
     def type_text(self, value: Stored) -> str:
         return f"{value.dtype}[{', '.join(self.dim_texts[length] for length in value.shape)}]"
+
+
+def _record(kind: type[R], items: Sequence[Any]) -> R:
+    """Without the fields that a later release has added."""
+    return kind(*items[: len(kind._fields)])

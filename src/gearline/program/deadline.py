@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from gearline.errors import Timeout
 
-_limit: ContextVar[tuple[float, float] | None] = ContextVar("limit", default=None)
+# When the run began, by `time.monotonic`, and its limit in seconds.
+limit: ContextVar[tuple[float, float] | None] = ContextVar("limit", default=None)
 
 
-@contextmanager
-def limited(started: float, timeout: float | None) -> Iterator[None]:
-    token = _limit.set(None if timeout is None else (started, timeout))
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+def timed_out(timeout: float) -> Timeout:
+    return Timeout(f"The run was stopped at its time limit of {timeout} s.")
 
 
 def time_left() -> float | None:
     """In seconds, or None without a limit. Raises `Timeout` if there is none left."""
-    if (limit := _limit.get()) is None:
+    if (current := limit.get()) is None:
         return None
-    started, timeout = limit
+    started, timeout = current
     if (left := timeout - (time.monotonic() - started)) <= 0:
-        raise Timeout(f"The run was stopped at its time limit of {timeout} s.")
+        raise timed_out(timeout)
     return left

@@ -1,15 +1,32 @@
-"""A program as JSON, with its binary parts stored elsewhere. Keys are the names of the records' fields."""
+"""A program as JSON, with its binary parts stored elsewhere. Keys are the names of the records' fields.
 
-from __future__ import annotations
+Reading follows the records' annotations, and checks each value against them. A key that no record has is ignored, and
+one that is absent takes its field's default, so releases can add fields and still read each other's files.
+"""
 
+import dataclasses
+import functools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from gearline.program.record import Default, Fault, HostCall, Image, Program, Region, Results, Slot, Task
-from gearline.program.variables import StatePlan
+from gearline.program.record import Program
 
-Reference = dict[str, int]  # where the container keeps a binary part
+Fetch = Callable[[str, "Reference"], bytes]  # it is told the name of the part, for its errors
+_Read = Callable[[Any, Fetch], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """Where the container keeps a binary part."""
+
+    offset: int
+    size: int
+    crc32: int
+
+
+class Malformed(ValueError):
+    """A description that no release writes."""
 
 
 def describe(program: Program, store: Callable[[bytes], Reference]) -> bytes:
@@ -21,62 +38,65 @@ def describe(program: Program, store: Callable[[bytes], Reference]) -> bytes:
     return text.encode()
 
 
-def rebuild(description: bytes, fetch: Callable[[str, Reference], bytes], weights: memoryview) -> Program:
-    """The reverse of `describe`. `fetch` is told the name of the part, for its errors."""
-    fields = json.loads(description)
-    image = fields["image"]
-    return Program(
-        target=fields["target"],
-        architecture=fields["architecture"],
-        features=tuple(fields["features"]),
-        inputs=_slots(fields["inputs"]),
-        outputs=_slots(fields["outputs"]),
-        ranges={name: (least, greatest) for name, (least, greatest) in fields["ranges"].items()},
-        defaults={name: Default(tuple(item["shape"]), item["offset"]) for name, item in fields["defaults"].items()},
-        metadata=fields["metadata"],
-        about=fields["about"],
-        options={name: tuple(values) for name, values in fields["options"].items()},
-        seed=fields["seed"],
-        regions=tuple(
-            Region(item["size"], item["address"], item["capacity"], item["keep"]) for item in fields["regions"]
-        ),
-        results=tuple(Results(tuple(item["outputs"]), item["at_entry"]) for item in fields["results"]),
-        host_calls=tuple(map(_host_call, fields["host_calls"])),
-        faults=tuple(Fault(item["code"], tuple(item["message"])) for item in fields["faults"]),
-        tasks=tuple(
-            Task(**item | {"nodes": tuple(item["nodes"]), "waits": tuple(item["waits"])}) for item in fields["tasks"]
-        ),
-        state=StatePlan.from_json(fields["state"]),
-        stages=fields["stages"],
-        image=Image(fetch("code", image["code"]), image["symbols"], image["imports"]),
-        context=fetch("context", fields["context"]),
-        plan=fetch("plan", fields["plan"]),
-        contents=fetch("contents", fields["contents"]),
-        attachments=tuple(fetch("attachment", item) for item in fields["attachments"]),
-        weights=weights,
-    )
+def rebuild(description: bytes, fetch: Fetch, weights: memoryview) -> Program:
+    """The reverse of `describe`."""
+    try:
+        fields = json.loads(description)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"it is not JSON ({error})") from None
+    program: Program = _reader(Program, "it")(_expect(fields, dict, "it") | {"weights": weights}, fetch)
+    return program
 
 
-def _slots(items: list[dict[str, Any]]) -> tuple[Slot, ...]:
-    return tuple(
-        Slot(
-            name=item["name"],
-            dtype=item["dtype"],
-            shape=None if item["shape"] is None else tuple(item["shape"]),
-            extents=None if item["extents"] is None else tuple(item["extents"]),
-            address=item["address"],
-            onnx_type=item["onnx_type"],
-        )
-        for item in items
-    )
+def _expect(value: Any, kind: type, name: str) -> Any:
+    if type(value) is not kind:
+        raise Malformed(f"{name} has {value!r:.40} in place of a value of type {kind.__name__}")
+    return value
 
 
-def _host_call(item: dict[str, Any]) -> HostCall:
-    return HostCall(
-        mode=item["mode"],
-        model=item["model"],
-        nodes=tuple(item["nodes"]),
-        inputs=_slots(item["inputs"]),
-        outputs=_slots(item["outputs"]),
-        constants=tuple(item["constants"]),
-    )
+@functools.cache
+def _reader(kind: Any, name: str) -> _Read:
+    """Makes a value of the annotated type from JSON's. `name` is that of the field."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return lambda value, fetch: value
+    if kind is bytes:
+        return lambda value, fetch: fetch(name, _reader(Reference, name)(value, fetch))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return _record_reader(kind, name)
+    if origin is None:
+        return lambda value, fetch: value if type(value) is kind else _expect(value, kind, name)
+    if origin is Literal:
+        return lambda value, fetch: value if value in arguments else _refuse(f"{name} has the unknown {value!r:.40}")
+    if origin is dict:
+        read = _reader(arguments[1], name)
+        return lambda value, fetch: {key: read(item, fetch) for key, item in _expect(value, dict, name).items()}
+    if origin is tuple:  # all have items of one type
+        read, count = _reader(arguments[0], name), None if arguments[-1] is ... else len(arguments)
+
+        def read_tuple(value: Any, fetch: Fetch) -> tuple[Any, ...]:
+            if count not in (None, len(_expect(value, list, name))):
+                raise Malformed(f"{name} has a list of {len(value)} in place of {count}")
+            return tuple([read(item, fetch) for item in value])
+
+        return read_tuple
+    # A union: of types that JSON has as they are, and at most one other, which comes first.
+    first, others = _reader(arguments[0], name), arguments[1:]
+    return lambda value, fetch: value if type(value) in others else first(value, fetch)
+
+
+def _record_reader(record: type, name: str) -> _Read:
+    fields: tuple[Any, ...] = dataclasses.fields(record)
+    readers = {field.name: _reader(field.type, field.name) for field in fields}
+    required = {f.name for f in fields if f.default is dataclasses.MISSING and f.default_factory is dataclasses.MISSING}
+
+    def read(value: Any, fetch: Fetch) -> Any:
+        if not required <= _expect(value, dict, name).keys():
+            raise Malformed(f"{name} lacks {', '.join(sorted(required - value.keys()))}")
+        return record(**{key: readers[key](item, fetch) for key, item in value.items() if key in readers})
+
+    return read
+
+
+def _refuse(problem: str) -> None:
+    raise Malformed(problem)

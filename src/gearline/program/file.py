@@ -9,15 +9,15 @@ import mmap
 import os
 import struct
 import zlib
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from gearline.errors import InvalidFile
-from gearline.program import memory
+from gearline.program import consistency, memory
 from gearline.program.abi import ALIGNMENT
-from gearline.program.description import Reference, describe, rebuild
+from gearline.program.description import Malformed, Reference, describe, rebuild
 from gearline.program.record import Program
+from gearline.program.writing import replacing
 
 MAGIC = b"GEARLINE"
 VERSION = 1
@@ -32,30 +32,10 @@ _CHECKED = _HEADER.size - 4
 _LARGE_WEIGHTS = 4 * memory.HUGE_PAGE
 
 
-class _Section(NamedTuple):
-    offset: int
-    size: int
-    crc32: int
-
-
 def save(program: Program, path: str | os.PathLike[str]) -> None:
-    """Writes the file under another name first, so that `path` is always whole, also for those who have it mapped."""
     contents = parts(program)
-    destination = Path(os.path.realpath(path))
-    draft = destination.parent / f".{os.urandom(8).hex()}.gear.part"
-    try:
-        if destination.exists() and not destination.is_file():
-            raise InvalidFile(f"{path} cannot be written: it is a folder or a device. Name a file.")
-        with draft.open("xb") as file:
-            file.writelines(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(destination)
-    except OSError as error:
-        raise InvalidFile(f"{path} cannot be written: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.writelines(contents)
 
 
 def parts(program: Program) -> tuple[bytearray, memoryview]:
@@ -80,13 +60,12 @@ def load_without_weights(source: PathOrBuffer) -> Program:
 
 
 def _program(file: _Reader, weights: memoryview) -> Program:
-    def fetch(part: str, reference: Reference) -> bytes:
-        return bytes(file.checked(part, _Section(reference["offset"], reference["size"], reference["crc32"])))
-
     try:
-        return rebuild(bytes(file.checked("description", file.description)), fetch, weights.toreadonly())
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InvalidFile(f"{file.subject} has a description that is not well formed: {error!r}.") from error
+        program = rebuild(file.read("description", file.description), file.read, weights.toreadonly())
+        consistency.check(program, file.weights.size)
+    except Malformed as error:
+        raise InvalidFile(f"{file.subject} has a description that is not well formed: {error}.") from None
+    return program
 
 
 def verify(source: PathOrBuffer) -> None:
@@ -100,14 +79,14 @@ def _head(program: Program) -> bytearray:
     """All that comes before the weights."""
     head = bytearray(_HEADER.size)
 
-    def append(part: bytes) -> _Section:
+    def append(part: bytes) -> Reference:
         head.extend(part)
-        return _Section(len(head) - len(part), len(part), zlib.crc32(part))
+        return Reference(len(head) - len(part), len(part), zlib.crc32(part))
 
-    description = append(describe(program, lambda part: append(part)._asdict()))
+    description = append(describe(program, append))
     size = program.weights.nbytes
     head.extend(bytes(-len(head) % (memory.HUGE_PAGE if size >= _LARGE_WEIGHTS else ALIGNMENT)))
-    fields = MAGIC, VERSION, *description, *_Section(len(head), size, zlib.crc32(program.weights))
+    fields = MAGIC, VERSION, *vars(description).values(), len(head), size, zlib.crc32(program.weights)
     _HEADER.pack_into(head, 0, *fields, zlib.crc32(_HEADER.pack(*fields, 0)[:_CHECKED]))
     return head
 
@@ -137,17 +116,20 @@ class _Reader:
             )
         if checksum != zlib.crc32(start[:_CHECKED]):
             raise self._damaged("header")
-        self.description, self.weights = _Section(*sections[:3]), _Section(*sections[3:])
+        self.description, self.weights = Reference(*sections[:3]), Reference(*sections[3:])
         self._require(self.weights.offset + self.weights.size)
 
-    def view(self, section: _Section) -> memoryview:
+    def view(self, section: Reference) -> memoryview:
         return self._data[section.offset : section.offset + section.size]
 
-    def checked(self, part: str, section: _Section) -> memoryview:
+    def checked(self, part: str, section: Reference) -> memoryview:
         view = self.view(section)
-        if zlib.crc32(view) != section.crc32:
+        if len(view) != section.size or zlib.crc32(view) != section.crc32:
             raise self._damaged(part)
         return view
+
+    def read(self, part: str, section: Reference) -> bytes:
+        return bytes(self.checked(part, section))
 
     def _require(self, size: int) -> None:
         if len(self._data) < size:
@@ -168,6 +150,8 @@ def _map(path: Path) -> memoryview:
             return memory.map_read_only(file.fileno(), size) if size else memoryview(file.read())
     except OSError as error:
         raise InvalidFile(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError:
+        raise InvalidFile(f"{str(path)!r} cannot be read: no file can have that name.") from None
 
 
 def _bytes_of(buffer: bytes | bytearray | memoryview | mmap.mmap) -> memoryview:

@@ -1,12 +1,11 @@
 """What a program says about its gears. Its plan chooses among them, so only reports and estimates read this."""
 
-from __future__ import annotations
-
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from gearline.program.record import Program
+if TYPE_CHECKING:
+    from gearline.program.record import Program
 
 Binding = dict[str, int]
 
@@ -14,16 +13,11 @@ Binding = dict[str, int]
 @dataclass(frozen=True)
 class Gears:
     bindings: tuple[Binding, ...] = ()
-    general: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # their dims that may take other lengths
+    general: dict[str, tuple[int, int]] = field(default_factory=dict)  # their dims that may take other lengths
 
     @classmethod
-    def of(cls, program: Program) -> Gears:
-        bindings, general = map(json.loads, program.options.get("gears", ("[]", "{}")))
-        return cls(tuple(bindings), {name: (low, high) for name, (low, high) in general.items()})
-
-    def record(self) -> tuple[str, ...]:
-        """As a program stores them."""
-        return json.dumps(self.bindings), json.dumps(dict(self.general))
+    def of(cls, program: "Program") -> "Gears":
+        return program.gears
 
     def rests(self) -> list[Binding]:
         """For each piece of general code, the lengths of the dims that have no range."""

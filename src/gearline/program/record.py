@@ -2,13 +2,15 @@
 
 A run's whole state is its *context*, an array of 64-bit words. A *register* is an index into it.
 `abi.py` names the words that the runtime itself reads and writes.
+
+These records are the file format: `description.py` reads them by their annotations, which is why those are not
+postponed here. So a field keeps its name and its type for ever, and a new one needs a default that fits older files.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from gearline.program.gears import Gears
 from gearline.program.variables import StatePlan
 
 
@@ -112,6 +114,27 @@ class Task:
 
 
 @dataclass(frozen=True)
+class CompiledWith:
+    """The options that reports show, and that parts compiled on first use follow."""
+
+    engines: tuple[str, ...] = ("native", "host")
+    disable: tuple[str, ...] = ()
+    precision: str = "f32"
+    weights: str | None = None
+    kept: tuple[str, ...] = ()  # the nodes that are exempt from both
+    calibrated: bool = False
+
+
+@dataclass(frozen=True)
+class KeptSource:
+    """The ONNX model that `keep_source` stores. It fills the weights' blob from `offset` on."""
+
+    offset: int
+    crc32: int
+    recipe: dict[str, Any]  # the options to compile it with
+
+
+@dataclass(frozen=True)
 class Program:
     """A compiled model."""
 
@@ -124,7 +147,6 @@ class Program:
     defaults: dict[str, Default]
     metadata: dict[str, str]  # the ONNX file's metadata_props
     about: dict[str, str]  # its producer_name, graph_name, domain, description, graph_description and version
-    options: dict[str, tuple[str, ...]]  # "engines" and "disable" for later compiles; the "registered" operators needed
     seed: int | None
     regions: tuple[Region, ...]
     results: tuple[Results, ...]
@@ -139,3 +161,9 @@ class Program:
     state: StatePlan = field(default_factory=StatePlan)
     contents: bytes = b""  # see `contents.py`
     stages: int = 1  # how many items a pipeline can work on at once
+    options: CompiledWith = field(default_factory=CompiledWith)
+    gears: Gears = field(default_factory=Gears)
+    preprocess: dict[str, dict[str, Any]] = field(default_factory=dict)  # the fields of a `gearline.Image`, by input
+    registered: tuple[str, ...] = ()  # as "domain::name", the operators that must be registered before loading
+    source: KeptSource | None = None
+    pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool

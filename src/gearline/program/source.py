@@ -7,4 +7,4 @@ from gearline.program.record import Program
 
 def weights_only(program: Program) -> memoryview:
     """The part of the blob that runs read."""
-    return program.weights[: int(record[0])] if (record := program.options.get("source")) else program.weights
+    return program.weights[: program.source.offset] if program.source else program.weights

@@ -4,18 +4,16 @@ Machine code knows nothing of them. It has ordinary inputs and outputs, which th
 feed and to keep.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gearline.program.record import Slot
 
-# How the guard of a `Growth` words its complaint. The three numbers are the growth's own, the first row that the run
-# would write, and the length it would reach.
-NO_ROOM = ("Variables of growth ", " need rows ", " to ")
+# The code of a `Growth`'s fault. The first three registers in its message hold the growth's number, the first row
+# that the run would write, and the length that it would reach.
+NO_ROOM = "no_room"
 
 
 @dataclass(frozen=True)
@@ -63,22 +61,12 @@ class StatePlan:
     variables: tuple[Variable, ...] = ()
     growths: tuple[Growth, ...] = ()
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> StatePlan:
-        return cls(tuple(map(_variable, fields["variables"])), tuple(Growth(**item) for item in fields["growths"]))
-
-    def fed(self, inputs: Sequence[Slot]) -> list[Slot]:
+    def fed(self, inputs: Sequence["Slot"]) -> list["Slot"]:
         """Those of the program's inputs that are the caller's to feed."""
         hidden = {*(x.name for x in self.variables), *(growth.extent for growth in self.growths)}
         return [slot for slot in inputs if slot.name not in hidden]
 
-    def returned(self, outputs: Sequence[Slot]) -> list[Slot]:
+    def returned(self, outputs: Sequence["Slot"]) -> list["Slot"]:
         """Those of the program's outputs that the caller gets."""
         hidden = {*(x.result for x in self.variables), *(growth.result for growth in self.growths)}
         return [slot for slot in outputs if slot.name not in hidden]
-
-
-def _variable(item: dict[str, Any]) -> Variable:
-    sources = tuple(Source(**source) for source in item["sources"])
-    tuples: dict[str, Any] = {"shape": tuple(item["shape"]), "growing": tuple(item["growing"]), "sources": sources}
-    return Variable(**item | tuples)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from gearline.errors import InternalError, InvalidInput
 from gearline.program.abi import LONGEST_AXIS, Context, Status
-from gearline.program.gears import Gears
 from gearline.program.record import Program
 from gearline.runtime.context import RunContext
 from gearline.runtime.feeds import unknown_name
@@ -23,11 +22,17 @@ def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mappin
         if name not in names:
             raise InvalidInput(f"{unknown_name('dim', name, names)} The dims of its inputs are {names}.")
     given = {name: _length(name, dims, program) for name in dims}
-    gears = Gears.of(program)
+    # NV12 has only even widths, so under an odd bound the greatest is one less.
+    nv12 = [slot for slot in tensors if program.preprocess.get(slot.name, {}).get("format") == "NV12"]
+    even = {width for slot in nv12 for width in (slot.shape or ())[-1:]} - given.keys()
+
+    def lengths(binding: Mapping[str, int]) -> dict[str, int]:
+        found = {name: _length(name, {**binding, **given}, program) for name in names}
+        return {name: length - length % 2 if name in even else length for name, length in found.items()}
+
     # Where no gear fits, the plan is left to say so.
-    bindings = gears.extremes(given) or gears.bindings[:1] or [{}]
-    cases = ({name: _length(name, binding | given, program) for name in names} for binding in bindings)
-    return max(_planned(program, image, threads, lengths) for lengths in cases)
+    bindings = program.gears.extremes(given) or program.gears.bindings[:1] or [{}]
+    return max(_planned(program, image, threads, lengths(binding)) for binding in bindings)
 
 
 def _planned(program: Program, image: LoadedImage, threads: int, lengths: Mapping[str, int]) -> int:

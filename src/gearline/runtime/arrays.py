@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gearline.errors import OutOfMemory
 from gearline.program import memory
+from gearline.program.dtypes import dtype_named as dtype_named
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -28,21 +29,13 @@ def address_of(array: Array) -> int:
     return DATA_POINTERS[id(array) >> 3] or ctypes.addressof(_NOWHERE)
 
 
-@functools.cache
-def dtype_named(name: str) -> DType:
-    try:
-        return np.dtype(name)
-    except TypeError:
-        import ml_dtypes
-
-        scalar: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(scalar)
-
-
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """`np.empty`, for a shape that may be more than the machine can hold."""
     memory.require(math.prod(shape) * dtype.itemsize)
-    return np.empty(shape, dtype)
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise OutOfMemory(f"An array needs more memory than there is. {error}") from None
 
 
 def dense(array: Array, dtype: DType) -> Array:
@@ -60,3 +53,10 @@ def copy_from(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
     array = empty(shape, dtype)
     ctypes.memmove(address_of(array), address, array.nbytes)
     return array
+
+
+def copy_of(array: Array) -> Array:
+    """A dense copy, of an array that may stand for more elements than the machine can hold."""
+    copy = empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -7,16 +7,24 @@ from dataclasses import dataclass
 
 from gearline import errors
 from gearline.program import abi, memory
-from gearline.program.abi import PREFETCH, WORD, Context, Seat
+from gearline.program.abi import WORD, Context, Seat
 from gearline.program.record import Program
+from gearline.program.variables import NO_ROOM
 from gearline.runtime.image import LoadedImage, libc
-from gearline.runtime.mapping import shared_mapping
+from gearline.runtime.mapping import releasable
 from gearline.runtime.team import keep_for_ever, team
 
 SLICE_NANOSECONDS = 20_000_000  # how long Ctrl-C and a timeout may have to wait, beyond the task in hand
 
 _SEAT_BYTES = Seat.WORDS * WORD
 _ERRORS = {kind.code: kind for kind in errors.Error.__subclasses__()}
+
+
+class NoRoom(errors.InvalidInput):
+    """A run has stopped only so that it can start again with larger buffers for one growth's variables."""
+
+    growth: int
+    rows: range  # those that it would write
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +61,9 @@ class RunContext:
         words[Context.PLAN] = image.plan_address
         words[Context.IMAGE] = image.address
         words[Context.WEIGHTS] = memory.buffer_address(program.weights)
-        if any(task.kind == PREFETCH for task in program.tasks):
-            mapping = shared_mapping(words[Context.WEIGHTS], program.weights.nbytes)
-            if mapping:
-                words[Context.RELEASE] = ctypes.cast(libc.madvise, ctypes.c_void_p).value or 0
-                words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
+        if mapping := releasable(program):
+            words[Context.RELEASE] = ctypes.cast(libc.madvise, ctypes.c_void_p).value or 0
+            words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
         words[Context.THREADS] = threads
         words[Context.SEATS] = address + seats_offset
 
@@ -74,6 +80,11 @@ class RunContext:
         """The error for a run that has returned FAULT."""
         fault = self._program.faults[self.words[Context.DETAIL]]
         message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in fault.message)
+        if fault.code == NO_ROOM:
+            error = NoRoom(message)
+            error.growth, first, last, *_ = (self.words[part] for part in fault.message if isinstance(part, int))
+            error.rows = range(first, last)
+            return error
         return _ERRORS.get(fault.code, errors.Error)(message)
 
     def __del__(self, lingering: set[_Shared] = _lingering) -> None:  # globals may be gone at exit

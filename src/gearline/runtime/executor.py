@@ -14,6 +14,7 @@ from typing import Any
 
 from gearline.errors import Error
 from gearline.program.record import Program
+from gearline.program.source import weights_only
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import Inputs
@@ -21,6 +22,7 @@ from gearline.runtime.host_calls import Host, HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
 from gearline.runtime.limits import check_timeout
+from gearline.runtime.mapping import releasable
 from gearline.runtime.team import usable_cpus
 from gearline.runtime.turns import turns
 
@@ -40,6 +42,7 @@ class Executor:
         self.threads = min(threads or cpus, cpus)  # more threads than CPUs would only wait for each other
         self._program: Program | None = program
         self._host = host
+        self._resident_weights = weights_only(program).nbytes - (program.pooled_bytes if releasable(program) else 0)
         self.random = random.Random(program.seed)
         self._loaded: Loaded | None = None
         self._lock = threading.Condition()
@@ -59,11 +62,11 @@ class Executor:
 
     @property
     def held_bytes(self) -> int:
-        """The weights, the code and the work memory of all instances."""
+        """The weights that stay in memory, the code and the work memory of all instances."""
         if (program := self._program) is None:
             return 0
         work = sum(instance.held_bytes for instance in self._instances.copy())
-        return program.weights.nbytes + len(program.image.code) + len(program.plan) + work
+        return self._resident_weights + len(program.image.code) + len(program.plan) + work
 
     def run(
         self,

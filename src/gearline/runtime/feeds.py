@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -32,10 +31,8 @@ class Inputs:
         self._defaults: dict[str, object] = {
             slot.name: None for slot in self.opaque if slot.onnx_type.startswith("optional")
         }
-        for name, default in program.defaults.items():
-            dtype = dtype_named(self._slots[name].dtype or "")
-            values = np.frombuffer(program.weights, dtype, math.prod(default.shape), default.offset)
-            self._defaults[name] = values.reshape(default.shape)
+        for name in program.defaults:
+            self._defaults[name] = default_value(program, name, self._slots[name].dtype or "")
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array]:
         """A dense array for each of `tensors`. Their shapes are not checked yet."""
@@ -45,7 +42,7 @@ class Inputs:
         for name, dtype in self._as_they_are:
             value = feeds.get(name, _ABSENT)
             if type(value) is not np.ndarray or value.dtype is not dtype or value.flags.num & DENSE != DENSE:
-                value = _tensor(self._slots[name], self._default(name, feeds) if value is _ABSENT else value)
+                value = as_tensor(self._slots[name], self._default(name, feeds) if value is _ABSENT else value)
             arrays.append(value)
         return arrays
 
@@ -71,7 +68,7 @@ class Inputs:
             return list(value)
         if slot.dtype is None:
             return value
-        array = _strings(slot, value) if slot.dtype == "object" else _tensor(slot, value)
+        array = _strings(slot, value) if slot.dtype == "object" else as_tensor(slot, value)
         if slot.shape is not None:
             check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges)
         return array
@@ -86,6 +83,12 @@ class Inputs:
             raise InvalidInput(" ".join([*problems, f"The model's inputs are {list(self._slots)}."]))
 
 
+def default_value(program: Program, name: str, dtype: str) -> Array:
+    """A view of the weights."""
+    default = program.defaults[name]
+    return np.ndarray(default.shape, dtype_named(dtype), program.weights, default.offset)
+
+
 def unknown_name(role: str, name: object, known: Iterable[str]) -> str:
     import difflib  # slow to import, and only needed here
 
@@ -97,7 +100,8 @@ def _kind(value: object) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def _tensor(slot: Slot, value: Any) -> Array:
+def as_tensor(slot: Slot, value: Any) -> Array:
+    """A dense array of the slot's type. Its shape is not checked."""
     dtype = dtype_named(slot.dtype or "")
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
@@ -107,9 +111,16 @@ def _tensor(slot: Slot, value: Any) -> Array:
         array = _from_other_library(slot.name, value)
     if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
         raise InvalidInput(
-            f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. Use .astype({dtype.name!r})."
+            f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. {_advice(array, dtype)}"
         )
     return dense(array, dtype)
+
+
+def _advice(array: Array, dtype: DType) -> str:
+    """A cast from floats to integers would pass the check and lose the values."""
+    if "float" not in array.dtype.name or "int" not in dtype.name:
+        return f"Use .astype({dtype.name!r})."
+    return "Pass whole numbers" + (": pixels as they are, from 0 to 255." if dtype == np.uint8 else ".")
 
 
 def _from_other_library(name: str, value: Any) -> Array:

@@ -36,11 +36,14 @@ class HostCalls:
             raise InternalError(f"Nodes {list(call.nodes)} gave {len(values)} results, not {len(call.outputs)}.")
 
         tensors = []
-        for slot, value in zip(call.outputs, values, strict=True):
+        for slot, value in zip(call.outputs, values, strict=False):
             if slot.extents is None:
                 objects[slot.address] = value
             else:
                 tensors.append((slot, dense(np.asarray(value), dtype_named(slot.dtype or ""))))
+        return self._bind(call, tensors, words) if tensors else []
+
+    def _bind(self, call: HostCall, tensors: list[tuple[Slot, Array]], words: memoryview) -> list[Array]:
         role = f"With these inputs, of the results of {', '.join(call.nodes)},"
         for register, length in bind_extents(role, [(slot, array.shape) for slot, array in tensors], {}).items():
             # The inputs' lengths have sized buffers already, so they cannot change now.
@@ -58,5 +61,5 @@ def _read(slot: Slot, words: memoryview, objects: dict[int, object]) -> object:
     if slot.extents is None:
         return objects[slot.address]
     # A copy, since the callee may keep or return its argument, and the arena's bytes are soon reused.
-    shape = tuple(words[register] for register in slot.extents)
+    shape = tuple([words[register] for register in slot.extents])
     return copy_from(words[slot.address], shape, dtype_named(slot.dtype or ""))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gearline.errors import InternalError, OutOfMemory
+from gearline.program import deadline
 from gearline.program.abi import Context, Status
-from gearline.program.deadline import limited
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
 from gearline.runtime.arrays import DATA_POINTERS, Array, DType, address_of, dtype_named, empty
@@ -19,7 +19,7 @@ from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
 from gearline.runtime.image import LoadedImage
-from gearline.runtime.limits import stop_if_abandoned, timed_out
+from gearline.runtime.limits import stop_if_abandoned
 from gearline.runtime.outputs import callers_array, check_out, detached
 from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, bind_extents
@@ -28,6 +28,7 @@ from gearline.runtime.workspace import Workspace
 
 # Looking up a member of an enum takes a noticeable share of a small run.
 _POSITION, _SEED, _DONE = int(Context.POSITION), int(Context.SEED), int(Status.DONE)
+_DETAIL, _SLICE, _HOST_CALL = int(Context.DETAIL), int(Context.SLICE), int(Status.HOST_CALL)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _Shortcut:
     has_all_outputs: bool  # and in the graph's order
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """What a run that stops on its way must remember."""
 
@@ -166,20 +167,33 @@ class Instance:
         words, timeout = self._context.words, run.timeout
         try:
             while status != _DONE:
-                self._answer(run, status)
+                if status == _HOST_CALL:
+                    self._call_host(run, words[_DETAIL])
+                else:
+                    self._answer(run, status)
                 stop_if_abandoned()
                 if timeout is not None:
                     left = timeout - (time.monotonic() - run.started)
                     if left <= 0:
-                        raise timed_out(timeout)
-                    words[Context.SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
+                        raise deadline.timed_out(timeout)
+                    words[_SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
                 status = self.resume(self._context.pointer)
         finally:
-            words[Context.SLICE] = SLICE_NANOSECONDS
+            words[_SLICE] = SLICE_NANOSECONDS
+
+    def _call_host(self, run: _Run, site: int) -> None:
+        start = time.monotonic_ns()
+        token = deadline.limit.set(None if run.timeout is None else (run.started, run.timeout))
+        try:
+            run.host_results[site] = self._loaded.host_calls.answer(site, self.words, run.objects)
+        finally:
+            deadline.limit.reset(token)
+        if self.host_log is not None:
+            self.host_log.append((site, start, time.monotonic_ns()))
 
     def _answer(self, run: _Run, status: int) -> None:
         program, words = self._loaded.program, self._context.words
-        detail = words[Context.DETAIL]
+        detail = words[_DETAIL]
         if status == Status.NEED_RESULTS:
             if run.workspace and program.results[detail].at_entry and not run.workspace.fits():
                 self._start(run.shapes)
@@ -189,12 +203,6 @@ class Instance:
             run.shortcut = None  # the part it skips may have worked out addresses in memory that now moves
             if not (run.workspace and run.workspace.provide(program.regions[detail])):
                 self._regions.provide(program.regions[detail])
-        elif status == Status.HOST_CALL:
-            start = time.monotonic_ns()
-            with limited(run.started, run.timeout):
-                run.host_results[detail] = self._loaded.host_calls.answer(detail, words, run.objects)
-            if self.host_log is not None:
-                self.host_log.append((detail, start, time.monotonic_ns()))
         elif status == Status.STAGE:
             with turns.lent():
                 stages.reached(detail)

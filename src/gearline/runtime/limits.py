@@ -1,11 +1,12 @@
-"""When a run must stop: at its time limit, or once nobody waits for its result."""
+"""The limits that callers set on runs: counts, time, and that somebody still waits for the result."""
 
 from __future__ import annotations
 
+import numbers
 import threading
 from contextvars import ContextVar
 
-from gearline.errors import InvalidOption, Timeout
+from gearline.errors import InvalidOption
 
 # In a thread that runs for someone else: set when they have gone away. The run looks at it after each time slice.
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
@@ -16,8 +17,15 @@ def check_timeout(timeout: object) -> None:
         raise InvalidOption(f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.")
 
 
-def timed_out(timeout: float) -> Timeout:
-    return Timeout(f"The run was stopped at its time limit of {timeout} s.")
+def checked_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise InvalidOption(f"{name} must be {wanted}, not {value!r}.")
+    return int(value)
+
+
+def checked_threads(threads: object) -> int | None:
+    return None if threads is None else checked_count("threads", threads)
 
 
 def stop_if_abandoned() -> None:

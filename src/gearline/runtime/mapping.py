@@ -5,6 +5,17 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from gearline.program import memory
+from gearline.program.abi import PREFETCH
+from gearline.program.record import Program
+
+
+def releasable(program: Program) -> range | None:
+    """The mapping whose pages the program's weight pool lets go after use, if there are both."""
+    if not any(task.kind == PREFETCH for task in program.tasks):
+        return None
+    return shared_mapping(memory.buffer_address(program.weights), program.weights.nbytes)
+
 
 def shared_mapping(address: int, size: int) -> range | None:
     """The addresses of the shared mapping that holds these bytes. Its pages come back from its file when read again."""

@@ -50,9 +50,13 @@ def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -
 def detached(value: object) -> object:
     """An opaque output that shares no memory with the feeds or with the model's constants."""
     if isinstance(value, list):
+        if value and _is_map_of_floats(value[0]):  # a sequence's items have one type. ZipMap gives one for each row
+            return list(map(dict.copy, value))
         return [detached(item) for item in value]
     if isinstance(value, dict):
-        if isinstance(next(iter(value.values()), None), float):  # a map's values have one type. ZipMap gives many such
-            return value.copy()
-        return {key: detached(item) for key, item in value.items()}
+        return value.copy() if _is_map_of_floats(value) else {key: detached(item) for key, item in value.items()}
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _is_map_of_floats(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(next(iter(value.values()), None), float)

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gearline.errors import Busy, Error
-from gearline.runtime.limits import abandoned, timed_out
+from gearline.program.deadline import timed_out
+from gearline.runtime.limits import abandoned
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 import threading
@@ -17,8 +16,8 @@ import numpy as np
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.program.record import Program, Slot
 from gearline.program.variables import Variable
-from gearline.runtime.arrays import Array, dtype_named, empty
-from gearline.runtime.feeds import _tensor, unknown_name
+from gearline.runtime.arrays import Array, copy_of, dtype_named
+from gearline.runtime.feeds import as_tensor, default_value, unknown_name
 from gearline.runtime.shapes import check_shape
 
 
@@ -30,9 +29,7 @@ class Cell(NamedTuple):
 
     @classmethod
     def copy_of(cls, value: Array) -> Cell:
-        copy = empty(value.shape, value.dtype)
-        copy[...] = value
-        return cls(copy, copy)
+        return cls(copy := copy_of(value), copy)
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,12 @@ class _Declared:
     initial: Array | None  # None for zeros
 
     def first_value(self) -> Array:
+        """To be copied."""
         if self.initial is not None:
             return self.initial
-        return np.zeros([0 if isinstance(n, str) else n for n in self.shape], dtype_named(self.dtype))
+        return np.broadcast_to(
+            np.zeros((), dtype_named(self.dtype)), [0 if isinstance(n, str) else n for n in self.shape]
+        )
 
     def joined(self, other: _Declared) -> _Declared:
         axes = list(zip(self.shape, other.shape, strict=False))
@@ -88,7 +88,7 @@ class State(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         with self._lock:
-            return Cell.copy_of(self._value(name)).value
+            return copy_of(self._value(name))
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -151,7 +151,7 @@ class State(Mapping[str, Array]):
     def _checked(self, name: str, value: object) -> Array:
         if (declared := self._declared.get(name)) is None:
             raise InvalidInput(unknown_name("variable", name, self._declared))
-        array = _tensor(Slot(name, declared.dtype, declared.shape, None, 0), value)
+        array = as_tensor(Slot(name, declared.dtype, declared.shape, None, 0), value)
         check_shape(f"Variable {name!r}", declared.shape, array.shape, {})
         return array
 
@@ -160,10 +160,7 @@ def declarations(program: Program) -> list[_Declared]:
     """Initial values are copied, so that a state does not keep a closed model's weights alive."""
 
     def initial(x: Variable) -> Array | None:
-        if (default := program.defaults.get(x.name)) is None:
-            return None
-        values = np.frombuffer(program.weights, dtype_named(x.dtype), math.prod(default.shape), default.offset)
-        return values.reshape(default.shape).copy()
+        return default_value(program, x.name, x.dtype).copy() if x.name in program.defaults else None
 
     return [_Declared(x.name, x.dtype, x.shape, frozenset(x.growing), initial(x)) for x in program.state.variables]
 

@@ -7,7 +7,6 @@ in one step at the end, so a run that fails, at any point, has changed nothing.
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,9 +17,11 @@ from gearline.errors import InvalidInput, InvalidOption, Timeout
 from gearline.program import memory
 from gearline.program.abi import ALIGNMENT
 from gearline.program.record import Program
-from gearline.program.variables import NO_ROOM, Growth, Variable
+from gearline.program.variables import Growth, Variable
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named
+from gearline.runtime.context import NoRoom
 from gearline.runtime.feeds import unknown_name
+from gearline.runtime.limits import check_timeout
 from gearline.runtime.shapes import check_shape
 from gearline.runtime.state import Cell, State, declarations, declare
 
@@ -28,12 +29,6 @@ Run = Callable[[Mapping[str, Any], Mapping[str, Array] | None, float | None], di
 
 _LEAST_CAPACITY = 16
 _LONGEST_WAIT = 1e9  # seconds; a lock refuses much more
-_NO_ROOM = re.compile("".join(rf"{words}(\d+)" for words in NO_ROOM))
-
-
-def lacks_room(error: Exception) -> bool:
-    """Whether a run stopped only so that it can start again with a larger cache."""
-    return isinstance(error, InvalidInput) and bool(_NO_ROOM.match(str(error)))
 
 
 class Variables:
@@ -71,8 +66,7 @@ class Variables:
             if state:
                 raise InvalidOption("This model has no variables, so it takes no state. Compile it with `state=`.")
             return run(feeds, out, timeout)
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InvalidOption(f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.")
+        check_timeout(timeout)
         if type(feeds) is not dict or feeds.keys() != self._inputs.keys() or out:
             self._check_names(feeds, out)
         started, lock = time.monotonic(), state._lock
@@ -101,15 +95,14 @@ class Variables:
             try:
                 results = run(given)
                 break
-            except InvalidInput as error:
-                if not (wanted := _NO_ROOM.match(str(error))):
-                    self._explain(cells, feeds)
-                    raise
-            number, first, last = map(int, wanted.groups())
-            # Others of the same length will most likely ask next.
+            except NoRoom as full:
+                length, rows = groups[full.growth].length, full.rows
+            except InvalidInput:
+                self._explain(cells, feeds)
+                raise
             for group in groups:
-                if group.length == groups[number].length:
-                    group.make_room(first, last)
+                if group.length == length:  # others of the same length would most likely ask next
+                    group.make_room(rows.start, rows.stop)
 
         for group in groups:
             group.grow(results)
