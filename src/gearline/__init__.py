@@ -81,7 +81,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("compat", "layouts"):
+        if name in ("compat", "diagnostics", "layouts", "train"):
             return importlib.import_module(f"gearline.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gearline' has no attribute {name!r}")

@@ -34,7 +34,7 @@ def open_model(source: ModelSource, options: SessionOptions) -> Model:
 
 def _overridden_shapes(source: ModelSource, options: SessionOptions) -> dict[str, list[int | str]] | None:
     """Overrides that match no dim are dropped, since programs use one set of options for several models."""
-    if not (options.lengths_by_name or options.lengths_by_denotation):
+    if not (options._lengths_by_name or options._lengths_by_denotation):
         return None
     from gearline.onnx_io.boundary import declared_shape
     from gearline.onnx_io.source import read_model
@@ -43,8 +43,8 @@ def _overridden_shapes(source: ModelSource, options: SessionOptions) -> dict[str
     for value in read_model(source).model.graph.input:
         shape = declared_shape(value.type) or []
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            by_denotation = options.lengths_by_denotation.get(dim.denotation.upper())
-            length = options.lengths_by_name.get(dim.dim_param, by_denotation)
+            by_denotation = options._lengths_by_denotation.get(dim.denotation.upper())
+            length = options._lengths_by_name.get(dim.dim_param, by_denotation)
             if length is not None and isinstance(shape[axis], str):
                 shape[axis] = length
                 shapes[value.name] = shape

@@ -50,15 +50,15 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    lengths_by_name: dict[str, int] = field(default_factory=dict, init=False)
-    lengths_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
+    _lengths_by_name: dict[str, int] = field(default_factory=dict, init=False)
+    _lengths_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
     _entries: dict[str, str] = field(default_factory=dict, init=False)
 
     def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
-        self.lengths_by_name[name] = length
+        self._lengths_by_name[name] = length
 
     def add_free_dimension_override_by_denotation(self, denotation: str, length: int) -> None:
-        self.lengths_by_denotation[denotation.upper()] = length
+        self._lengths_by_denotation[denotation.upper()] = length
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -31,11 +31,11 @@ class NodeArg:
     type: str  # such as "tensor(float)"
     shape: list[int | str | None]  # None for a length with no name
 
-    @classmethod
-    def of(cls, value: ValueInfo) -> NodeArg:
-        # Gearline names such a length after the input axis that it comes from, as in "x[0]".
-        shape = [None if isinstance(n, str) and (not n or "[" in n) else n for n in value.shape or ()]
-        return cls(value.name, value.onnx_type, shape)
+
+def _node_arg(value: ValueInfo) -> NodeArg:
+    # Gearline names such a length after the input axis that it comes from, as in "x[0]".
+    shape = [None if isinstance(n, str) and (not n or "[" in n) else n for n in value.shape or ()]
+    return NodeArg(value.name, value.onnx_type, shape)
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,10 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if not iobinding.targets:
+        if not iobinding._targets:
             raise exceptions.InvalidArgument("No output is bound. Call bind_output first.")
-        out = {name: array for name, array in iobinding.targets.items() if array is not None}
-        iobinding.results = self._run(list(iobinding.targets), iobinding.feeds, out or None, run_options)
+        out = {name: array for name, array in iobinding._targets.items() if array is not None}
+        iobinding._results = self._run(list(iobinding._targets), iobinding._feeds, out or None, run_options)
 
     def _run(
         self,
@@ -126,14 +126,14 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         model = self.gearline_model
-        return [NodeArg.of(value) for value in model.inputs if value.name not in model.program.defaults]
+        return [_node_arg(value) for value in model.inputs if value.name not in model.program.defaults]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         model = self.gearline_model
-        return [NodeArg.of(value) for value in model.inputs if value.name in model.program.defaults]
+        return [_node_arg(value) for value in model.inputs if value.name in model.program.defaults]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg.of(value) for value in self.gearline_model.outputs]
+        return [_node_arg(value) for value in self.gearline_model.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
         about = self.gearline_model.program.about

@@ -63,24 +63,24 @@ class IOBinding:
     """The inputs and outputs of `InferenceSession.run_with_iobinding`."""
 
     def __init__(self, session: object = None) -> None:
-        self.feeds: dict[str, Array] = {}
-        self.targets: dict[str, Array | None] = {}  # None where each run makes a new array
-        self.results: list[Array] = []
+        self._feeds: dict[str, Array] = {}
+        self._targets: dict[str, Array | None] = {}  # None where each run makes a new array
+        self._results: list[Array] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self.feeds[name] = arr_on_cpu
+        self._feeds[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.feeds[name] = ortvalue.numpy()
+        self._feeds[name] = ortvalue.numpy()
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
         _check_device(device_type)
-        self.feeds[name] = _array_at(buffer_ptr, element_type, shape)
+        self._feeds[name] = _array_at(buffer_ptr, element_type, shape)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self.targets[name] = ortvalue.numpy()
+        self._targets[name] = ortvalue.numpy()
 
     def bind_output(
         self,
@@ -93,23 +93,23 @@ class IOBinding:
     ) -> None:
         _check_device(device_type)
         if buffer_ptr is None:
-            self.targets[name] = None
+            self._targets[name] = None
         elif element_type is None or shape is None:
             raise ValueError(f"Output {name!r} has a buffer_ptr, so it needs an element_type and a shape too.")
         else:
-            self.targets[name] = _array_at(buffer_ptr, element_type, shape)
+            self._targets[name] = _array_at(buffer_ptr, element_type, shape)
 
     def get_outputs(self) -> list[OrtValue]:
-        return [OrtValue(result) for result in self.results]
+        return [OrtValue(result) for result in self._results]
 
     def copy_outputs_to_cpu(self) -> list[Array]:
-        return [result.copy() for result in self.results]
+        return [result.copy() for result in self._results]
 
     def clear_binding_inputs(self) -> None:
-        self.feeds = {}
+        self._feeds = {}
 
     def clear_binding_outputs(self) -> None:
-        self.targets, self.results = {}, []
+        self._targets, self._results = {}, []
 
     def synchronize_inputs(self) -> None:
         """There is no device to wait for."""
