@@ -61,4 +61,4 @@ print(*sys.modules)
 
 def test_every_exported_name_exists():
     assert all(getattr(gearline, name).__name__.rpartition(".")[2].lower() == name.lower() for name in gearline.__all__)
-    assert {error.__name__ for error in gearline.Error.__subclasses__()} <= set(gearline.__all__)
+    assert {name for name, value in vars(gearline.errors).items() if isinstance(value, type)} <= set(gearline.__all__)
