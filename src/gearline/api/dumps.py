@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -20,6 +19,7 @@ import numpy as np
 from gearline.api.layers import Layers, Port, Rounds, Watch
 from gearline.errors import InvalidFile, InvalidOption, Overflow
 from gearline.program.contents import Contents
+from gearline.program.writing import made_folder as made_folder
 from gearline.program.writing import writing as writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.context import NoRoom
@@ -271,14 +271,6 @@ def _stem(name: str) -> str:
     if len(stem) <= _LONGEST_STEM:
         return stem
     return f"{stem[: _LONGEST_STEM - 17]}+{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
-
-
-def made_folder(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise InvalidOption(f"folder must be a path, not {folder!r}.")
-    with writing(path := Path(folder)):
-        path.mkdir(parents=True, exist_ok=True)
-    return path.absolute()
 
 
 def _save(path: Path, array: Array) -> Path:

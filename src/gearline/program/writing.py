@@ -9,6 +9,8 @@ from pathlib import Path
 
 from gearline.errors import InvalidFile, InvalidOption
 
+PathLike = str | os.PathLike[str]
+
 
 def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
@@ -17,18 +19,25 @@ def checked_path(path: object) -> Path:
 
 
 @contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+def writing(path: PathLike) -> Iterator[None]:
     """Around the code that writes to `path`."""
-    if "\0" in str(checked_path(path)):
-        raise InvalidFile(f"{path!r} cannot be written: its name has a null character.")
+    checked_path(path)
     try:
         yield
-    except OSError as error:
-        raise InvalidFile(f"{path} cannot be written: {error.strerror or error}.") from error
+    except (OSError, ValueError) as error:  # the second for a name that no file can have
+        raise InvalidFile(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def made_folder(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise InvalidOption(f"folder must be a path, not {folder!r}.")
+    with writing(path := Path(folder)):
+        path.mkdir(parents=True, exist_ok=True)
+    return path.absolute()
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: PathLike) -> Iterator[Path]:
     """Gives the name of an empty draft, which takes the place of `path` if the block ends well.
 
     So `path` is whole at every moment, also for those who have it mapped.
