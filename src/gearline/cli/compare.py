@@ -25,7 +25,7 @@ def compare(
     source: OnnxModel,
     feeding: FeedFlags,
     flags: CompileFlags,
-    max_error: Annotated[float | None, typer.Option(help="By default 0.001, or 0.05 with lowered precision.")] = None,
+    max_error: Annotated[float | None, typer.Option(help="By default 0.001, or more with lowered precision.")] = None,
     compiled: Annotated[Path | None, typer.Option(metavar="FILE.gear", help="Check this file against MODEL.")] = None,
     find_pass: Annotated[bool, typer.Option(help="Switch passes off, to find the one at fault.")] = True,
     threads: Threads = None,
@@ -62,7 +62,7 @@ def compare(
                 "shape": shape_text(layer.shape),
                 "error": f"{layer.error:.2e}",
                 "cosine": f"{layer.cosine:.6f}",
-                "": "over" if layer.error > result.max_error else "",
+                "": "over" if layer.is_over else "",
             }
             for layer in result.layers
         ]
