@@ -1,4 +1,4 @@
-"""Tensor dumps, exception dumps and overflow detection: observers of runs that go one task at a time."""
+"""Writes a run's tensors to files: those of chosen layers, or the inputs of a task that fails."""
 
 from __future__ import annotations
 
@@ -11,53 +11,22 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
 from gearline.api.layers import Layers, Port, Rounds, Watch
-from gearline.errors import InvalidFile, InvalidOption, Overflow
-from gearline.program.contents import Contents
+from gearline.api.probes import named_tensor
+from gearline.errors import InvalidFile, InvalidOption
 from gearline.program.writing import made_folder as made_folder
 from gearline.program.writing import writing as writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.context import NoRoom
-from gearline.runtime.executor import Executor
 from gearline.runtime.stepper import Observer, Sight, Step, Stepper
 
 _MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
 _LONGEST_STEM = 180  # leaves room for the rest in a file name of 255 bytes
-
-
-class Probe(Protocol):
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer | None:
-        """For a run that starts, or that starts `again` in this thread because a cache had to grow."""
-
-    def finish(self) -> None:
-        """The `with` block has ended."""
-
-
-class Probes:
-    """Stands in for `Executor.run` while any probe is on, so that other runs pay nothing for them."""
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self.stepper = executor, Stepper(executor)
-        self.active: list[Probe] = []
-        self._thread = threading.local()
-
-    def run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None, workspace: object = None
-    ) -> dict[str, Any]:
-        again, self._thread.again = getattr(self._thread, "again", False), False
-        observers = [observer for probe in self.active.copy() if (observer := probe.observer(feeds, again=again))]
-        try:
-            if observers:
-                return self.stepper.run(observers, feeds, out, timeout, workspace)
-            return self._executor.run(feeds, out, timeout, workspace)
-        except Exception as error:
-            self._thread.again = isinstance(error, NoRoom)
-            raise
 
 
 @dataclass(frozen=True)
@@ -146,38 +115,6 @@ class _Dumping(Observer):
             self._files.append(DumpedTensor(self._step, port.layer, port.role, port.index, round_, port.tensor, path))
 
 
-class OverflowCheck(Observer):
-    def __init__(self, stepper: Stepper) -> None:
-        self._contents = stepper.contents
-
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
-        return self
-
-    def finish(self) -> None:
-        pass
-
-    def ran(self, sight: Sight) -> None:
-        spoilt = next((number for number, array in sight.writes.items() if not _is_finite(array)), None)
-        if spoilt is None or not sight.step.work.finite or not all(map(_is_finite, sight.reads.values())):
-            return
-        name, array = _named(self._contents, sight, spoilt, sight.writes[spoilt])
-        with np.errstate(invalid="ignore"):
-            bad, nans = ~np.isfinite(array), int(np.isnan(array).sum())
-        first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
-        largest = max((float(abs(x).max()) for x in sight.reads.values() if _is_float(x) and x.size), default=0)
-        order = {layer.name: number for number, layer in enumerate(self._contents.layers)}
-        nodes = sorted(sight.step.nodes, key=lambda node: order.get(node, -1))
-        culprit = f"Node {nodes[0]!r}" if nodes else "A task"
-        if nodes[1:]:
-            culprit += f", or one of those fused with it ({', '.join(map(repr, nodes[1:]))}),"
-        raise Overflow(
-            f"{culprit} overflows. Its inputs are finite, and at most {largest:.4g} in size, but "
-            f"{repr(name) if name else 'its result'} has {int(bad.sum()) - nans} infinite and {nans} NaN elements of "
-            f"{array.size}, the first at {first}."
-            + (' Compile with disable=["fusion"] to tell the nodes apart.' if nodes[1:] else "")
-        )
-
-
 class ExceptionDump:
     """What `Model.dump_exceptions` writes.
 
@@ -197,7 +134,7 @@ class ExceptionDump:
 
     def _write(self, feeds: Mapping[str, Any], error: Exception, sight: Sight | None) -> None:
         if sight:
-            inputs = [_named(self._contents, sight, number, array) for number, array in sight.reads.items()]
+            inputs = [named_tensor(self._contents, sight, number, array) for number, array in sight.reads.items()]
         else:  # a guard or the run itself failed, so the model's inputs are what there is to see
             given = feeds.items() if isinstance(feeds, Mapping) else ()
             inputs = [(str(name), x) for name, x in given if isinstance(x, np.ndarray) and x.dtype != object]
@@ -233,23 +170,6 @@ class _OnFailure(Observer):
                 self._write(error, sight)
         except InvalidFile as obstacle:  # the run's own error matters more
             error.add_note(f"The inputs could not be saved. {obstacle}")
-
-
-def _named(contents: Contents, sight: Sight, number: int, array: Array) -> tuple[str, Array]:
-    """The model's tensor that is all of a value, or else the value as the kernel has it, and no name."""
-    for held in contents.values[number].holds:
-        if (tensor := sight.tensor(array, held)) is not None and tensor.size == array.size:
-            return held.name, tensor
-    return "", array
-
-
-def _is_float(array: Array) -> bool:
-    return "float" in array.dtype.name
-
-
-def _is_finite(array: Array) -> bool:
-    with np.errstate(invalid="ignore"):
-        return not _is_float(array) or bool(np.isfinite(array).all())
 
 
 def _step_filter(steps: object) -> Callable[[int], bool]:

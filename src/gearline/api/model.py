@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from gearline.api import flow
-    from gearline.api.dumps import Dump, ExceptionDump, Probe, Probes
+    from gearline.api.dumps import Dump, ExceptionDump
+    from gearline.api.probes import Probe, Probes
     from gearline.api.profile import Profile
     from gearline.images import Image
     from gearline.runtime.stepper import Stepper
@@ -180,13 +181,13 @@ class Model:
 
     def detect_overflow(self) -> AbstractContextManager[object]:
         """Runs inside the `with` block raise `Overflow` where a task first makes infinity or NaN of finite inputs."""
-        from gearline.api.dumps import OverflowCheck
+        from gearline.api.overflow import OverflowCheck
 
         return self._probed(OverflowCheck)
 
     @contextmanager
     def _probed(self, make: Callable[[Stepper], P]) -> Iterator[P]:
-        from gearline.api.dumps import Probes
+        from gearline.api.probes import Probes
 
         probes = self._probes = self._probes or Probes(self._executor)
         if self._run not in (self._executor.run, probes.run):
