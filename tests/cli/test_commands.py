@@ -43,7 +43,9 @@ def test_compile_passes_its_options_on(cli):
     assert "generate code" in cli("compile dense.onnx -o other.gear --times")
 
 
-@pytest.mark.parametrize("line", ["ready.gear --inputs inputs.npz", "dense.onnx -i x=x.npy --threads 1"])
+@pytest.mark.parametrize(
+    "line", ["ready.gear --inputs inputs.npz", "dense.onnx -i x=x.npy --threads 1", "ready.gear -i x.npy"]
+)
 def test_run_writes_outputs(cli, line):
     assert "[3, 16]" in cli(f"run {line} -o outputs.npz")
     assert_same(np.load("outputs.npz")["y"], np.maximum(rows(3)["x"] @ WEIGHTS, 0), atol=1e-5)

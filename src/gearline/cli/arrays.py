@@ -19,6 +19,7 @@ from gearline.program.writing import writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
 
+_ONLY_INPUT = ""  # stands for the name in `-i FILE`, until the model is known
 _IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
@@ -27,7 +28,9 @@ def given_feeds(flags: FeedFlags) -> dict[str, Any]:
     feeds = {}
     if flags.inputs:
         feeds.update(named_arrays(flags.inputs, f"Pass it as -i NAME={flags.inputs}."))
-    for name, path in assignments("--input", flags.input, Path, "x=x.npy").items():
+    lone = flags.input and len(flags.input) == 1 and "=" not in flags.input[0] and Path(flags.input[0]).suffix
+    paths = {_ONLY_INPUT: Path(*flags.input or ())} if lone else assignments("--input", flags.input, Path, "x=x.npy")
+    for name, path in paths.items():
         if isinstance(array := _pixels(path) if path.suffix.lower() in _IMAGES else _read(path), dict):
             raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
         feeds[name] = array
@@ -43,6 +46,15 @@ def named_arrays(path: Path, advice: str) -> dict[str, Array]:
 def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, values_matter: bool) -> dict[str, Any]:
     """The feeds, with those made up that `flags` asks for. A command that only measures need not be asked."""
     feeds = dict(given)
+    required = [
+        value.name
+        for value in model.inputs
+        if value.name not in model.program.defaults and not value.onnx_type.startswith("optional")
+    ]
+    if _ONLY_INPUT in feeds:
+        if len(required) != 1:
+            raise InvalidOption(f"--input takes a value such as x=x.npy here, since the model needs {required}.")
+        feeds[required[0]] = feeds.pop(_ONLY_INPUT)
     lengths = assignments("--length", flags.length, int, "sequence=128")
     named = [dim for value in model.inputs for dim in value.shape or () if isinstance(dim, str)]
     for dim, length in lengths.items():
@@ -56,7 +68,7 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
         if value.name in feeds:
             array = feeds[value.name] = _with_true_dtype(feeds[value.name], value)
             lengths |= {dim: n for dim, n in zip(value.shape or (), array.shape, strict=False) if isinstance(dim, str)}
-        elif value.name not in model.program.defaults and not value.onnx_type.startswith("optional"):
+        elif value.name in required:
             missing.append(value)
     if missing and not flags.random and not flags.length:
         if given:
