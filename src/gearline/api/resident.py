@@ -62,15 +62,13 @@ def _identify(source: Any) -> tuple[object, bool]:
         path = Path(source)
         try:
             status = path.stat()
-            start = b""
             if not path.is_fifo():  # which can be read only once
-                with path.open("rb") as contents:
-                    start = contents.read(len(file.MAGIC))
+                path.open("rb").close()
         except OSError as error:
             kind = InvalidFile if path.suffix == ".gear" else InvalidModel
             raise kind(f"{path} cannot be read: {error.strerror}.") from error
         identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-        return identity, start == file.MAGIC or path.suffix == ".gear"
+        return identity, file.is_compiled(path)
     if hasattr(source, "SerializeToString"):
         from google.protobuf.message import EncodeError
 

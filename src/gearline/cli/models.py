@@ -17,16 +17,9 @@ if TYPE_CHECKING:
 
 
 def is_compiled(source: str) -> bool:
-    """By the file's contents, or failing that by its name, so that a damaged file gets the right complaint."""
-    from gearline.program.file import MAGIC
+    from gearline.program import file  # it needs NumPy, which `--help` does not
 
-    path = Path(source)
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(MAGIC)) == MAGIC:
-                    return True
-    return path.suffix == ".gear" and "://" not in source
+    return file.is_compiled(source)
 
 
 def compile_onnx(

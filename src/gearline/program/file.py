@@ -9,6 +9,7 @@ import mmap
 import os
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -36,6 +37,16 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     contents = parts(program)
     with replacing(path) as draft, draft.open("wb") as file:
         file.writelines(contents)
+
+
+def is_compiled(path: str | os.PathLike[str]) -> bool:
+    """By the file's contents, or failing that by its name, so that a damaged file gets the right complaint."""
+    with suppress(OSError, ValueError):
+        if Path(path).is_file():  # a pipe can be read only once
+            with Path(path).open("rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return Path(path).suffix == ".gear" and "://" not in os.fspath(path)
 
 
 def parts(program: Program) -> tuple[bytearray, memoryview]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Inputs:
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array]:
         """A dense array for each of `tensors`. Their shapes are not checked yet."""
         if type(feeds) is not dict or len(feeds) != len(self._slots):
-            self._check_names(feeds)
+            check_names(feeds, self._slots, self._defaults)
         arrays = []
         for name, dtype in self._as_they_are:
             value = feeds.get(name, _ABSENT)
@@ -56,7 +56,7 @@ class Inputs:
         }
 
     def _default(self, name: str, feeds: Mapping[str, Any]) -> object:
-        self._check_names(feeds)
+        check_names(feeds, self._slots, self._defaults)
         return self._defaults[name]
 
     def _object(self, slot: Slot, value: object) -> object:
@@ -73,14 +73,22 @@ class Inputs:
             check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges)
         return array
 
-    def _check_names(self, feeds: object) -> None:
-        if not isinstance(feeds, Mapping):
-            raise InvalidInput(f"Feeds map the names {list(self._slots)} to arrays: pass a dict, not {_kind(feeds)}.")
-        missing = [name for name in self._slots if name not in feeds and name not in self._defaults]
-        problems = [unknown_name("input", name, self._slots) for name in feeds if name not in self._slots]
-        problems += [f"Input {name!r} is missing." for name in missing]
-        if problems:
-            raise InvalidInput(" ".join([*problems, f"The model's inputs are {list(self._slots)}."]))
+
+def check_names(
+    feeds: object, inputs: Collection[str], optional: Container[str], variables: Container[str] = ()
+) -> None:
+    if not isinstance(feeds, Mapping):
+        raise InvalidInput(f"Feeds map the names {list(inputs)} to arrays: pass a dict, not {_kind(feeds)}.")
+    problems = [
+        f"{name!r} is a variable, and is not fed: assign to variables[{name!r}]."
+        if name in variables
+        else unknown_name("input", name, inputs)
+        for name in feeds
+        if name not in inputs
+    ]
+    problems += [f"Input {name!r} is missing." for name in inputs if name not in feeds and name not in optional]
+    if problems:
+        raise InvalidInput(" ".join([*problems, f"The model's inputs are {list(inputs)}."]))
 
 
 def default_value(program: Program, name: str, dtype: str) -> Array:

@@ -20,7 +20,7 @@ from gearline.program.record import Program
 from gearline.program.variables import Growth, Variable
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named
 from gearline.runtime.context import NoRoom
-from gearline.runtime.feeds import unknown_name
+from gearline.runtime.feeds import check_names, unknown_name
 from gearline.runtime.limits import check_timeout
 from gearline.runtime.shapes import check_shape
 from gearline.runtime.state import Cell, State, declarations, declare
@@ -136,20 +136,7 @@ class Variables:
 
     def _check_names(self, feeds: object, out: object) -> None:
         """As the executor would, but without showing the inputs and outputs that are this class's own."""
-        names = list(self._inputs)
-        if not isinstance(feeds, Mapping):
-            raise InvalidInput(f"Feeds map the names {names} to arrays: pass a dict, not {type(feeds).__name__}.")
-        variables = {x.name for x in self._plan.variables}
-        problems = [
-            f"{name!r} is a variable, and is not fed: assign to variables[{name!r}]."
-            if name in variables
-            else unknown_name("input", name, names)
-            for name in feeds
-            if name not in self._inputs
-        ]
-        problems += [f"Input {name!r} is missing." for name in names if not (name in feeds or name in self._optional)]
-        if problems:
-            raise InvalidInput(" ".join([*problems, f"The model's inputs are {names}."]))
+        check_names(feeds, self._inputs, self._optional, {x.name for x in self._plan.variables})
         for name in out if isinstance(out, Mapping) else ():
             if name not in self._outputs:
                 unknown = unknown_name("output", name, self._outputs)
