@@ -18,6 +18,7 @@ class Case:
         self.random, self.numpy = random, np.random.default_rng(random.getrandbits(32))
         self.feeds, self.options, self.bound = [{} for _ in range(RUNS)], {}, 2e-5
         self._nodes, self._inputs, self._constants, self._numbers = [], [], [], itertools.count()
+        self._dims = {}
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -41,6 +42,7 @@ class Case:
         for run, feeds in enumerate(self.feeds):
             feeds[name] = (make or self.data)([n[run] if isinstance(n, list) else n for n in shape], dtype)
         declared = ["n" + "_".join(map(str, n)) if isinstance(n, list) else n for n in shape]
+        self._dims |= {dim: n for dim, n in zip(declared, shape, strict=True) if isinstance(n, list)}
         self._inputs.append(helper.make_tensor_value_info(name, code(dtype), declared))
         return name
 
@@ -63,6 +65,11 @@ class Case:
         """Puts a number that is not finite into the last run."""
         if (x := self.feeds[-1][name]).size and self.chance(0.4):
             x.flat[self.random.randrange(x.size)] = self.pick(np.nan, np.inf, -np.inf)
+
+    def gears(self):
+        """One for the lengths of each run."""
+        runs = dict.fromkeys(zip(*self._dims.values(), strict=True))
+        return [dict(zip(self._dims, lengths, strict=True)) for lengths in runs] or None
 
     def model(self, outputs):
         declared = [ValueInfoProto(name=name) for name in outputs]

@@ -1,4 +1,6 @@
-"""The tuned kernels give the NumPy meaning between guard pages, whatever the tiles, the cache and the threads.
+"""The tuned kernels, between guard pages, and their own NumPy meanings agree with the graph before any pass.
+
+Tiles, the cache's size and the number of threads vary.
 
 For a long run, give a range of seeds: `GEARLINE_FUZZ=0:5000 pytest tests/fuzz`.
 """
@@ -11,11 +13,13 @@ import pytest
 
 import gearline
 from gearline import target
+from gearline.engines.host import interpret
+from gearline.passes.pipeline import Settings, optimise
 from gearline.runtime import executor
 from gearline.runtime.team import team
 from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.layers import LAYERS, Case, group_norm, suppression
-from tests.support import assert_same, interpreted, onnxruntime_outputs
+from tests.support import assert_same, imported, interpreted, onnxruntime_outputs
 
 _PROCESSORS = ["host", "x86-64-v2", "x86-64-v3", "alderlake", "znver4", "neoverse-n1", "x86-64-v4-amx"]
 
@@ -29,6 +33,11 @@ def like_another_processor(case):
     return replace(other, l2_bytes=case.pick(8 << 10, 64 << 10, 256 << 10, 2 << 20))
 
 
+def assert_near(results, wanted, bound):
+    for got, want in zip(results, wanted, strict=True):
+        assert_same(np.asarray(got), want, 0, bound * abs(want[np.isfinite(want)]).max(initial=0).item())
+
+
 @pytest.mark.parametrize("seed", seeds(3 * len(LAYERS)))
 def test_kernels_agree_with_numpy(seed, monkeypatch):
     case, layer = Case(random.Random(seed)), LAYERS[seed % len(LAYERS)]
@@ -40,7 +49,9 @@ def test_kernels_agree_with_numpy(seed, monkeypatch):
     print(layer.__name__, processor, case.options)
     # These two have their logic in the converter, which the interpreter shares.
     reference = onnxruntime_outputs if layer in (suppression, group_norm) else interpreted
-    with gearline.compile(model, engines=["native"], **case.options) as compiled:
+    optimise(optimised := imported(model), Settings(processor, frozenset(case.options.get("disable", ()))))
+    gears = case.gears() if seed % 5 == 4 else None
+    with gearline.compile(model, engines=["native"], gears=gears, **case.options) as compiled:
         for run, feeds in enumerate(case.feeds):
             with np.errstate(all="ignore"):
                 wanted = reference(model, feeds)
@@ -49,7 +60,8 @@ def test_kernels_agree_with_numpy(seed, monkeypatch):
                 guarded_runs(compiled, threads, feeds, like, monkeypatch, at_end=run != 1)
                 for threads in (1, case.pick(3, 8, 64))
             )
-            for got, want in zip(alone[0], wanted, strict=True):
-                assert_same(got, want, 0, case.bound * abs(want[np.isfinite(want)]).max(initial=0).item())
+            assert_near(alone[0], wanted, case.bound)
+            with np.errstate(all="ignore"):
+                assert_near(interpret(optimised, list(feeds.values())), wanted, case.bound)
             for results in alone + shared:
                 assert_same(results, alone[0], 0, 0)

@@ -51,7 +51,7 @@ def pack_blocks(codes: Array, zeros: Array, scales: Array, tile: Tile) -> Array:
 def unpacked(w: Array, tile: Tile, columns: Dim) -> Array:
     """`[..., depth, columns]` again."""
     *batch, panels, words, panel, group = w.shape
-    w = np.moveaxis(w, -4, -2).swapaxes(-3, -1).swapaxes(-2, -1)
+    w = np.moveaxis(w, -4, -2).swapaxes(-3, -1)
     w = w.reshape(*batch, words * group, panels * panel)[..., : dims.static(columns)]
     return _decoded(w.view(U32), blocks) if isinstance(blocks := tile.operands.weights, Blocks) else w
 
