@@ -12,8 +12,8 @@ from onnx import helper
 
 import gearline
 from gearline.engines import host
-from gearline.engines.blocks import segments
 from gearline.engines.schedule import schedule
+from gearline.engines.segments import segments
 from gearline.engines.views import View
 from gearline.graph import dims
 from gearline.passes.pipeline import Settings, optimise

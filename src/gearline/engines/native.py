@@ -12,13 +12,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.codegen.system import float_mode
-from gearline.engines.blocks import Segment, segments
 from gearline.engines.contents import Recorder
 from gearline.engines.control import Calls
 from gearline.engines.gears import Gearbox, Gearing
 from gearline.engines.overlap import Arrangement, Arranger, Overlap
 from gearline.engines.places import Places
 from gearline.engines.schedule import schedule
+from gearline.engines.segments import Segment, segments
 from gearline.engines.tasks import Tasks
 from gearline.engines.views import View
 from gearline.errors import Unsupported

@@ -11,7 +11,7 @@ from gearline.graph.core import Value
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.together import Together
-from gearline.plan.memory import Buffer
+from gearline.plan.uses import Buffer
 
 if TYPE_CHECKING:
     from gearline.engines.schedule import Job

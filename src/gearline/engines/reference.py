@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from gearline.engines.host_loops import HostLoop, HostScan
-from gearline.engines.labels import LABEL_OPERATORS
+from gearline.engines.label_operators import LABEL_OPERATORS
 from gearline.engines.specialise import Compiler, Function
 from gearline.errors import Error, InvalidInput, Unsupported
 from gearline.onnx_io.constants import attributes

@@ -14,7 +14,7 @@ from gearline.graph.dims import Dim, terms_of
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.in_place import Overwrite, Write
 from gearline.ops.movement import Concat, Slice, Transpose, replaced
-from gearline.plan.memory import Buffer, Use
+from gearline.plan.uses import Buffer, Use
 
 _MOST_TERMS = 64
 

@@ -9,7 +9,7 @@ from gearline.graph import dims
 from gearline.graph.core import Type
 from gearline.graph.dims import Dim, Shape, Symbol
 from gearline.ops.base import Access, Movement
-from gearline.plan.memory import Buffer
+from gearline.plan.uses import Buffer
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from gearline.ops.packed import Depthwise, PackedConv, PackedMatMul, unpadded
 from gearline.ops.panels import Operands, Tile, pack, padded
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Reduce
-from gearline.passes.operands import MANY_ROWS, Factors, factors
+from gearline.passes.factors import MANY_ROWS, Factors, factors
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _TILED = (F32, F16, BF16, I16)

@@ -9,12 +9,13 @@ import numpy as np
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Type, Value, constant
-from gearline.graph.dtypes import BF16, BOOL, F16, F32, I8, I16, U8, Array
+from gearline.graph.dtypes import BF16, BOOL, F16, F32, I16, Array
 from gearline.ops.elementwise import Map
 from gearline.ops.packed import unpadded
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.quantise import QuantiseRows
-from gearline.passes.blocks import coded_product, rounded_to_blocks
+from gearline.passes.coded_weights import coded_product, rounded_to_blocks
+from gearline.passes.factors import byte_type
 from gearline.passes.lineage import hand_codes
 from gearline.passes.precision import Layer
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -31,7 +32,7 @@ def lower_precision(graph: Graph, settings: Settings) -> None:
 class _Lowering:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._graph, self._settings, self._precision = graph, settings, settings.precision
-        self._code_type = next((dtype for dtype in (U8, I8) if dtype.name in settings.target.dots), I16)
+        self._code_type = I16 if (found := byte_type(settings)) is None else found
         self._dequantised: dict[Value, Value] = {}
 
     def rule(self, b: Rewriter, node: Node) -> Value | None:

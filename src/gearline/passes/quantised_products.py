@@ -11,11 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gearline.graph.core import Graph, Node, Op, Value, constant
-from gearline.graph.dtypes import BF16, F16, F32, I8, I16, U8, Array
+from gearline.graph.dtypes import BF16, F16, F32, I16, U8, Array
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.products import Conv, MatMul
-from gearline.passes.blocks import BLOCK_LENGTHS, Coded, coded_product, in_blocks
+from gearline.passes.coded_weights import BLOCK_LENGTHS, Coded, coded_product, in_blocks
+from gearline.passes.factors import byte_source
 from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
 
 _DEEPEST = 32  # operators between a product and the constants that its weights come from
@@ -92,8 +93,7 @@ def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
     if not pair or pair[1].size != 1:
         return None
     wide, *zeros = operands(pair[0], "sub") or [pair[0]]
-    codes = next(iter(operands(wide, "cast")), None)
-    if codes is None or codes.dtype not in (U8, I8) or any(z.size != 1 or z.rank > codes.rank for z in zeros):
+    if (codes := byte_source(wide)) is None or any(z.size != 1 or z.rank > codes.rank for z in zeros):
         return None
     zero = next((_code(z, codes) for z in zeros), constant(np.zeros((), codes.dtype)))
     if zero is None or pair[1].rank > codes.rank:

@@ -8,7 +8,7 @@ from gearline.graph.dtypes import F32
 from gearline.ops.panels import Tile, pack
 from gearline.ops.products import Conv
 from gearline.ops.winograd import WinogradInput, WinogradProduct, transformed_weights
-from gearline.passes.operands import native_source
+from gearline.passes.factors import as_bfloat16
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 # Times are in multiply-adds.
@@ -24,7 +24,7 @@ def winograd(graph: Graph, settings: Settings) -> None:
         (x, w), y = node.inputs, node.output
         if w.data is None or w.dtype != F32 or w.shape[:2] != (3, 3):
             return None
-        if native_source(x, settings):
+        if as_bfloat16(x, settings):
             return None
         (channels, outputs), reading = w.data.shape[2:], _READING_A_WEIGHT * settings.target.lanes
 

@@ -22,8 +22,6 @@ from gearline.graph.dtypes import Array
 from gearline.plan.streams import Order
 from gearline.plan.uses import Buffer, Use
 
-__all__ = ["Buffer", "Layout", "Use", "lay_out"]
-
 Number = TypeVar("Number")
 
 _HUGE = 1 << 44  # larger buffers are packed as if they had this size, so that sums stay within 64 bits

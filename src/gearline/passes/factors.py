@@ -31,7 +31,7 @@ class Factors:
 def factors(b: Rewriter, x: Value, w: Value, rows: Dim, settings: Settings) -> Factors:
     if x.dtype == I16:
         return _integers(b, x, w, settings)
-    source = native_source(x, settings)
+    source = as_bfloat16(x, settings)
     if source and (w.dtype == BF16 or (w.data is not None and w.dtype == F32 and _fits_bfloat16(w.data))):
         return Factors(BF16_PAIRS, source, w)
     x = b.cast(x, F32)
@@ -41,11 +41,16 @@ def factors(b: Rewriter, x: Value, w: Value, rows: Dim, settings: Settings) -> F
     return Factors(Operands(F32, _narrowest(w.data, settings) if w.dtype == F32 else w.dtype), x, w)
 
 
-def native_source(x: Value, settings: Settings) -> Value | None:
+def as_bfloat16(x: Value, settings: Settings) -> Value | None:
     """`x` as bfloat16, if that is what it holds and the processor multiplies. Those instructions flush denormals."""
     if BF16.name not in settings.target.dots or "flush_denormals" in settings.disabled:
         return None
     return next((source for source in (x, *operands(x, "cast")) if source.dtype == BF16), None)
+
+
+def byte_type(settings: Settings) -> DType | None:
+    """The kind of bytes that the processor multiplies by int8, if any."""
+    return next((dtype for dtype in (U8, I8) if dtype.name in settings.target.dots), None)
 
 
 def _samples(w: Array) -> tuple[Array, Array]:
@@ -69,9 +74,9 @@ def _integers(b: Rewriter, x: Value, w: Value, settings: Settings) -> Factors:
     narrow = w.data is not None and w.data.min(initial=0) >= -128 and w.data.max(initial=0) < 128
     if not narrow or "narrow_weights" in settings.disabled:
         return Factors(Operands(I16, I16), x, w)
-    wanted = next((dtype for dtype in (U8, I8) if dtype.name in settings.target.dots), None)
+    wanted = byte_type(settings)
     wide, *zeros = operands(x, "sub") or [x]
-    codes = _bytes(wide)
+    codes = byte_source(wide)
     if wanted is None or codes is None or codes.shape != x.shape or not all(_is_zero_point(z, codes) for z in zeros):
         return Factors(Operands(I16, I8), x, w)
     zero = b.cast(zeros[0], I32) if zeros else None
@@ -81,14 +86,15 @@ def _integers(b: Rewriter, x: Value, w: Value, settings: Settings) -> Factors:
     return Factors(Operands(wanted, I8), codes, w, zero)
 
 
-def _bytes(x: Value) -> Value | None:
+def byte_source(x: Value) -> Value | None:
+    """The bytes that `x` is a cast of."""
     return next((source for source in operands(x, "cast") if source.dtype in (U8, I8)), None)
 
 
 def _is_zero_point(zero: Value, codes: Value) -> bool:
     """Whether it is itself a code, and one for a whole row."""
     if zero.data is None:
-        fits = (source := _bytes(zero)) is not None and source.dtype == codes.dtype
+        fits = (source := byte_source(zero)) is not None and source.dtype == codes.dtype
     else:
         fits = np.array_equal(zero.data.astype(codes.dtype), zero.data)
     return fits and zero.shape[-1:] in ((), (1,))
