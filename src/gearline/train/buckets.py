@@ -2,22 +2,28 @@
 
 Values lie side by side in buckets, in the order in which they become ready. One host call hands a bucket to the
 communication thread as soon as it is full, and another, after the backward pass, waits for its sum.
+
+A bucket is an input of the graph, so kernels write, MPI sums and the update reads one piece of memory.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from gearline.graph import dims
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dtypes import Array, DType
 from gearline.ops.build import GraphBuilder
 from gearline.ops.control import Host
-from gearline.program.record import HostCall
+from gearline.ops.in_place import Strided, Write
+from gearline.program.record import HostCall, Program
 from gearline.runtime.host_calls import HostFunction
 
 ALL_REDUCE = " (all-reduce)"  # ends the origin of the nodes that take part
@@ -38,17 +44,21 @@ def hastened(graph: Graph) -> Iterator[None]:
 def summed_over_ranks(b: GraphBuilder, values: Sequence[Value]) -> list[Value]:
     """The values have fixed shapes."""
     buckets, caller, sums = _buckets(b.graph.nodes, values), b.origin, dict[Value, Value]()
-    sent: dict[Node, list[Value]] = {}
+    inputs: list[Value] = []
     with hastened(b.graph):
         for number, members in enumerate(buckets):
             b.origin = (f"bucket {number}{ALL_REDUCE}",)
-            bucket = b.concat([b.reshape(x, [x.size]) for x in members], 0)
-            b.emit_all(Host((), (), "collective", b""), bucket)
-            sent[b.graph.nodes[-1]] = members
-    for node in [node for node in b.graph.nodes if node in sent]:  # the sums come back in the order of leaving
-        b.origin = node.origin
-        total = b.emit(Host((node.inputs[0].type,), (), "collective", b""))
-        for x, part in zip(sent[node], b.split(total, 0, [x.size for x in sent[node]]), strict=True):
+            joined = b.concat([b.reshape(x, [x.size]) for x in members], 0)
+            inputs.append(bucket := Value(Type(joined.dtype, joined.shape), f"gearline/bucket {number}"))
+            full = b.emit(Write(Strided(0, (1,), joined.shape)), bucket, joined)
+            # A host call copies what it is given. One element is enough to make it follow the writing.
+            first = b.slice(full, 0, 0, dims.minimum(full.size, 1))
+            b.emit_all(Host((), (), "collective", b"", (bucket.name,)), first)
+    b.graph.inputs += inputs
+    for number, (members, bucket) in enumerate(zip(buckets, inputs, strict=True)):
+        b.origin = (f"bucket {number}{ALL_REDUCE}",)
+        total = b.emit(Host((bucket.type,), (), "collective", b"", (bucket.name,)))
+        for x, part in zip(members, b.split(total, 0, [x.size for x in members]), strict=True):
             sums[x] = b.reshape(part, x.shape)
     b.origin = caller
     return [sums[x] for x in values]
@@ -69,18 +79,20 @@ def _buckets(nodes: Sequence[Node], values: Sequence[Value]) -> list[list[Value]
 
 
 class Exchange:
-    """Answers those host calls. `start` begins to sum an array, which it may change."""
+    """Owns a program's buckets, and answers those host calls. `start` begins to sum an array in place."""
 
-    def __init__(self, start: Callable[[Array], Future[Array]]) -> None:
-        self._start = start
-        self.in_flight: deque[Future[Array]] = deque()
+    def __init__(self, program: Program, start: Callable[[Array], Future[Array]]) -> None:
+        self._start, self._in_flight = start, dict[str, Future[Array]]()
+        names = {name for call in program.host_calls if call.mode == "collective" for name in call.constants}
+        slots = (x for x in program.inputs if x.name in names)
+        self.buckets = {x.name: np.zeros([*map(int, x.shape or ())], x.dtype) for x in slots}
 
     def answer(self, call: HostCall) -> HostFunction:
-        return self._send if call.inputs else self._receive
+        return functools.partial(self._send if call.inputs else self._receive, *call.constants)
 
-    def _send(self, inputs: list[Any]) -> list[object]:
-        self.in_flight.append(self._start(inputs[0]))
+    def _send(self, name: str, inputs: list[Any]) -> list[object]:
+        self._in_flight[name] = self._start(self.buckets[name])
         return []
 
-    def _receive(self, inputs: list[Any]) -> list[object]:
-        return [self.in_flight.popleft().result()]
+    def _receive(self, name: str, inputs: list[Any]) -> list[object]:
+        return [self._in_flight.pop(name).result()]

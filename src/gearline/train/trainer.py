@@ -135,9 +135,10 @@ class Trainer:
 
     def _start(self, program: Program) -> None:
         group, counters, threads = self._group, self._counters, self._threads
-        self._batches = Batches(program, {*self._variables, *self._own, FACTORS, HISTORY})
+        exchange = group and Exchange(program, lambda x: group.start_sum(f"in step {counters[0] + 1}", x))
+        self._buckets = exchange.buckets if exchange else {}
+        self._batches = Batches(program, {*self._variables, *self._own, *self._buckets, FACTORS, HISTORY})
         self.inputs = [ValueInfo.of(slot) for slot in self._batches.slots]
-        self._exchange = exchange = group and Exchange(lambda x: group.start_sum(f"in step {counters[0] + 1}", x))
 
         def host(program: Program, call: HostCall) -> HostFunction:
             if exchange and call.mode == "collective":
@@ -160,8 +161,7 @@ class Trainer:
     @property
     def bytes_per_step(self) -> int:
         """How much this rank hands to all-reduces in each step."""
-        sent = (x for call in self._executor.program.host_calls if call.mode == "collective" for x in call.inputs)
-        return sum(int((x.shape or ())[0]) * np.dtype(x.dtype).itemsize for x in sent)
+        return sum(x.nbytes for x in self._buckets.values())
 
     def step(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Trains on one batch. Gives its "step", "gradient_norm", "learning_rate" and "loss" before the update."""
@@ -229,9 +229,7 @@ class Trainer:
         with lent(self._variables) as variables:
             first = self.global_step
             factors = np.array([self._optimizer.factors(done) for done in range(first, first + count)], np.float64)
-            if self._exchange:
-                self._exchange.in_flight.clear()
-            feeds = {**stack, **variables, **self._own, FACTORS: factors, HISTORY: history}
+            feeds = {**stack, **variables, **self._own, **self._buckets, FACTORS: factors, HISTORY: history}
             try:
                 (self._tracer or self._executor).run(feeds, None, None)
             finally:
