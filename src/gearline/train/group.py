@@ -135,7 +135,7 @@ class Group:
             raise InvalidOption("comm must be a communicator within one group of ranks, and must not have been freed.")
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise InvalidOption('Collectives have a thread of their own. Leave mpi4py.rc.thread_level at "multiple".')
-        self.rank, self.size, self._in_place = int(comm.rank), int(comm.size), MPI.IN_PLACE
+        self.rank, self.size = int(comm.rank), int(comm.size)
         own, request = comm.Idup()
         if not _completes(request, timeout):
             _abandoned.append(request)
@@ -156,10 +156,10 @@ class Group:
 
         return self._thread.submit(run)
 
-    def start_sum(self, text: str, x: Array) -> Future[Array]:
+    def start_sum(self, text: str, x: Array, total: Array) -> Future[Array]:
         def run(comm: Any) -> Array:
-            comm.Allreduce(self._in_place, x)
-            return x
+            comm.Allreduce(x, total)
+            return total
 
         return self.start(f"sums {x.size} {x.dtype} {text}", run)
 

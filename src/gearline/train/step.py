@@ -22,12 +22,11 @@ from gearline.ops.check import Checked
 from gearline.ops.control import Host, Loop
 from gearline.ops.differentiate import gradients
 from gearline.ops.in_place import Overwrite, Strided, Write
-from gearline.ops.movement import Reshape, Transpose
 from gearline.ops.random import RandomBits
 from gearline.ops.symbols import RUN_SEED
 from gearline.ops.together import Together
 from gearline.passes.pipeline import AFTER_GRADIENTS, BEFORE_GRADIENTS, Settings, optimise
-from gearline.train.buckets import hastened, summed_over_ranks
+from gearline.train.buckets import as_stored, hastened, summed_over_ranks
 from gearline.train.losses import Loss
 from gearline.train.modes import Statistic
 from gearline.train.optimizers import Optimizer
@@ -139,9 +138,7 @@ class _Step:
         """Each tensor is read as it lies in memory, and while it is still in the cache."""
         b, squares = self._b, []
         with hastened(b.graph):
-            for x in tensors:
-                while x.producer and isinstance(x.producer.op, Transpose | Reshape):
-                    (x,) = x.producer.inputs
+            for x, _ in map(as_stored, tensors):
                 squares.append(b.reduce("add", b.mul(x, x), range(x.rank), keep=False))
         return b.map("sqrt", functools.reduce(b.add, (b.cast(x, F64) for x in squares)))
 

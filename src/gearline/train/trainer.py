@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from gearline.api.create import compile
-from gearline.api.info import ValueInfo
+from gearline.api.info import value_info
 from gearline.api.model import Model
 from gearline.compiler.host_calls import prepare
 from gearline.compiler.options import Options
@@ -28,6 +28,7 @@ from gearline.graph.dtypes import Array
 from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.source import read_model
 from gearline.program.record import HostCall, Program
+from gearline.program.writing import PathLike
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State, holding, lent
@@ -40,7 +41,6 @@ from gearline.train.callbacks import COLUMNS, Callback, History, history_of, lis
 from gearline.train.checks import real, whole
 from gearline.train.collectives import as_bytes
 from gearline.train.evaluator import Evaluator
-from gearline.train.files import PathLike
 from gearline.train.group import DEFAULT_TIMEOUT, DataEnded, Group
 from gearline.train.losses import LOSSES, Loss, in_graph
 from gearline.train.modes import for_inference, for_training, with_variables
@@ -135,10 +135,10 @@ class Trainer:
 
     def _start(self, program: Program) -> None:
         group, counters, threads = self._group, self._counters, self._threads
-        exchange = group and Exchange(program, lambda x: group.start_sum(f"in step {counters[0] + 1}", x))
+        exchange = group and Exchange(program, lambda x, y: group.start_sum(f"in step {counters[0] + 1}", x, y))
         self._buckets = exchange.buckets if exchange else {}
         self._batches = Batches(program, {*self._variables, *self._own, *self._buckets, FACTORS, HISTORY})
-        self.inputs = [ValueInfo.of(slot) for slot in self._batches.slots]
+        self.inputs = [value_info(slot) for slot in self._batches.slots]
 
         def host(program: Program, call: HostCall) -> HostFunction:
             if exchange and call.mode == "collective":
