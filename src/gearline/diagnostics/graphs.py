@@ -12,10 +12,10 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from gearline.api.dumps import made_folder, writing
 from gearline.graph.core import Graph, Op, Value
 from gearline.graph.listeners import Listener, listening
 from gearline.ops.elementwise import Map
+from gearline.program.writing import made_folder, writing
 
 _DOMAIN = "gearline"
 _SMALL = 16  # elements of a constant that is shown in full

@@ -13,11 +13,11 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gearline.api.dumps import writing
 from gearline.api.model import Model
 from gearline.api.profile import Profile
 from gearline.errors import InvalidFile, InvalidOption
 from gearline.program.contents import Contents
+from gearline.program.writing import writing
 from gearline.runtime.stepper import Step, steps_of
 
 if TYPE_CHECKING:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from gearline.errors import InvalidFile, InvalidOption, Unsupported
+from gearline.errors import InvalidOption, Unsupported
 from gearline.export.header import header, identifier
 from gearline.export.library import library
 from gearline.program.record import Program
 from gearline.program.source import weights_only
+from gearline.program.writing import made_folder, replacing
 
 SUFFIXES = ("h", "o", "weights")
 
@@ -70,17 +70,8 @@ def _obstacles(program: Program) -> list[str]:
 
 def _write(folder: Path, files: dict[Path, Iterable[bytes | memoryview]]) -> None:
     """No file is replaced before all are written, and a program that has the old weights mapped carries on."""
-    drafts = {path: folder / f".{os.urandom(8).hex()}.part" for path in files}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    made_folder(folder)
+    with ExitStack() as drafts:
         for path, parts in files.items():
-            with drafts[path].open("xb") as file:
+            with drafts.enter_context(replacing(path)).open("wb") as file:
                 file.writelines(parts)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise InvalidFile(f"The folder {folder} cannot be written to: {error.strerror}.") from error
-    finally:
-        for draft in drafts.values():
-            with suppress(OSError):
-                draft.unlink()

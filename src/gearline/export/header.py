@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from gearline.export.interface import Code
 from gearline.graph.core import MAX_RANK
-from gearline.program.gears import Gears
 from gearline.program.record import Program, Slot
 
 _HEADER = """\
@@ -74,7 +73,7 @@ void {name}_close({name}_model *model);
 
 
 def header(program: Program, name: str, weight_bytes: int) -> str:
-    gears = Gears.of(program)
+    gears = program.gears
     inputs = [f"// Gears: {_quoted(str(gears))}"] if gears.bindings else []
     inputs += _positions(f"{name.upper()}_INPUT", program.inputs, program)
     return _HEADER.format(

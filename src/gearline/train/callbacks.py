@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
-from gearline.errors import InvalidFile, InvalidOption
+from gearline.errors import InvalidOption
 from gearline.graph.dtypes import Array
+from gearline.program.writing import PathLike, checked_path, writing
 from gearline.train.checks import whole
-from gearline.train.files import PathLike, checked_path
 
 if TYPE_CHECKING:
     from gearline.train.trainer import Trainer
@@ -75,11 +75,8 @@ class Summary:
     def __call__(self, trainer: Trainer, history: History) -> None:
         if trainer.rank == 0:
             rows = zip(*(column.tolist() for column in history.values()), strict=True)
-            try:
-                with self._path.open("a") as file:
-                    file.writelines(json.dumps(dict(zip(history, row, strict=True))) + "\n" for row in rows)
-            except OSError as error:
-                raise InvalidFile(f"{self._path} cannot be written: {error.strerror}.") from error
+            with writing(self._path), self._path.open("a") as file:
+                file.writelines(json.dumps(dict(zip(history, row, strict=True))) + "\n" for row in rows)
 
 
 class Checkpoint:

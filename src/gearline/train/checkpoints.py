@@ -14,8 +14,8 @@ from gearline.errors import InvalidFile
 from gearline.graph.dtypes import Array, is_float
 from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source
+from gearline.program.writing import PathLike, checked_path, replacing
 from gearline.train.collectives import as_bytes
-from gearline.train.files import PathLike, checked_path, replacing
 
 _KEY, _VERSION = "gearline.checkpoint", 1
 _MOST_SHOWN = 12

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from gearline.api.model import Model
 from gearline.compiler.options import Options
 from gearline.compiler.stages import build
 from gearline.onnx_io.source import Source
+from gearline.program.writing import PathLike
 from gearline.runtime.state import State, lent
 from gearline.train.export import with_values
 from gearline.train.modes import with_variables
@@ -27,7 +27,7 @@ class Evaluator(Model):
         """A copy of the variables as they are now."""
         return self.variables.copy()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Compiles the model with its present weights as constants, and writes that as a `.gear` file."""
         self._snapshot().save(path)
 

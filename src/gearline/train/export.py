@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import embed_data
-from gearline.train.files import PathLike, checked_path, replacing
+from gearline.program.writing import PathLike, checked_path, replacing
 from gearline.train.untangle import twin
 
 LARGEST_FILE = 2_000_000_000  # bytes of initializers; Protocol Buffers stop at 2 GiB
