@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from gearline.graph.dims import Dim, Expr
 from gearline.graph.dtypes import Array, DType, is_storable
 from gearline.onnx_io.boundary import tensor_proto
 from gearline.onnx_io.fallback import call_host
-from gearline.onnx_io.order import domain_of, walk
+from gearline.onnx_io.order import domain_of, node_name, walk
 from gearline.onnx_io.registry import CONVERTERS, Context
 from gearline.onnx_io.stored import Stored
 from gearline.ops.control import Host
@@ -29,8 +30,14 @@ Declared = tuple[DType, list["Dim | None"]]  # None for a length that depends on
 
 @dataclass(frozen=True)
 class HostOperator:
+    """One that `overlaps` is called twice: with its inputs and `node=NAME`, and then without them for its results.
+
+    Both calls get the same `ticket=NUMBER`, which no other node of the model has.
+    """
+
     rule: ShapeRule
     function: Callable[..., Any]
+    overlaps: bool = False
 
 
 HOST_OPERATORS: dict[tuple[str, str], HostOperator] = {}
@@ -117,11 +124,26 @@ def call_function(
     """The outputs that have names, guarded to have the shapes that the rule promises."""
     declared = list(itertools.compress(apply_rule(b, operator.rule, inputs, attributes), b.wanted))
     types = [tensor_proto(dtype, [None] * len(shape)) for dtype, shape in declared]
+    if operator.overlaps:
+        start, stored = _in_two_calls(stored, b.random_key()[0])
+        call_host(b, "reference", start, [])
     results = []
-    for x, (_, shape) in zip(call_host(b, "reference", stored, types), declared, strict=True):
+    for x, (_, shape) in zip(call_host(b, "reference", stored, types, waits=operator.overlaps), declared, strict=True):
         lengths = [have if want is None else want for have, want in zip(x.shape, shape, strict=True)]
         results.append(b.fit(x, lengths, "the lengths that the function and its shape rule give"))
     return results
+
+
+def _in_two_calls(stored: Stored, ticket: Dim) -> tuple[Stored, Stored]:
+    start, wait = copy.deepcopy(stored.model), copy.deepcopy(stored.model)
+    name = node_name(stored.model.graph.node[-1])
+    for model in start, wait:
+        model.graph.node[-1].name = name
+        model.graph.node[-1].attribute.append(onnx.helper.make_attribute("ticket", ticket))
+    start.graph.node[-1].attribute.append(onnx.helper.make_attribute("node", name))
+    del start.graph.output[:], start.graph.node[-1].output[:]
+    del wait.graph.input[:], wait.graph.initializer[:], wait.graph.node[-1].input[:]
+    return Stored(start, stored.inputs), Stored(wait, {})
 
 
 def apply_rule(

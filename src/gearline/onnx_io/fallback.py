@@ -23,6 +23,8 @@ def call_host(
     stored: Stored,
     types: Sequence[onnx.TypeProto],
     constants: Sequence[str] = (),
+    *,
+    waits: bool = False,
 ) -> list[Value]:
     """Results that are numeric tensors of known rank come back to machine code, with a new symbol for each dim."""
     symbols: list[Symbol] = []
@@ -35,7 +37,7 @@ def call_host(
         new = {axis: Symbol(f"{output.name}[{axis}]") for axis, n in enumerate(lengths) if isinstance(n, str)}
         symbols += new.values()
         results.append(Type(dtype, tuple(n if isinstance(n, int) else new[i].dim for i, n in enumerate(lengths))))
-    op = Host(tuple(results), tuple(symbols), mode, stored.serialised(), tuple(constants))
+    op = Host(tuple(results), tuple(symbols), mode, stored.serialised(), tuple(constants), waits)
     return b.emit_all(op, *stored.inputs.values())
 
 

@@ -71,6 +71,7 @@ class Host(Control):
     mode: Literal["reference", "interpret", "specialise", "collective"]
     model: bytes
     constants: tuple[str, ...] = ()
+    waits: bool = False  # for work that an earlier call has begun, so it is best done late
 
     def __repr__(self) -> str:
         return f"Host({self.mode})"

@@ -10,6 +10,7 @@ from gearline.graph.listeners import IMPORT, passed
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
 from gearline.passes.batch_norm import batch_norm
+from gearline.passes.defer_waits import defer_waits
 from gearline.passes.expand_depthwise import expand_depthwise
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.gelu import gelu
@@ -41,6 +42,7 @@ def hoist(graph: Graph, settings: Settings) -> None:
 
 _PIPELINE: tuple[Pass, ...] = (
     dead_code,
+    defer_waits,
     quantised_products,
     fold_constants,  # so that the weights that loops read are constants, and move into their bodies to be packed
     hoist,
