@@ -29,6 +29,15 @@ def assert_ranks_agree(trainer):
     assert first == second
 
 
+def equal_batches_match_one_process():
+    """With batch statistics, which the backward pass reads while their bucket is being summed."""
+    trainer, alone = trainer_of("cnn", comm=comm), trainer_of("cnn")
+    for each in trainer, alone:
+        each.fit(batches_of("cnn", 5))
+    for key, x in alone.variables.items():
+        np.testing.assert_allclose(trainer.variables[key], x, rtol=0, atol=1e-5)
+
+
 def halves_match_the_whole(name, cut, **options):
     trainer, alone = trainer_of(name, comm=comm, **options), trainer_of(name, **options)
     with trainer.profile() as profile:
@@ -85,12 +94,40 @@ def operators():
     assert results == [[3, 8], [2, 5], [2, 3], [1, 5, 2, 3], [[6], [16]][rank]]
 
 
+def operators_overlap_other_work():
+    """Rank 1 starts only once rank 0 has passed its collectives, and has reached a node that needs neither."""
+
+    def signal_(x):
+        if not rank:
+            comm.send(None, 1)
+        return x
+
+    gearline.register_op("Signal", domain="ranks", shapes=lambda x: (x.dtype, x.shape), function=signal_)
+    first, second = "[first] a = gearline.mpi.AllReduce(x)", "[second] b = gearline.mpi.AllReduce(minus)"
+    text = "g (float[n] x) => (float[n] y) {{ minus = Neg(x) {} {} c = ranks.Signal(x) d = Mul(b, c) y = Sub(d, a) }}"
+    marks = {"first": {"group": "g"}, "second": {"group": "g"}}
+    model = gearline.compile(parse(text.format(first, second), gearline_mpi=1, ranks=1), threads=1, marks=marks)
+    for _ in range(2):
+        if rank:
+            comm.recv(source=0)
+        assert model.run({"x": [1.0 + rank]})["y"] == [-6, -9][rank]
+
+    order = (second, first) if rank else (first, second)
+    model = gearline.compile(parse(text.format(*order), gearline_mpi=1, ranks=1), threads=1)
+    with pytest.raises(gearline.Error, match=r"rank 0 runs 'first'.* rank 1 runs 'second'"):
+        model.run({"x": [1.0]})
+    if rank:
+        comm.recv(source=0)
+
+
 def work(folder):
     buckets.BUCKET_BYTES = 500
     halves_match_the_whole("cnn", 3, batch_statistics=False)
     halves_match_the_whole("transformer", 1)  # unequal shares, and labels that are ignored
+    equal_batches_match_one_process()
     failures_stop_all_ranks(folder)
     operators()
+    operators_overlap_other_work()
 
     model = model_of("g (float[n, 3] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=normal(3, 2, seed=rank))
     trainer = Trainer(model, loss="y", optimizer=SGD(0.1), comm=comm)

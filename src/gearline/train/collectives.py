@@ -1,8 +1,14 @@
-"""MPI's collectives as operators, for graphs that run on several ranks at once."""
+"""MPI's collectives as operators, for graphs that run on several ranks at once.
+
+Each starts where its node stands, on the group's thread, and the run waits only before the first node that needs its
+result. That one thread takes them in the graph's order, which is all that a parallel group asks for.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -10,11 +16,19 @@ import numpy as np
 from gearline.api.operators import register_op
 from gearline.graph.core import Type
 from gearline.graph.dtypes import Array
+from gearline.onnx_io.custom import HOST_OPERATORS, HostOperator
 from gearline.train.group import DEFAULT_TIMEOUT, Group
 
 DOMAIN = "gearline.mpi"
 
 _REDUCTIONS = ("sum", "prod", "max", "min")
+
+
+class _InFlight(threading.local):
+    """A run stays on its thread. What a failed run leaves here, the next replaces."""
+
+    def __init__(self) -> None:
+        self.by_ticket: dict[int | None, Future[Array]] = {}
 
 
 def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -27,7 +41,7 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
     group = Group(comm, timeout)
     from mpi4py import MPI
 
-    size = group.size
+    size, in_flight = group.size, _InFlight()
 
     def reduced(x: Type, reduction: str = "sum") -> tuple[Any, Any]:
         if reduction not in _REDUCTIONS:
@@ -65,15 +79,27 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
         comm.Reduce_scatter_block(x, y, getattr(MPI, reduction.upper()))
 
     def register(op_type: str, rule: Callable[..., tuple[Any, Any]], collective: Callable[..., None]) -> None:
-        def function(given: Array, **attributes: Any) -> Array:
+        def begin(node: str, given: Array, **attributes: Any) -> Future[Array]:
             x = np.asarray(given, order="C")
             y = np.empty(rule(Type(x.dtype, x.shape), **attributes)[1], x.dtype)
+
+            def run(comm: Any) -> Array:
+                collective(comm, x, y, **attributes)
+                return y
+
+            # With the node's name, so that ranks which disagree on the order cannot mix up two of the same type.
+            return group.start(f"runs {node!r}, {op_type}{attributes or ''} on {x.dtype}{list(x.shape)}", run)
+
+        def function(*inputs: Array, node: str = "", ticket: int | None = None, **attributes: Any) -> list[Array]:
+            if inputs:
+                in_flight.by_ticket[ticket] = begin(node, *inputs, **attributes)
+                if ticket is not None:  # inside a node that runs wholly on the host, the call is not split
+                    return []
             with group.together():
-                text = f"runs {op_type}{attributes or ''} on {x.dtype}{list(x.shape)}"
-                group.start(text, lambda comm: collective(comm, x, y, **attributes)).result()
-            return y
+                return [in_flight.by_ticket.pop(ticket).result()]
 
         register_op(op_type, domain=DOMAIN, shapes=rule, function=function)
+        HOST_OPERATORS[DOMAIN, op_type] = HostOperator(rule, function, overlaps=True)
 
     register("AllReduce", reduced, all_reduce)
     register("Broadcast", sent, broadcast)
