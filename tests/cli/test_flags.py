@@ -186,4 +186,4 @@ def test_export(cli):
     assert (report["target"], list(report["files"])) == ("aarch64", [f"a/b/my_net.{x}" for x in ("h", "o", "weights")])
     assert "int net_run(" in (cli("export m.onnx --name net") and Path("net.h").read_text())
     assert "will not do" in cli("export m.onnx --name ../net", 1)
-    assert "cannot be written to" in cli("export my-net.gear -o m.onnx", 1)
+    assert "cannot be written" in cli("export my-net.gear -o m.onnx", 1)
