@@ -14,17 +14,21 @@ import gearline
 from gearline.api import create
 from gearline.api.check import Report
 from gearline.api.dumps import DumpedTensor
-from gearline.api.profile import Profile, Row
+from gearline.api.profile import Peaks, Profile, Row
 from gearline.cli import app
 from gearline.compiler.options import Options
+from gearline.diagnostics.comparison import Comparison, Difference
+from gearline.diagnostics.fusions import MissedFusion
+from gearline.onnx_io.placement import Placement
 from tests.support import parse
 
 LISTING = Path(__file__).with_name("interface.txt")
 MODULES = [gearline, gearline.compat, gearline.diagnostics, gearline.layouts, gearline.train]
-RETURNED = [Report, Profile, Row, DumpedTensor]  # users get these from calls, and never make them
+# Users get these from calls, and never make them.
+RETURNED = [Report, Placement, Profile, Row, Peaks, DumpedTensor, Comparison, Difference, MissedFusion]
 NEVER_MADE = {gearline.Model, gearline.ModelInfo, gearline.ValueInfo, gearline.backend, *RETURNED}
 # For Gearline's own packages.
-NOT_PROMISED = {"Model.program", "Profile.cells", "ValueInfo.of"}
+NOT_PROMISED = {"Model.program", "Profile.cells"}
 NOT_PROMISED |= {f"{kind}.{key}" for kind in ("SGD", "Adam", "AdamW") for key in ("factors", "slots", "update")}
 
 

@@ -19,8 +19,7 @@ import numpy as np
 from gearline.api.layers import Layers, Port, Rounds, Watch
 from gearline.api.probes import named_tensor
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program.writing import made_folder as made_folder
-from gearline.program.writing import writing as writing
+from gearline.program.writing import made_folder, writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.context import NoRoom
 from gearline.runtime.stepper import Observer, Sight, Step, Stepper

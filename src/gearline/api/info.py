@@ -19,10 +19,6 @@ class ValueInfo:
     shape: tuple[int | str, ...] | None  # lengths and dim names; None where the rank is not known
     onnx_type: str = field(default="", repr=False)  # such as "seq(tensor(float))"
 
-    @classmethod
-    def of(cls, slot: Slot) -> ValueInfo:
-        return value_info(slot)
-
 
 def value_info(slot: Slot) -> ValueInfo:
     return ValueInfo(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type)

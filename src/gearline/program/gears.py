@@ -2,10 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gearline.program.record import Program
 
 Binding = dict[str, int]
 
@@ -14,10 +10,6 @@ Binding = dict[str, int]
 class Gears:
     bindings: tuple[Binding, ...] = ()
     general: dict[str, tuple[int, int]] = field(default_factory=dict)  # their dims that may take other lengths
-
-    @classmethod
-    def of(cls, program: "Program") -> "Gears":
-        return program.gears
 
     def rests(self) -> list[Binding]:
         """For each piece of general code, the lengths of the dims that have no range."""
