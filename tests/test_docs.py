@@ -23,8 +23,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
-# Targets of links that the benchmarks have yet to write.
-AWAITED = ["docs/speed.svg"]
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PROGRAMS = ("gearline", "cc", "./run_model")  # the others install, download or measure
@@ -79,7 +77,7 @@ def reader(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_resolve(page):
-    for link in set(links(page)) - set(AWAITED):
+    for link in set(links(page)):
         path, _, anchor = link.partition("#")
         assert (ROOT / path).exists(), link
         assert not anchor or anchor in anchors(path), link

@@ -27,7 +27,7 @@ _PROCESSORS = ["host", "x86-64-v2", "x86-64-v3", "alderlake", "znver4", "neovers
 def like_another_processor(case):
     """Its own instructions if this one has them, or else its choices in the instructions that this one has."""
     host, other = target.find_target("host"), target.find_target(case.pick(*_PROCESSORS))
-    if other.architecture != host.architecture or not other.features <= target.host_features():
+    if other.architecture != host.architecture or not other.features <= target.host_features() or other.matrices:
         choices = "lanes", "tile_rows", "tile_vectors", "dots", "matrices"
         other = replace(host, **{name: getattr(other, name) for name in choices})
     return replace(other, l2_bytes=case.pick(8 << 10, 64 << 10, 256 << 10, 2 << 20))

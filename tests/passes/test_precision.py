@@ -1,5 +1,6 @@
 """Lowered precision, and files that are quantised already."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ def dots(request, monkeypatch):
     """The choices of another processor, in instructions that this one has."""
     other = target.find_target(request.param)
     host = replace(target.find_target("host"), dots=other.dots, matrices=other.matrices)
-    if other.matrices and other.features <= target.host_features():
+    if other.matrices and os.environ.get("GEARLINE_TEST_AMX"):  # the instructions themselves are opt-in here too
         host = other
     monkeypatch.setattr(target, "_host_target", lambda: host)
 
