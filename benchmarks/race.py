@@ -111,9 +111,7 @@ def starting_results(path: Path, threads: int, merge: bool) -> Record:
         results = json.loads(path.read_text())
         if results["machine"] != machine:
             sys.exit(f"{path} is from {results['machine']}, and this run is on {machine}. Choose another --json.")
-    versions = {
-        name: importlib.metadata.version(name) for name in ("onnxruntime", "openvino", "llvmlite", "numpy", "ml_dtypes")
-    }
+    versions = {name: importlib.metadata.version(name) for name in ("onnxruntime", "openvino", "llvmlite", "numpy")}
     results["versions"] = {"gearline": gearline.__version__, **versions, "Python": platform.python_version()}
     results["date"] = datetime.date.today().isoformat()
     for count in {1, threads}:
