@@ -1,4 +1,4 @@
-"""Printing a graph, and verifying that it is well formed."""
+"""Verifies that a graph is well formed."""
 
 from __future__ import annotations
 
@@ -24,24 +24,3 @@ def verify(graph: Graph, after: str, sound: set[tuple[Node, tuple[Value, ...]]] 
             defined.update(node.outputs)
         if not all(value in defined or value.data is not None for value in part.outputs):
             raise InternalError(f"after {after}, an output of the graph is not defined")
-
-
-def to_text(graph: Graph, indent: str = "") -> str:
-    """One line for each node."""
-    names: dict[Value, str] = {}
-
-    def name(value: Value) -> str:
-        if value.data is not None:
-            return f"{value.data.tolist()}" if value.data.size <= 4 else f"<{value.type}>"
-        return names.setdefault(value, f"%{len(names)}")
-
-    def declare(values: list[Value]) -> str:
-        return ", ".join(f"{name(value)}: {value.type}" for value in values)
-
-    lines = [f"{indent}graph({declare(graph.inputs)})"]
-    for node in graph.nodes:
-        op = node.op.kind if node.op.subgraphs else node.op
-        lines.append(f"{indent}  {declare(node.outputs)} = {op} {' '.join(map(name, node.inputs))}")
-        lines += [to_text(subgraph, indent + "    ") for subgraph in node.op.subgraphs]
-    lines.append(f"{indent}  return {', '.join(map(name, graph.outputs))}")
-    return "\n".join(lines)
