@@ -42,7 +42,7 @@ def type_text(type_: onnx.TypeProto) -> str:
 
 @functools.cache
 def tensor_text(dtype: DType) -> str:
-    return type_text(onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None))
+    return type_text(tensor_proto(dtype, None))
 
 
 def declared_shape(type_: onnx.TypeProto) -> list[int | str] | None:

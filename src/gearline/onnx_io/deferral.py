@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Expr, Symbol
+from gearline.graph.dtypes import is_integer
 from gearline.onnx_io.boundary import lacks_rank
 from gearline.ops.symbols import contents
 
@@ -59,5 +60,5 @@ def demand_for(needed: Value, given: Collection[Value], *, has_subgraphs: bool) 
     if symbols - found:  # they were bound to elements of integer inputs, unless they count the rounds of a loop
         if has_subgraphs:
             return None
-        demand.values.update(x for x in tensors if x.dtype.kind in "iu")
+        demand.values.update(x for x in tensors if is_integer(x.dtype))
     return demand if demand.values or demand.shapes else None

@@ -49,7 +49,7 @@ def loop(b: Context, trips: Dim, initial: Sequence[Value], body: Body) -> tuple[
             break
         types, changing = wider
 
-    local = {index, *changing, *bound_in(graph)}
+    local = {index, *changing, *_bound_in(graph)}
     lengths = {n: _fresh(b) for x in result.stacked for n in x.shape if dims.symbols_of(n) & local}
     count = () if dims.at_most(0, result.again) else (_fresh(b),)
     rounds = count[0].dim if count else trips
@@ -106,7 +106,7 @@ def branch(b: Context, test: Dim, then: Graph, otherwise: Graph) -> list[Value]:
     return b.emit_all(If(tuple(types), tuple(symbols.values()), test, then, otherwise), *_close(then, otherwise))
 
 
-def bound_in(graph: Graph) -> list[Symbol]:
+def _bound_in(graph: Graph) -> list[Symbol]:
     """The symbols that the graph's own nodes give values to."""
     ops = [node.op for node in graph.nodes]
     return [

@@ -21,7 +21,7 @@ from gearline.onnx_io.converters.operands import (
     split_axis,
     stack,
     swap_last,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.reduce import Softmax
@@ -85,7 +85,7 @@ def attend(
     for name, x in (("the queries", q), ("the keys", k), ("the values", v)):
         check_rank(name, x, 4)
     (batch, heads, queries, size), (_, shared, keys, _) = q.shape, k.shape
-    q = widened(b, q)
+    q = wide_floats(b, q)
     k = shaped(b, "the keys", k, (batch, shared, keys, size))
     v = shaped(b, "the values", v, (batch, shared, keys, v.shape[3]))
     group = quotient(b, heads, shared, "the number of query heads")
@@ -177,8 +177,8 @@ def rotate(b: Context, x: Value, cos: Value, sin: Value, *, interleaved: bool) -
     pairs, (batch, _, sequence, size) = cos.shape[-1], x.shape
     b.require(size - 2 * pairs, "the caches rotate ", 2 * pairs, " elements, but a head has only ", size)
     sin = shaped(b, "sin_cache", sin, cos.shape)
-    cos, sin = (b.unsqueeze(b.broadcastable(widened(b, y), (batch, sequence, pairs)), -3) for y in (cos, sin))
-    wide = widened(b, x)
+    cos, sin = (b.unsqueeze(b.broadcastable(wide_floats(b, y), (batch, sequence, pairs)), -3) for y in (cos, sin))
+    wide = wide_floats(b, x)
     step = 2 if interleaved else 1
     first, second = (b.slice(wide, 3, start, pairs, step) for start in (0, 1 if interleaved else pairs))
     turned = [b.sub(b.mul(first, cos), b.mul(second, sin)), b.add(b.mul(first, sin), b.mul(second, cos))]

@@ -15,7 +15,7 @@ from gearline.onnx_io.converters.operands import (
     pad_axis,
     quotient,
     shaped,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.converters.windows import AUTO_PADS, leading_share, per_axis, place_windows, span
 from gearline.onnx_io.registry import Context, converts
@@ -128,11 +128,11 @@ def causal_conv(
     else:
         joined = b.concat([shaped(b, "past_state", past, (batch, channels, history)), x], 2)
     # A sum over windows, unlike the core Conv, lets the number of channels be symbolic.
-    windows = b.emit(Windows(2, size, length, dilation), widened(b, joined))
-    taps = b.reshape(widened(b, shaped(b, "the weights", w, (channels, 1, size))), (channels, size, 1))
+    windows = b.emit(Windows(2, size, length, dilation), wide_floats(b, joined))
+    taps = b.reshape(wide_floats(b, shaped(b, "the weights", w, (channels, 1, size))), (channels, size, 1))
     y = b.reduce("add", b.mul(windows, taps), [2], keep=False)
     if bias is not None:
-        y = b.add(y, b.unsqueeze(widened(b, shaped(b, "the bias", bias, [channels])), 1))
+        y = b.add(y, b.unsqueeze(wide_floats(b, shaped(b, "the bias", bias, [channels])), 1))
     if activation != "none":
         y = b.mul(y, b.map("sigmoid", y))
     return [b.cast(y, x.dtype), b.slice(joined, 2, length, history)]

@@ -11,6 +11,7 @@ import numpy as np
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F32, F64, I64, DType, is_arithmetic, is_float, working
 from gearline.onnx_io.converters.casts import convert, widened
+from gearline.onnx_io.converters.operands import wide_floats
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.build import Operand
 
@@ -135,9 +136,7 @@ def _activation(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., 
         @converts(op_type)
         @functools.wraps(formula)
         def converter(b: Context, x: Value, **attributes: object) -> Value:
-            if not is_float(x.dtype):
-                raise ShapeError(f"the input must be floats, but is {x.type}")
-            return b.cast(formula(b, widened(b, x), **attributes), x.dtype)
+            return b.cast(formula(b, wide_floats(b, x), **attributes), x.dtype)
 
         return converter
 

@@ -18,7 +18,7 @@ from gearline.onnx_io.converters.operands import (
     resized_axis,
     shaped,
     swap_last,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.converters.packing import unpack_bits
 from gearline.onnx_io.converters.quantisation import MICROSOFT
@@ -33,12 +33,12 @@ def _biased(b: Context, x: Value, bias: Value | None) -> Value:
 @converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(b: Context, x: Value, bias: Value | None = None) -> Value:
     approximate = "tanh" if b.op_type == "FastGelu" else "none"
-    return b.cast(gelu(b, _biased(b, widened(b, x), bias), approximate=approximate), x.dtype)
+    return b.cast(gelu(b, _biased(b, wide_floats(b, x), bias), approximate=approximate), x.dtype)
 
 
 @converts("QuickGelu", domain=MICROSOFT)
 def quick_gelu(b: Context, x: Value, *, alpha: float = 1.702) -> Value:
-    wide = widened(b, x)
+    wide = wide_floats(b, x)
     return b.cast(b.mul(wide, b.map("sigmoid", wide if alpha == 1 else b.mul(wide, alpha))), x.dtype)
 
 
@@ -116,7 +116,7 @@ def matmul_n_bits(
         return _biased(b, b.full((*x.shape[:-1], N), 0, x.dtype), bias)
     blocks = dims.ceildiv(K, block_size)
     codes = unpack_bits(b, b.reshape(packed, (N, blocks, dims.ceildiv(block_size * bits, 8))), bits, block_size)
-    scales = widened(b, b.reshape(scales, (N, blocks)))
+    scales = wide_floats(b, b.reshape(scales, (N, blocks)))
     if zeros is None:
         zeros = b.full((N, blocks), 1 << (bits - 1), U8)
     elif zeros.dtype == U8:
@@ -149,7 +149,7 @@ def simplified_layer_norm(
     b: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     axis, norm = b.axis(axis, x.rank), Norm(epsilon, centred=False)
-    rows = merge_axes(b, widened(b, x), axis, x.rank - axis)
+    rows = merge_axes(b, wide_floats(b, x), axis, x.rank - axis)
     y = b.mul(b.reshape(b.emit(norm, rows), x.shape), b.broadcastable(b.cast(scale, rows.dtype), x.shape))
     if not b.wants(1):
         return [b.cast(y, scale.dtype)]
@@ -170,7 +170,7 @@ def skip_layer_norm(
 ) -> list[Value | None]:
     check_min_rank("the input", x, 1)
     norm = Norm(epsilon, centred=b.op_type == "SkipLayerNormalization")
-    total = b.add(_biased(b, widened(b, x), bias), b.broadcastable(widened(b, skip), x.shape))
+    total = b.add(_biased(b, wide_floats(b, x), bias), b.broadcastable(wide_floats(b, skip), x.shape))
     statistics = _statistics(b, total, norm) if b.wants(1) or b.wants(2) else [None, None]
     return [b.cast(_normalised(b, total, gamma, beta, norm), x.dtype), *statistics, b.cast(total, x.dtype)]
 
@@ -203,7 +203,7 @@ def embed_layer_norm(
     def embedded(table: Value, rows: Value) -> Value:
         check_rank("an embedding", table, 2)
         table = shaped(b, "an embedding", table, (table.shape[0], words.shape[-1]))
-        return widened(b, b.gather(table, b.broadcastable(rows, ids.shape), 0))
+        return wide_floats(b, b.gather(table, b.broadcastable(rows, ids.shape), 0))
 
     total = b.add(embedded(words, ids), embedded(positions, position_ids or b.iota(ids.shape[1])))
     if segments is not None and segment_ids is not None:

@@ -29,7 +29,7 @@ from gearline.onnx_io.converters.operands import (
     shaped,
     split_axis,
     stack,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.converters.windows import per_axis
@@ -287,5 +287,5 @@ def group_query_attention(
 def _head_norm(b: Context, x: Value, weight: Value | None, epsilon: float) -> Value:
     if weight is None:
         return x
-    normalised = b.emit(Norm(epsilon, centred=False), widened(b, x))
-    return b.cast(b.mul(normalised, widened(b, shaped(b, "a norm's weight", weight, x.shape[3:]))), x.dtype)
+    normalised = b.emit(Norm(epsilon, centred=False), wide_floats(b, x))
+    return b.cast(b.mul(normalised, wide_floats(b, shaped(b, "a norm's weight", weight, x.shape[3:]))), x.dtype)

@@ -8,7 +8,7 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F64
 from gearline.onnx_io.converters.casts import widened
-from gearline.onnx_io.converters.operands import repeat
+from gearline.onnx_io.converters.operands import check_positive, repeat
 from gearline.onnx_io.converters.reductions import as_rows, sum_of_squares
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.movement import Reshape, Windows, replaced
@@ -109,8 +109,7 @@ def group_norm(
     b: Context, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Value:
     channels = _channels(x)
-    if num_groups < 1:
-        raise ShapeError(f"num_groups must be positive, but is {num_groups}")
+    check_positive(num_groups=num_groups)
     b.require(-(channels % num_groups), f"the number of channels must be a multiple of {num_groups}, but is ", channels)
     size = channels // num_groups
     wide = b.fit(b.cast(x, F64) if b.dtype(stash_type) == F64 else x, replaced(x.shape, 1, size * num_groups))
@@ -171,8 +170,7 @@ def mean_variance_norm(b: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3),
 def local_response_norm(
     b: Context, x: Value, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    if size < 1:
-        raise ShapeError(f"size must be positive, but is {size}")
+    check_positive(size=size)
     channels, wide, nothing = _channels(x), widened(b, x), (0,) * x.rank
     squares = b.pad(b.mul(wide, wide), replaced(nothing, 1, (size - 1) // 2), replaced(nothing, 1, size // 2))
     total = b.reduce("add", b.emit(Windows(1, channels, size), squares), [2], keep=False)

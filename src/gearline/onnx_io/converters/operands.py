@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import is_float, working
+from gearline.graph.dtypes import is_float
+from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.registry import Context
+from gearline.ops.movement import replaced
 
 
 def check_rank(name: str, x: Value, *ranks: int) -> None:
@@ -47,11 +49,11 @@ def one_length(b: Context, name: str, x: Value, least: int = 0) -> Dim:
     return dims.maximum(length, least)
 
 
-def widened(b: Context, x: Value) -> Value:
-    """Floats in at least 32 bits, so that the steps of one ONNX operator do not each round to 16."""
+def wide_floats(b: Context, x: Value) -> Value:
+    """`widened`, for an operator that takes only floats."""
     if not is_float(x.dtype):
         raise ShapeError(f"the input must be floats, but is {x.type}")
-    return b.cast(x, working(x.dtype))
+    return widened(b, x)
 
 
 def part(b: Context, x: Value, axis: int, position: Dim) -> Value:
@@ -65,7 +67,7 @@ def stack(b: Context, parts: Sequence[Value], axis: int) -> Value:
 
 def split_axis(b: Context, x: Value, axis: int, *lengths: Dim) -> Value:
     axis = b.axis(axis, x.rank)
-    return b.reshape(x, (*x.shape[:axis], *lengths, *x.shape[axis + 1 :]))
+    return b.reshape(x, replaced(x.shape, axis, *lengths))
 
 
 def merge_axes(b: Context, x: Value, axis: int, count: int = 2) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import I64, highest, is_float, lowest
-from gearline.onnx_io.converters.operands import check_min_rank, shaped, widened
+from gearline.onnx_io.converters.operands import check_min_rank, shaped, wide_floats
 from gearline.onnx_io.converters.windows import Window, per_axis, place_windows, unfold
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.scatter import Scatter
@@ -67,7 +67,7 @@ def average_pool(
     b: Context, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **placement: Any
 ) -> Value:
     windows = _place(b, x, kernel_shape, placement)
-    total = _window_sums(b, b.move_axis(widened(b, x), 1, -1), windows)
+    total = _window_sums(b, b.move_axis(wide_floats(b, x), 1, -1), windows)
     counted = x.shape[2:]
     if count_include_pad:
         # The padding counts, but what ceil_mode adds beyond it never does.
@@ -83,7 +83,7 @@ def average_pool(
 def _powers(b: Context, x: Value, p: float) -> Value:
     if p <= 0:
         raise ShapeError(f"p must be positive, but is {p}")
-    x = widened(b, x)
+    x = wide_floats(b, x)
     return b.mul(x, x) if p == 2 else b.map("abs", x) if p == 1 else b.map("pow", b.map("abs", x), p)
 
 
@@ -105,7 +105,7 @@ def global_pool(b: Context, x: Value, *, p: float = 2) -> Value:
     if b.op_type == "GlobalMaxPool":
         y = b.reduce("max", y, image)
     elif b.op_type == "GlobalAveragePool":
-        y = b.mean(widened(b, y), image)
+        y = b.mean(wide_floats(b, y), image)
     else:
         y = _root(b, b.reduce("add", _powers(b, y, p), image), p)
     return b.move_axis(b.cast(y, x.dtype), -1, 1)

@@ -6,7 +6,7 @@ from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F64, is_float
-from gearline.onnx_io.converters.operands import check_min_rank, check_rank, part, shaped, swap_last, widened
+from gearline.onnx_io.converters.operands import check_min_rank, check_rank, part, shaped, swap_last, wide_floats
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import Round, loop
 
@@ -62,10 +62,10 @@ def grouped_matmul(
     weights = shaped(b, "the weights", weights, (count, outputs, depth) if transB else (count, depth, outputs))
     groups = shaped(b, "group_indices", groups, (rows, groups.shape[1]))
     # A sum, because a gather fuses into it. A MatMul would first copy a matrix for each row.
-    vectors = b.unsqueeze(widened(b, x), 1, 2 if transB else 3)
-    y = b.reduce("add", b.mul(widened(b, b.gather(weights, groups, 0)), vectors), [3 if transB else 2], keep=False)
+    vectors = b.unsqueeze(wide_floats(b, x), 1, 2 if transB else 3)
+    y = b.reduce("add", b.mul(wide_floats(b, b.gather(weights, groups, 0)), vectors), [3 if transB else 2], keep=False)
     if bias is not None:
-        y = b.add(y, widened(b, b.gather(shaped(b, "the bias", bias, (count, outputs)), groups, 0)))
+        y = b.add(y, wide_floats(b, b.gather(shaped(b, "the bias", bias, (count, outputs)), groups, 0)))
     return b.cast(y, x.dtype)
 
 
@@ -74,7 +74,7 @@ def determinant(b: Context, x: Value) -> Value:
     """Gaussian elimination with partial pivoting, of all matrices at once, in float64."""
     check_min_rank("the input", x, 2)
     count, size = dims.product(x.shape[:-2]), b.same(x.shape[-2], x.shape[-1], "the rows and the columns")
-    matrices = b.reshape(b.cast(widened(b, b.fit(x, (*x.shape[:-2], size, size))), F64), (count, size, size))
+    matrices = b.reshape(b.cast(wide_floats(b, b.fit(x, (*x.shape[:-2], size, size))), F64), (count, size, size))
 
     def eliminate(b: Context, step: Dim, carried: list[Value]) -> Round:
         a, product = carried

@@ -16,6 +16,7 @@ from gearline.onnx_io.converters.casts import convert
 from gearline.onnx_io.converters.convolutions import convolve
 from gearline.onnx_io.converters.operands import check_rank, repeat, shaped
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.movement import replaced
 
 MICROSOFT = "com.microsoft"
 
@@ -28,7 +29,7 @@ def spread(b: Context, parameter: Value, x: Value, axis: int, block_size: int = 
         return b.scalar(parameter)
     axis = b.axis(axis, x.rank)
     if block_size:
-        blocks = (*x.shape[:axis], dims.ceildiv(x.shape[axis], block_size), *x.shape[axis + 1 :])
+        blocks = replaced(x.shape, axis, dims.ceildiv(x.shape[axis], block_size))
         parameter = repeat(b, shaped(b, "a scale or zero point", parameter, blocks), axis, block_size)
         return b.slice(parameter, axis, 0, x.shape[axis])
     check_rank("a scale or zero point without block_size", parameter, 0, 1)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I64
-from gearline.onnx_io.converters.operands import check_rank, part, reverse, shaped, stack, swap_last, widened
+from gearline.onnx_io.converters.operands import check_rank, part, reverse, shaped, stack, swap_last, wide_floats
 from gearline.onnx_io.converters.quantisation import MICROSOFT, dynamic_quantize_matmul
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import Round, loop
@@ -48,7 +48,7 @@ class _Weights:
         """Multiplies by one direction's matrix, or by the start and count of its `columns`."""
         matrix = part(b, self.matrices, 0, direction)
         if self.scale is None or self.zero is None:
-            matrix = widened(b, b.slice(matrix, 1, *columns) if columns else matrix)
+            matrix = wide_floats(b, b.slice(matrix, 1, *columns) if columns else matrix)
             return lambda b, x: b.matmul(x, matrix)
         scale, zero = part(b, self.scale, 0, direction), part(b, self.zero, 0, direction)
         return lambda b, x: dynamic_quantize_matmul(b, x, matrix, scale, zero)
@@ -94,7 +94,7 @@ def _lstm_cell(b: Context, d: _Direction, *, peepholes: Value | None, coupled: b
     recur, (f, g, squash) = d.recurrence.product(b, d.index), d.activations
     peeps = []
     if peepholes is not None:
-        peepholes = widened(b, shaped(b, "P", peepholes, (d.recurrence.matrices.shape[0], 3 * d.hidden)))
+        peepholes = wide_floats(b, shaped(b, "P", peepholes, (d.recurrence.matrices.shape[0], 3 * d.hidden)))
         peeps = b.split(part(b, peepholes, 0, d.index), 0, [d.hidden] * 3)
 
     def step(b: Context, x: Value, states: list[Value]) -> list[Value]:
@@ -158,7 +158,7 @@ def _recur(
     if activations and len(activations) not in (count * len(usual), 2 * len(usual)):
         raise ShapeError(f"activations must name {count * len(usual)} functions, but is {list(activations)}")
     functions = _activations(b, activations or [*usual] * count, activation_alpha, activation_beta, clip)
-    inputs = widened(b, b.move_axis(x, layout, 0))
+    inputs = wide_floats(b, b.move_axis(x, layout, 0))
     _, batch, width = inputs.shape
     w, r = (
         _Weights(shaped(b, name, given.matrices, (count, rows, gates * hidden)), given.scale, given.zero)
@@ -166,7 +166,7 @@ def _recur(
     )
 
     def or_zeros(name: str, given: Value | None, *shape: Dim) -> Value:
-        return b.full(shape, 0, inputs.dtype) if given is None else widened(b, shaped(b, name, given, shape))
+        return b.full(shape, 0, inputs.dtype) if given is None else wide_floats(b, shaped(b, name, given, shape))
 
     bias = or_zeros("B", bias, count, 2 * gates * hidden)
     state_shape = (batch, count, hidden) if layout else (count, batch, hidden)

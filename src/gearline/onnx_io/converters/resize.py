@@ -12,7 +12,8 @@ from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, F64, I64
 from gearline.onnx_io.converters.interpolation import RADIUS, clamped_index, filter_weight, interpolable, restored
-from gearline.onnx_io.converters.operands import part, repeat, shaped
+from gearline.onnx_io.converters.operands import part, repeat, shaped, stack
+from gearline.onnx_io.converters.shapes import distinct_axes
 from gearline.onnx_io.registry import Context, converts
 
 _CROP = "tf_crop_and_resize"
@@ -77,9 +78,7 @@ def resize(
     b.choice("coordinate_transformation_mode", coordinates, *_CENTRED, *_FROM_CORNER, "align_corners", _CROP)
     b.choice("nearest_mode", nearest_mode, *_ROUNDINGS)
     b.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
-    chosen = [b.axis(axis, x.rank) for axis in axes or range(x.rank)]
-    if len(set(chosen)) < len(chosen):
-        raise ShapeError(f"the axes {list(axes)} are not distinct")
+    chosen = distinct_axes(b, axes or range(x.rank), x.rank)
     roi, scales, sizes = (None if given is None or given.size == 0 else given for given in (roi, scales, sizes))
     lengths = [x.shape[axis] for axis in chosen]
     crops = _crops(b, roi, len(chosen)) if coordinates == _CROP else [None] * len(chosen)
@@ -104,7 +103,7 @@ def _crops(b: Context, roi: Value | None, count: int) -> Sequence[tuple[Value, V
 
 def _floors(b: Context, numbers: Sequence[Value]) -> list[Dim]:
     """Floats as lengths. They are bound together, so that they end only one segment."""
-    floors = b.cast(b.map("floor", b.concat([b.unsqueeze(number, 0) for number in numbers], 0)), I64)
+    floors = b.cast(b.map("floor", stack(b, numbers, 0)), I64)
     return [b.length(length, "a length of the result") for length in b.dims(floors)]
 
 

@@ -27,7 +27,7 @@ from gearline.onnx_io.converters.operands import (
     quotient,
     shaped,
     split_axis,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.converters.windows import per_axis, place_windows
 from gearline.onnx_io.registry import Context, converts
@@ -42,7 +42,7 @@ def grid_sample(
     b.choice("padding_mode", padding_mode, "zeros", "border", "reflection")
     check_min_rank("the input", x, 3)
     check_rank("the grid", grid, x.rank)
-    grid = widened(b, shaped(b, "the grid", grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2)))
+    grid = wide_floats(b, shaped(b, "the grid", grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2)))
     positions = []
     for axis, length in enumerate(x.shape[2:]):
         doubled = b.add(part(b, grid, -1, x.rank - 3 - axis), 1)  # a point lists its coordinates innermost first
@@ -61,7 +61,7 @@ def affine_grid(b: Context, theta: Value, size: Value, *, align_corners: int = 0
     if len(lengths) not in (4, 5):
         raise ShapeError(f"size must have 4 or 5 elements, but has {len(lengths)}")
     image, rank = lengths[2:], len(lengths) - 2
-    matrix = widened(b, shaped(b, "theta", theta, (lengths[0], rank, rank + 1)))
+    matrix = wide_floats(b, shaped(b, "theta", theta, (lengths[0], rank, rank + 1)))
     matrix = b.unsqueeze(matrix, *range(1, rank + 1))
     grid = part(b, matrix, -1, rank)
     for axis, length in enumerate(image):
@@ -95,7 +95,7 @@ def deform_conv(
 
     def per_point(name: str, given: Value, width: int) -> Value:
         """As `[batch, *counts, *kernel, offset_group, width]`."""
-        given = widened(b, shaped(b, name, given, (batch, offset_group * taps * width, *counts)))
+        given = wide_floats(b, shaped(b, name, given, (batch, offset_group * taps * width, *counts)))
         given = split_axis(b, b.move_axis(given, 1, -1), -1, offset_group, *kernel, width)
         return b.move_axis(given, rank + 1, -2)
 
@@ -105,7 +105,7 @@ def deform_conv(
         start = b.sub(b.mul(b.iota(window.count, 1 + i, axes), window.stride), window.before)
         pixel = b.add(start, b.mul(b.iota(window.size, 1 + rank + i, axes), window.dilation))
         positions.append(b.add(b.cast(pixel, shifts.dtype), part(b, shifts, -1, i)))
-    images = split_axis(b, widened(b, x), 1, offset_group, quotient(b, channels, offset_group, "the channels"))
+    images = split_axis(b, wide_floats(b, x), 1, offset_group, quotient(b, channels, offset_group, "the channels"))
     images = merge_axes(b, b.move_axis(images, 2, -1), 0)
     which = b.add(b.mul(b.iota(batch, 0, axes), offset_group), b.iota(offset_group, -1, axes))
     seen = interpolate(b, images, which, positions, "linear", "zeros")
@@ -113,10 +113,10 @@ def deform_conv(
         seen = b.mul(seen, per_point("mask", mask, 1))
     seen = b.reshape(seen, (batch, dims.product(counts), taps, group, w.shape[1]))
     seen = merge_axes(b, b.move_axis(seen, 3, 2), 2, 3)
-    weights = b.reshape(b.transpose(widened(b, w), (*range(2, w.rank), 1, 0)), (1, taps * w.shape[1], w.shape[0]))
+    weights = b.reshape(b.transpose(wide_floats(b, w), (*range(2, w.rank), 1, 0)), (1, taps * w.shape[1], w.shape[0]))
     y = b.emit(Conv((1,), (1,), (0,), (0,), group), seen, weights)
     if bias is not None:
-        y = b.add(y, widened(b, shaped(b, "the bias", bias, w.shape[:1])))
+        y = b.add(y, wide_floats(b, shaped(b, "the bias", bias, w.shape[:1])))
     return b.move_axis(b.cast(split_axis(b, y, 1, *counts), x.dtype), -1, 1)
 
 
@@ -155,7 +155,7 @@ def roi_align(
     check_positive(output_height=output_height, output_width=output_width)
     check_rank("the input", x, 4)
     check_rank("batch_indices", batch_indices, 1)
-    corners = b.mul(widened(b, shaped(b, "rois", rois, (*batch_indices.shape, 4))), spatial_scale)
+    corners = b.mul(wide_floats(b, shaped(b, "rois", rois, (*batch_indices.shape, 4))), spatial_scale)
     corners = b.sub(corners, 0.5) if coordinates == "half_pixel" else corners
     positions, used, inside, counts = [], [], [], []
     for axis, bins in enumerate((output_height, output_width)):
@@ -171,7 +171,7 @@ def roi_align(
         within = b.map("less_equal", -1, positions[-1]), b.map("less_equal", positions[-1], x.shape[2 + axis])
         inside.append(b.map("and", *within))
     positions = [b.clip(position, 0, length - 1) for position, length in zip(positions, x.shape[2:], strict=True)]
-    images, which = b.move_axis(widened(b, x), 1, -1), _per_region(b, batch_indices)
+    images, which = b.move_axis(wide_floats(b, x), 1, -1), _per_region(b, batch_indices)
     terms = weighted_taps(b, images, which, positions, "linear", "border")
     terms = b.where(b.unsqueeze(b.map("and", *inside), -1), terms, 0)
     counted = b.unsqueeze(b.map("and", *used), -1)
@@ -189,7 +189,7 @@ def roi_align(
 def max_roi_pool(b: Context, x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1) -> Value:
     check_rank("the input", x, 4)
     check_rank("rois", rois, 2)
-    rois = widened(b, shaped(b, "rois", rois, (rois.shape[0], 5)))
+    rois = wide_floats(b, shaped(b, "rois", rois, (rois.shape[0], 5)))
     scaled = b.mul(rois, spatial_scale)
     corners = b.mul(b.map("sign", scaled), b.map("floor", b.add(b.map("abs", scaled), 0.5)))  # halves away from 0
     indices, filled = [], []

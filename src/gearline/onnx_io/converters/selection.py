@@ -11,6 +11,8 @@ from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import BOOL, F32, F64, I32, I64, U8, highest, is_float
 from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.converters.indexing import along_axis
+from gearline.onnx_io.converters.operands import stack
+from gearline.onnx_io.converters.reductions import as_rows
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.scatter import Scatter
@@ -51,7 +53,7 @@ def nonzero(b: Context, x: Value) -> Value:
     positions = _positions(b, b.cast(x, BOOL))
     if not x.rank:
         return b.full([0, positions.size], 0, I64)
-    return b.concat([b.unsqueeze(part, 0) for part in _coordinates(b, positions, x.shape)], 0)
+    return stack(b, _coordinates(b, positions, x.shape), 0)
 
 
 @converts("Compress")
@@ -82,7 +84,7 @@ def arg_extreme(b: Context, x: Value, *, axis: int = 0, keepdims: int = 1, selec
 @converts("Hardmax")
 def hardmax(b: Context, x: Value, *, axis: int | None = None) -> Value:
     axis = b.axis((1 if b.opset < 13 else -1) if axis is None else axis, x.rank)
-    rows = b.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])]) if b.opset < 13 else x
+    rows = as_rows(b, x, axis) if b.opset < 13 else x
     hit = b.equal(first_extreme(b, rows, axis, largest=True), b.iota(rows.shape[axis], axis, rows.rank))
     return b.reshape(b.cast(hit, x.dtype), x.shape)
 
@@ -171,4 +173,4 @@ def non_max_suppression(
     inclusive = score_threshold is None or score_threshold.size == 0
     order = b.emit(Suppress(count, inclusive), boxes, scores, least, allowed, limit)
     image, label, rank = _coordinates(b, _positions(b, b.less(-1, order)), order.shape)
-    return b.concat([b.unsqueeze(part, 1) for part in (image, label, b.pick(order, image, label, rank))], 1)
+    return stack(b, [image, label, b.pick(order, image, label, rank)], 1)

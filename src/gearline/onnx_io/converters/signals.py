@@ -17,7 +17,7 @@ from gearline.onnx_io.converters.operands import (
     shaped,
     split_axis,
     stack,
-    widened,
+    wide_floats,
 )
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.movement import Windows
@@ -100,7 +100,7 @@ def _transform(b: Context, x: Value, sign: int, bins: Dim) -> Value:
 
 def _signal(b: Context, x: Value) -> Value:
     """Widened, and with a last length that is a number."""
-    x = widened(b, x)
+    x = wide_floats(b, x)
     if not dims.is_static(parts := x.shape[-1]):
         b.require(dims.minimum(parts - 1, 2 - parts), "the last length must be 1 or 2, but is ", parts)
         return resized_axis(b, x, -1, 2)
