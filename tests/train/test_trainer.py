@@ -143,6 +143,15 @@ def test_a_gradient_that_is_not_finite_stops_the_step():
     assert np.array_equal(trainer.variables["w"], normal(3, 2))
 
 
+def test_the_words_of_an_error_do_not_make_it_an_overflow(pair_of_mlps):
+    def batches():
+        yield from ()
+        raise gearline.InvalidInput("A pixel is not finite.")
+
+    with pytest.raises(gearline.InvalidInput, match="A pixel is not finite"):
+        pair_of_mlps[0].fit(batches())
+
+
 def test_an_error_of_the_iterator_comes_after_its_batches():
     def batches():
         yield from regression(3)

@@ -18,6 +18,7 @@ from gearline.graph.core import Node
 from gearline.graph.dims import Dim, Symbol
 from gearline.kernels import task_loop
 from gearline.kernels.fetch import fetch_kernel
+from gearline.ops.check import Checked
 from gearline.plan.assembler import Assembler, Register
 from gearline.plan.streams import Cost
 from gearline.program.abi import PREFETCH, Context, Status
@@ -172,7 +173,9 @@ class Tasks:
         addresses = [self._places.address(view, copies.get(view.buffer)) for view in views_of(job)]
         ready = self._ready(kernel, addresses, self._works[id(kernel)])
         for check in kernel.checks:
-            asm.faults.append(Fault(InvalidInput.code, tuple(self.message(job.nodes[check.blame], check.message))))
+            node = job.nodes[check.blame]
+            error = node.op.error if isinstance(node.op, Checked) else InvalidInput
+            asm.faults.append(Fault(error.code, tuple(self.message(node, check.message))))
         return ready
 
     def _fetch(self, fetch: Fetch) -> _Ready:

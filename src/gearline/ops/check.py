@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.values import Val
-from gearline.errors import InvalidInput
+from gearline.errors import Error, InvalidInput
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, Array
@@ -17,11 +17,12 @@ from gearline.ops.base import Indexed
 
 @dataclass(frozen=True)
 class Checked(Indexed):
-    """`x`, where `holds` is true. Reading any other element fails the run. None in `message` shows that element."""
+    """`x`, where `holds` is true. Reading any other element raises `error`. None in `message` shows that element."""
 
     pure = False
 
     message: tuple[str | Dim | None, ...]
+    error: type[Error] = InvalidInput
 
     def infer(self, x: Value, holds: Value) -> Sequence[Type]:
         if holds.type != Type(BOOL, x.shape):
@@ -30,7 +31,7 @@ class Checked(Indexed):
 
     def evaluate(self, x: Array, holds: Array) -> Sequence[Array]:
         if not holds.all():
-            raise InvalidInput("".join(str(x[~holds][0] if part is None else part) for part in self.message))
+            raise self.error("".join(str(x[~holds][0] if part is None else part) for part in self.message))
         return [x]
 
     def rereads(self, position: int, result: Type, *inputs: Value) -> bool:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gearline.errors import InvalidOption, Unsupported
+from gearline.errors import InvalidOption, Overflow, Unsupported
 from gearline.graph.core import Graph, Type, Value
 from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import F32, F64, I64, is_float
@@ -37,7 +37,6 @@ FACTORS = "gearline/factors"  # the optimiser's
 HISTORY = "gearline/history"  # receives the loss and the gradient's norm
 
 UPDATE = " (update)"  # ends the origin of the nodes that follow the backward pass
-NOT_FINITE = "is not finite"
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch
 
@@ -147,7 +146,7 @@ class _Step:
         b, limit = self._b, self._recipe.clip_norm
         scale = b.div(1 if limit is None else b.map("min", b.div(limit, b.add(norm, _CLIP_EPSILON)), 1), count)
         for name, x in (("loss", loss), ("gradient", norm)):
-            scale = b.emit(Checked((f"the {name} {NOT_FINITE}",)), scale, b.less(b.map("abs", x), math.inf))
+            scale = b.emit(Checked((f"the {name} is not finite",), Overflow), scale, b.less(b.map("abs", x), math.inf))
         return scale
 
     def _update(self, w: Value, gradient: Value, scale: Value, factors: Sequence[Value]) -> None:

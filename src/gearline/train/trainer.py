@@ -46,7 +46,7 @@ from gearline.train.losses import LOSSES, Loss, in_graph
 from gearline.train.modes import for_inference, for_training, with_variables
 from gearline.train.optimizers import Optimizer
 from gearline.train.profile import StepProfile
-from gearline.train.step import COUNTERS, FACTORS, HISTORY, NOT_FINITE, Recipe, slot_name, training_loop
+from gearline.train.step import COUNTERS, FACTORS, HISTORY, Recipe, slot_name, training_loop
 from gearline.train.untangle import untangled
 from gearline.train.weights import choose_weights
 
@@ -241,8 +241,8 @@ class Trainer:
         """Says in which step the data or the arithmetic went wrong."""
         try:
             yield
-        except InvalidInput as error:
-            done, kind = self.global_step, Overflow if str(error).endswith(f"{NOT_FINITE}.") else InvalidInput
+        except (InvalidInput, Overflow) as error:
+            done, kind = self.global_step, Overflow if isinstance(error, Overflow) else InvalidInput
             raise kind(f"In step {done + 1}: {error} The variables are as they were after step {done}.") from error
 
     def _together(self) -> AbstractContextManager[None]:
