@@ -1,1 +1,1 @@
-"""The core operators: for each its shape rule, its NumPy meaning and its lowering."""
+"""The core operators: for each its shape rule, its NumPy meaning, its lowering and any gradient."""

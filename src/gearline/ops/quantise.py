@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +22,9 @@ class QuantiseRows(Anchor):
     int16 codes have the zero taken off already. A row that is not finite gets a scale that is not.
     """
 
+    streams = False
+
     dtype: DType
-    streams: ClassVar[bool] = False
 
     @property
     def kind(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +43,10 @@ class Suppress(Anchor):
     since few boxes exceed that score.
     """
 
+    streams = False
+
     count: Dim
     inclusive: bool  # whether to reach the score is enough, so that minus infinity excludes none
-    streams: ClassVar[bool] = False
 
     def access(self, position: int) -> Access:
         return Access.ROWS if position == 1 else Access.OFTEN

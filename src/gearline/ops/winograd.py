@@ -19,9 +19,10 @@ from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, Array
 from gearline.kernels import winograd
+from gearline.kernels.tiles import Tile
 from gearline.ops.base import Access, Anchor
 from gearline.ops.movement import numbers
-from gearline.ops.panels import Tile, unpacked
+from gearline.ops.panels import unpacked
 
 ERROR_BOUND = 2e-5
 

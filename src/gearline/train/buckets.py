@@ -64,8 +64,7 @@ def summed_over_ranks(b: GraphBuilder, values: Sequence[Value]) -> list[Value]:
             *starts, size = itertools.accumulate((x.size for x in members), initial=0)
             inputs.append(full := Value(Type(members[0].dtype, (size,)), name := f"gearline/bucket {number}"))
             for x, start in zip(members, starts, strict=True):
-                strides = tuple(dims.product(x.shape[axis + 1 :]) for axis in range(x.rank))
-                full = b.emit(Write(Strided(start, strides, x.shape)), full, x)
+                full = b.emit(Write(Strided(start, dims.dense_strides(x.shape), x.shape)), full, x)
             # A host call copies what it is given. One element is enough to make it follow the writing.
             first = b.slice(full, 0, 0, dims.minimum(full.size, 1))
             b.emit_all(Host((), (), "collective", b"", (name,)), first)

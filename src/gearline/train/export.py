@@ -11,7 +11,7 @@ from gearline.graph.dtypes import Array
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import embed_data
 from gearline.program.writing import PathLike, checked_path, replacing
-from gearline.train.untangle import twin
+from gearline.train.protos import twin
 
 LARGEST_FILE = 2_000_000_000  # bytes of initializers; Protocol Buffers stop at 2 GiB
 _SMALL = 1024  # bytes: shapes and the like stay in the model, where shape inference can read them

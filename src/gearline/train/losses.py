@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import onnx
+
 from gearline.errors import InvalidOption
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Symbol
 from gearline.graph.dtypes import I32, I64, DType
+from gearline.onnx_io.boundary import unknown_name
 from gearline.ops.build import GraphBuilder
 from gearline.ops.check import Checked
 from gearline.ops.reduce import Softmax
@@ -61,3 +64,21 @@ def in_graph(b: GraphBuilder, y: Value) -> tuple[Value, Value]:
 
 
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "mse": mean_squared_error}
+
+
+def choose_loss(graph: onnx.GraphProto, loss: object, output: object) -> tuple[str, Loss]:
+    """The value that the loss reads, and what it makes of that."""
+    values = [name for node in graph.node for name in node.output if name]
+    if isinstance(loss, str) and loss in LOSSES:
+        name = str(output) if output is not None else next((y.name for y in graph.output), "")
+        if name not in values:
+            raise unknown_name("output", name, values)
+        return name, LOSSES[loss]
+    if not isinstance(loss, str) or loss not in values:
+        outputs = [y.name for y in graph.output]
+        raise InvalidOption(
+            f"loss must be one of {list(LOSSES)}, or a value of the graph such as {outputs}, not {loss!r}."
+        )
+    if output is not None:
+        raise InvalidOption(f"The loss {loss!r} is in the graph, so there is no `output` to compare with labels.")
+    return loss, in_graph

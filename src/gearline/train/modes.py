@@ -16,7 +16,7 @@ from gearline.onnx_io.converters.random import dropout
 from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, walk
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.source import Source
-from gearline.train.untangle import is_a, remove, twin, unused_name
+from gearline.train.protos import is_a, remove, twin, unused_name, used_in
 
 # Older opsets cannot say "training", so such nodes move to a domain that has the meaning of a newer one.
 _TRAINING, _OPSET = "gearline.training", 15
@@ -52,7 +52,7 @@ def for_inference(source: Source) -> None:
     for node in walk(graph.node):
         if is_a(node, "Dropout") and fed.isdisjoint(node.input[2:]):  # a mode that is fed stays the user's to choose
             del node.input[2:]
-    used = {y.name for y in graph.output}.union(*map(reads, graph.node))
+    used = used_in(graph)
     for node in graph.node:
         if is_a(node, "BatchNormalization"):
             if not used.isdisjoint(node.output[1:]):

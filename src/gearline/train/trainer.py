@@ -25,7 +25,6 @@ from gearline.compiler.options import Options
 from gearline.compiler.stages import build
 from gearline.errors import Error, InvalidInput, InvalidOption, Overflow
 from gearline.graph.dtypes import Array
-from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.source import read_model
 from gearline.program.record import HostCall, Program
 from gearline.program.writing import PathLike
@@ -42,7 +41,7 @@ from gearline.train.checks import real, whole
 from gearline.train.collectives import as_bytes
 from gearline.train.evaluator import Evaluator
 from gearline.train.group import DEFAULT_TIMEOUT, DataEnded, Group
-from gearline.train.losses import LOSSES, Loss, in_graph
+from gearline.train.losses import choose_loss
 from gearline.train.modes import for_inference, for_training, with_variables
 from gearline.train.optimizers import Optimizer
 from gearline.train.profile import StepProfile
@@ -109,7 +108,7 @@ class Trainer:
 
             for_inference(self._source)
             chosen, held = choose_weights(self._source, trainable, frozen)
-            result, rule = _loss(self._source.model.graph, loss, output)
+            result, rule = choose_loss(self._source.model.graph, loss, output)
             form, statistics = for_training(self._source, result, held, drop=dropout, batch_statistics=batch_statistics)
             tensors = {x.name: x for x in form.model.graph.initializer}
             self.trainable = tuple(name for name in tensors if name in chosen)
@@ -337,21 +336,3 @@ def _check_options(optimizer: object, **switches: object) -> None:
     for name, value in switches.items():
         if not isinstance(value, bool):
             raise InvalidOption(f"{name} must be True or False, not {value!r}.")
-
-
-def _loss(graph: onnx.GraphProto, loss: object, output: object) -> tuple[str, Loss]:
-    """The value that the loss reads, and what it makes of that."""
-    values = [name for node in graph.node for name in node.output if name]
-    if isinstance(loss, str) and loss in LOSSES:
-        name = str(output) if output is not None else next((y.name for y in graph.output), "")
-        if name not in values:
-            raise unknown_name("output", name, values)
-        return name, LOSSES[loss]
-    if not isinstance(loss, str) or loss not in values:
-        outputs = [y.name for y in graph.output]
-        raise InvalidOption(
-            f"loss must be one of {list(LOSSES)}, or a value of the graph such as {outputs}, not {loss!r}."
-        )
-    if output is not None:
-        raise InvalidOption(f"The loss {loss!r} is in the graph, so there is no `output` to compare with labels.")
-    return loss, in_graph

@@ -6,8 +6,6 @@ No change here alters what the model computes.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,34 +13,9 @@ from onnx import helper
 
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.functions import copied, opsets_of, without_functions
-from gearline.onnx_io.order import defined_in, domain_of, needed_nodes, node_name, reads, walk
+from gearline.onnx_io.order import defined_in, needed_nodes, node_name, walk
 from gearline.onnx_io.source import Source
-
-STATISTICS = (3, 4)  # among the inputs of a BatchNormalization
-
-
-def is_a(node: onnx.NodeProto, *op_types: str) -> bool:
-    return node.op_type in op_types and domain_of(node) == ""
-
-
-def unused_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
-
-
-def remove(items: Iterable[object], unwanted: Callable[..., bool]) -> None:
-    """From a repeated field of a proto, without copying the others."""
-    for position in reversed([position for position, item in enumerate(items) if unwanted(item)]):
-        del items[position]  # type: ignore[attr-defined]
-
-
-def twin(source: Source) -> Source:
-    """A source whose model may be changed."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source.model)
-    return replace(source, model=model)
+from gearline.train.protos import STATISTICS, is_a, remove, twin, unused_name, used_in
 
 
 def untangled(source: Source) -> Source:
@@ -64,7 +37,7 @@ def untangled(source: Source) -> Source:
     _give_own_copies(source, uniform=model.producer_name == "pytorch")
     _tie_transposes(source)
     constants = {x.name for x in graph.initializer}
-    used = {y.name for y in graph.output}.union(*map(reads, graph.node))
+    used = used_in(graph)
     remove(graph.input, lambda x: x.name in constants)
     remove(graph.initializer, lambda x: x.name not in used)
     return source

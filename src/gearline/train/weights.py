@@ -14,7 +14,7 @@ from gearline.graph.dtypes import F32, F64, Array, is_float
 from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.order import domain_of, node_name, subgraphs, walk
 from gearline.onnx_io.source import Source
-from gearline.train.untangle import STATISTICS, is_a
+from gearline.train.protos import STATISTICS, is_a
 
 # Operators that hand on the elements of their first input. The others only say where they go.
 _MOVES = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"}

@@ -1,0 +1,42 @@
+"""Small questions about ONNX protos, and edits of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import onnx
+
+from gearline.onnx_io.order import domain_of, reads
+from gearline.onnx_io.source import Source
+
+STATISTICS = (3, 4)  # among the inputs of a BatchNormalization
+
+
+def is_a(node: onnx.NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and domain_of(node) == ""
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def remove(items: Iterable[object], unwanted: Callable[..., bool]) -> None:
+    """From a repeated field of a proto, without copying the others."""
+    for position in reversed([position for position, item in enumerate(items) if unwanted(item)]):
+        del items[position]  # type: ignore[attr-defined]
+
+
+def twin(source: Source) -> Source:
+    """A source whose model may be changed."""
+    model = onnx.ModelProto()
+    model.CopyFrom(source.model)
+    return replace(source, model=model)
+
+
+def used_in(graph: onnx.GraphProto) -> set[str]:
+    """The names that its nodes read, and those of its outputs."""
+    return {y.name for y in graph.output}.union(*map(reads, graph.node))
