@@ -53,8 +53,8 @@ def with_source(program: Program, model: bytes, options: Options) -> Program:
 
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
     """The same model for this processor. `misfit` says why the program's own code will not do."""
-    from gearline.codegen.cache import cache_folder
     from gearline.compiler.model_cache import cached_program
+    from gearline.program.cache_folder import cache_folder
 
     model, folder = bytes(program.weights[source.offset :]), cache_folder() / "models"
     if zlib.crc32(model) != source.crc32:

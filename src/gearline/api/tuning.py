@@ -18,11 +18,11 @@ import numpy as np
 
 from gearline.api.model import Model
 from gearline.api.profile import Row
-from gearline.codegen.cache import cache_folder
 from gearline.compiler.options import Options
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.graph.dims import typical_length
 from gearline.passes.choices import Choices, Site
+from gearline.program.cache_folder import cache_folder
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 from gearline.target import processor_name

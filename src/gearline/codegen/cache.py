@@ -15,19 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from gearline.codegen.llvm import WORKERS, compile_module, recipe
+from gearline.program.cache_folder import cache_folder
 from gearline.target import Target
 
 SIZE_LIMIT = 256 << 20
 _BLOCK = 4096  # what a small file really takes
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _TALLY = "tally"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("GEARLINE_CACHE_DIR") or platformdirs.user_cache_dir("gearline"))
 
 
 def cached_objects(

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import platformdirs
-
 from gearline.api.create import compile
 from gearline.api.model import Model
 from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
 from gearline.errors import Error, InvalidModel
+from gearline.program.cache_folder import cache_folder
 
 ModelSource = str | os.PathLike[str] | bytes
 
@@ -22,8 +21,7 @@ def open_model(source: ModelSource, options: SessionOptions) -> Model:
     if not isinstance(source, bytes) and not Path(source).is_file():
         raise exceptions.NoSuchFile(f"The model {os.fspath(source)} does not exist, or is not a file.")
     threads = options.intra_op_num_threads or None
-    # Not through the kernel cache's own function, whose module loads LLVM: a cached model needs none of it.
-    cache = Path(os.environ.get("GEARLINE_CACHE_DIR") or platformdirs.user_cache_dir("gearline")) / "models"
+    cache = cache_folder() / "models"
     try:
         return compile(source, threads=threads, shapes=_overridden_shapes(source, options), cache=cache)
     except Error as error:
