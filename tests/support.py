@@ -24,6 +24,13 @@ def parse(text, opset=OPSET, **domains):
     return onnx.parser.parse_model(f"<ir_version: {_IR_VERSION}, opset_import: [{imports}]>\n{text}")
 
 
+def with_weights(text, **weights):
+    """A parsed model with these arrays as its initializers."""
+    model = parse(text)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
+    return model
+
+
 def one_node(op_type, *inputs, outputs=1, opset=OPSET, domain="", constants=(), symbolic=False, **attributes):
     """A model of one node, named "node", and its feeds.
 

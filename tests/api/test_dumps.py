@@ -7,19 +7,13 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import gearline
-from tests.support import assert_same, parse
+from tests.support import assert_same, parse, with_weights
 
 RANDOM = np.random.default_rng(0)
 
 
 def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
-
-
-def with_weights(text, **weights):
-    model = parse(text)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(data, name) for name, data in weights.items())
-    return model
 
 
 CONVOLUTIONS = with_weights(

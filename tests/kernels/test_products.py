@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 import gearline
 from gearline import target
 from gearline.ops.winograd import ERROR_BOUND
 from gearline.passes.choices import Choices
-from tests.support import interpreted, one_node, parse
+from tests.support import interpreted, one_node, parse, with_weights
 
 RNG = np.random.default_rng(0)
 
@@ -25,12 +24,6 @@ def tiles(request, monkeypatch):
 
 def floats(*shape):
     return RNG.standard_normal(shape, np.float32)
-
-
-def with_weights(text, **weights):
-    model = parse(text)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
 
 
 def compare(model, *all_feeds, kinds, bound=2e-6, **options):

@@ -4,13 +4,12 @@ import os
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 import gearline
 from gearline import target
 from gearline.api.calibration import relative_error
-from tests.support import check, interpreted, one_node, parse
+from tests.support import check, interpreted, one_node, with_weights
 
 RNG = np.random.default_rng(0)
 
@@ -27,12 +26,6 @@ def dots(request, monkeypatch):
 
 def floats(*shape):
     return RNG.standard_normal(shape, np.float32)
-
-
-def with_weights(text, **weights):
-    model = parse(text)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
-    return model
 
 
 def perceptron(**weights):
