@@ -80,7 +80,7 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 def encode(name: str, text: str) -> list[int]:
     tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZERS[name], "tokenizer.json"))
-    return list(tokenizer.compile().encode(text).ids)
+    return list(tokenizer.encode(text).ids)
 
 
 def encoder(name: str, variants: Variants, like: Feeds) -> Study:

@@ -6,12 +6,11 @@ Needs the extra "examples". The first run downloads the model, 90 MB, from the H
 import sys
 import time
 from functools import cache
-from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import gearline
 
@@ -26,12 +25,15 @@ SENTENCES = [
 
 
 @cache
-def tokenizer() -> Any:
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+def tokenizer() -> Tokenizer:
+    loaded = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    loaded.enable_padding()
+    loaded.enable_truncation(LONGEST)
+    return loaded
 
 
 def tokenise(sentences: list[str]) -> dict[str, NDArray[np.int64]]:
-    encodings = tokenizer().encode_batch(sentences, padding=Padding(), truncation=Truncation(LONGEST))
+    encodings = tokenizer().encode_batch(sentences)
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),

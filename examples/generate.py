@@ -46,7 +46,7 @@ def main() -> None:
     if not arguments.model.is_file():
         parser.error(f"{arguments.model} is not there. Export it with: python -m benchmarks.models smollm2-decode")
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     prompt = tokenizer.encode(TEMPLATE.format(arguments.question)).ids
     model = gearline.compile(arguments.model, state={"past.*": "present.*"})
 

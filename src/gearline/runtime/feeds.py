@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.errors import InvalidInput
 from gearline.program.record import Program, Slot
 from gearline.runtime.arrays import DENSE, Array, DType, dense, dtype_named
@@ -153,7 +154,7 @@ def _from_python(name: str, value: object, dtype: DType) -> Array:
     if given.size and given.dtype != dtype and given.dtype.kind not in kinds:
         raise InvalidInput(f"Input {name!r} must have dtype {dtype}, which cannot hold the {given.dtype} values given.")
     with np.errstate(all="ignore"):
-        array = given.astype(dtype)
+        array = astype(given, dtype)
         lost = (array.astype(np.int64) if dtype.kind == "V" else array) != given if exact else _overflowed(given, array)
     if lost.any():
         raise InvalidInput(

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gearline.casting import astype
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F32, F64, I8, I32, I64, U8, Array, DType, is_arithmetic, is_float, is_storable
 from gearline.onnx_io.registry import Context, NotNative, converts
@@ -74,10 +75,9 @@ def _unpacked(b: GraphBuilder, x: Value) -> Value:
 def _narrowed(data: Array, dtype: DType, saturate: bool) -> Array:
     with np.errstate(all="ignore"):
         if dtype in _INTEGERS:
-            whole = np.trunc(data.astype(F64)) if is_float(data.dtype) else data.astype(I32)
-            return np.asarray(whole).astype(dtype)
+            return astype(data, dtype)
         wide, limit = data.astype(F64 if data.dtype == F64 else F32), float(_limits(dtype).max)
-        return np.asarray(wide.clip(-limit, limit) if saturate else wide).astype(dtype)
+        return astype(wide.clip(-limit, limit) if saturate else wide, dtype)
 
 
 def _code(number: float, dtype: DType) -> int:
@@ -86,7 +86,7 @@ def _code(number: float, dtype: DType) -> int:
 
 
 def _integer_code(b: GraphBuilder, x: Value, dtype: DType) -> Value:
-    """ONNX leaves a float that is out of range undefined. It gives 0, as in `ml_dtypes`."""
+    """ONNX leaves a float that is out of range undefined. It gives 0."""
     limits = _limits(dtype)
     if is_float(x.dtype):
         x = b.where(b.map("and", b.less(int(limits.min) - 1, x), b.less(x, int(limits.max) + 1)), x, 0)
