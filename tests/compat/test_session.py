@@ -1,5 +1,7 @@
 """The stand-in answers as ONNX Runtime does. Tests that take `api` run on both."""
 
+import threading
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -167,3 +169,36 @@ def test_compiles_once_for_each_content(tmp_path, monkeypatch):
     assert run_and_list_cache(MODEL) == (1, entries)
     first, entries = run_and_list_cache(MODEL.replace("{1, 2, 3}", "{9, 2, 3}"))
     assert (first, len(entries)) == (9, 2)
+
+
+@pytest.mark.parametrize("name", ["?", "None", "-1", "x[7]"])
+def test_any_name_of_a_dim_is_kept(api, name):
+    model = onnx.parser.parse_model(MODEL)
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = name
+    session = api.InferenceSession(model.SerializeToString())
+    assert [session.get_inputs()[0].shape, session.get_outputs()[0].shape] == [[name, 3], [name, 3]]
+
+
+def test_a_value_is_an_array(api):
+    array = X.copy()
+    value = api.OrtValue.ortvalue_from_numpy(array)
+    for read in (np.asarray, np.from_dlpack):
+        assert read(value).tolist() == X.tolist()
+        assert np.shares_memory(read(value), array)
+    assert not np.shares_memory(np.array(value), array)
+    value.update_inplace(api.OrtValue.ortvalue_from_numpy(X + 1))
+    assert array.tolist() == (X + 1).tolist()
+
+
+def test_terminate_stops_a_run_that_has_begun(api, errors):
+    endless = """<ir_version: 9, opset_import: ["": 18]> g (int64 n, float[1] x) => (float[1] y) {
+        y = Loop<body = b (int64 i, bool c, float[1] a) => (bool d, float[1] z) { d = Identity(c)  z = Neg(a) }>(n, , x)
+    }"""
+    session, options = api.InferenceSession(serialised(endless)), api.RunOptions()
+    feeds = {"n": np.array(1 << 62), "x": np.ones(1, np.float32)}
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    with pytest.raises(errors.Fail, match="terminate"):
+        session.run(None, feeds, options)
+    options.terminate = False
+    assert session.run(None, feeds | {"n": np.array(1)}, options)[0] == -1

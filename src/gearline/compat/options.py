@@ -80,7 +80,7 @@ class SessionOptions:
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
-    terminate: bool = False  # looked at when a run starts
+    terminate: bool = False  # setting it, from any thread, stops the runs that have these options
     only_execute_path_to_fetches: bool = False
     log_severity_level: int = -1
     log_verbosity_level: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,10 @@ from gearline.compat.loading import ModelSource, open_model
 from gearline.compat.options import RunOptions, SessionOptions
 from gearline.compat.values import IOBinding, OrtValue
 from gearline.errors import Error
+from gearline.program.record import Program
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
+from gearline.runtime.limits import abandoned
 
 PROVIDER = "CPUExecutionProvider"  # the name that programs look for
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -32,9 +35,12 @@ class NodeArg:
     shape: list[int | str | None]  # None for a length with no name
 
 
-def _node_arg(value: ValueInfo) -> NodeArg:
-    # Gearline names such a length after the input axis that it comes from, as in "x[0]".
+def _node_arg(value: ValueInfo, program: Program) -> NodeArg:
+    """A free length has the name that the file gives it, even one such as "?" that Gearline does not use."""
+    # Gearline names a length that has none after the input axis that it comes from, as in "x[0]".
     shape = [None if isinstance(n, str) and (not n or "[" in n) else n for n in value.shape or ()]
+    if len(names := program.dim_names.get(value.name, ())) == len(shape):
+        shape = [name if name and not isinstance(n, int) else n for n, name in zip(shape, names, strict=True)]
     return NodeArg(value.name, value.onnx_type, shape)
 
 
@@ -117,23 +123,29 @@ class InferenceSession:
         if missing := [name for name in self._required if name not in feeds]:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
         feeds = {name: value.numpy() if isinstance(value, OrtValue) else value for name, value in feeds.items()}
+        token = abandoned.set(None if options is None else lambda: options.terminate)
         try:
             results = self.gearline_model.run(feeds, out=out)
+        except CancelledError:
+            raise exceptions.Fail("The run was stopped, because RunOptions.terminate is set.") from None
         except Error as error:
             raise exceptions.translate(error) from error
+        finally:
+            abandoned.reset(token)
         log.debug("ran %s", self._label)
         return [results[name] for name in names or self._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
         model = self.gearline_model
-        return [_node_arg(value) for value in model.inputs if value.name not in model.program.defaults]
+        return [_node_arg(value, model.program) for value in model.inputs if value.name not in model.program.defaults]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         model = self.gearline_model
-        return [_node_arg(value) for value in model.inputs if value.name in model.program.defaults]
+        return [_node_arg(value, model.program) for value in model.inputs if value.name in model.program.defaults]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(value) for value in self.gearline_model.outputs]
+        model = self.gearline_model
+        return [_node_arg(value, model.program) for value in model.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
         about = self.gearline_model.program.about

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gearline.compat import exceptions
+from gearline.runtime import dlpack
 from gearline.runtime.arrays import Array
 
 
@@ -31,6 +32,15 @@ class OrtValue:
         _check_device(device_type)
         return cls(np.zeros(shape, _dtype(element_type)))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> object:
+        return dlpack.to_dlpack(self._array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU, 0
+
     def numpy(self) -> Array:
         return self._array
 
@@ -51,7 +61,8 @@ class OrtValue:
     def is_tensor(self) -> bool:
         return isinstance(self._array, np.ndarray)
 
-    def update_inplace(self, values: Array) -> None:
+    def update_inplace(self, values: Array | OrtValue) -> None:
+        values = np.asarray(values)
         if (values.shape, values.dtype) != (self._array.shape, self._array.dtype):
             raise exceptions.InvalidArgument(
                 f"The value is {self._array.dtype}{self.shape()}, and cannot take {values.dtype}{list(values.shape)}."

@@ -128,6 +128,11 @@ def _program(
             "graph_description": model.graph.doc_string,
             "version": str(model.model_version),
         },
+        dim_names={
+            value.name: tuple(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+            for value in (*model.graph.output, *model.graph.input)
+            if any(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+        },
         options=CompiledWith(
             engines=tuple(options.engines),
             disable=tuple(options.disable),

@@ -31,6 +31,7 @@ from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
 from gearline.passes.pipeline import PASSES
 from gearline.runtime.arrays import Array
+from gearline.runtime.dlpack import from_dlpack
 from gearline.runtime.stepper import Observer, Sight, Step, Stepper
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -195,7 +196,7 @@ class _Meaning:
 
 def _tensor(given: Any, value: Value) -> Array:
     foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
-    array = np.asarray(np.from_dlpack(given) if foreign else given, value.dtype)
+    array = np.asarray(from_dlpack(given) if foreign else given, value.dtype)
     lengths = zip(value.shape, array.shape, strict=False)
     if array.ndim != value.rank or any(isinstance(wanted, int) and wanted != length for wanted, length in lengths):
         raise InvalidInput(f"Input {value.name!r} of the ONNX model is a {value.type}, not of shape {array.shape}.")

@@ -11,6 +11,7 @@ from gearline.casting import astype
 from gearline.errors import InvalidInput
 from gearline.program.record import Program, Slot
 from gearline.runtime.arrays import DENSE, Array, DType, dense, dtype_named
+from gearline.runtime.dlpack import from_dlpack
 from gearline.runtime.shapes import check_shape
 
 _ABSENT: Any = object()
@@ -135,7 +136,7 @@ def _advice(array: Array, dtype: DType) -> str:
 def _from_other_library(name: str, value: Any) -> Array:
     try:
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return from_dlpack(value)
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             return np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

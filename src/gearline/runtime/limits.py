@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import numbers
-import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from gearline.errors import InvalidOption
 
-# In a thread that runs for someone else: set when they have gone away. The run looks at it after each time slice.
-abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+# In a thread that runs for someone else: says whether they have gone away. A run asks after each time slice.
+abandoned: ContextVar[Callable[[], bool] | None] = ContextVar("abandoned", default=None)
 
 
 def check_timeout(timeout: object) -> None:
@@ -29,7 +29,7 @@ def checked_threads(threads: object) -> int | None:
 
 
 def stop_if_abandoned() -> None:
-    if (event := abandoned.get()) is not None and event.is_set():
+    if (is_abandoned := abandoned.get()) is not None and is_abandoned():
         from concurrent.futures import CancelledError  # slow to import, and loaded by now
 
         raise CancelledError("The run was stopped, since nobody waits for its result.")

@@ -55,7 +55,7 @@ class Request(NamedTuple):
     def answer(self) -> None:
         if not self.future.set_running_or_notify_cancel():
             return
-        token = abandoned.set(self.stop)
+        token = abandoned.set(self.stop.is_set)
         try:
             try:
                 result = self.work()
