@@ -1,3 +1,4 @@
+import pickle
 import platform
 import warnings
 
@@ -50,6 +51,22 @@ def test_a_file_that_fits_is_used_as_it_is(source, tmp_path):
         model = gearline.load(tmp_path / "m.gear")
     assert model.info.weight_bytes == gearline.compile(source).info.weight_bytes
     assert not (tmp_path / "cache" / "models").exists()
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_source_takes_no_memory_and_survives_saving_again(source, tmp_path, mmap):
+    gearline.compile(source, keep_source=True).save(tmp_path / "m.gear")
+    contents = (tmp_path / "m.gear").read_bytes()
+    for given in contents, tmp_path / "m.gear":
+        model = gearline.load(given, mmap=mmap)
+        assert model.program.weights.nbytes == gearline.compile(source).program.weights.nbytes
+        pickle.loads(pickle.dumps(model)).save(tmp_path / "again.gear")
+        assert (tmp_path / "again.gear").read_bytes() == contents
+    with (tmp_path / "m.gear").open("r+b") as file:
+        file.seek(-100, 2)
+        file.write(b"damage")
+    with pytest.raises(gearline.InvalidFile, match="checksum of its source"):
+        model.save(tmp_path / "again.gear")
 
 
 def test_a_damaged_source_is_refused(source, tmp_path):

@@ -183,6 +183,48 @@ def test_an_unloaded_graph_comes_back_without_a_compile_and_leaves_no_file(compi
     assert len(os.listdir("/proc/self/fd")) <= descriptors  # noqa: PTH208
 
 
+@pytest.mark.parametrize("keep_source", [False, True])
+def test_a_graph_comes_back_as_it_was_though_its_file_is_overwritten(tmp_path, keep_source):
+    gearline.compile(dense(), keep_source=keep_source).save(path := tmp_path / "dense.gear")
+    with gearline.Session(memory_limit=1 << 20) as session:
+        session.add("dense", path, threads=1)
+        session.build("dense")
+        path.write_bytes(bytes(path.stat().st_size))
+        session._memory_limit = 0
+        for _ in range(2):
+            assert_computes_dense(Named(session, "dense"))
+            assert loaded(session) == set()
+
+
+def test_a_file_that_is_overwritten_before_its_first_use_is_refused(toy, tmp_path):
+    gearline.compile(dense()).save(tmp_path / "other.gear")
+    with gearline.Session() as session:
+        session.add("g", toy, threads=1)
+        toy.write_bytes((tmp_path / "other.gear").read_bytes())
+        with pytest.raises(gearline.InvalidFile, match="overwritten before its first use"):
+            session.build("g")
+
+
+def test_a_mapped_graph_comes_back_from_its_own_file(toy, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(toy.parent / "absent"))
+    with gearline.Session(memory_limit=0) as session:
+        session.add("g", toy, threads=1, mmap=True)
+        for _ in range(2):
+            assert (session.run("g", feeds(1))["y"], loaded(session)) == (1, set())
+
+
+def test_room_is_made_before_a_file_is_read(tmp_path, monkeypatch):
+    gearline.Model(toy_program(weights=memoryview(bytes(1 << 20)))).save(tmp_path / "big.gear")
+    with gearline.Session(memory_limit=3 << 19) as session:
+        for name in "ab":
+            session.add(name, tmp_path / "big.gear", threads=1)
+        session.build("a")
+        seen, load = [], create.load
+        monkeypatch.setattr(create, "load", lambda source, **options: seen.append(loaded(session)) or load(source))
+        session.build("b")
+        assert seen == [set()]
+
+
 def test_a_graph_that_cannot_be_saved_stays_loaded(tmp_path, monkeypatch):
     with gearline.Session(memory_limit=0) as session:
         session.add("dense", dense(), threads=1)

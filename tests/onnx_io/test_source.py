@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import ml_dtypes
@@ -177,23 +178,45 @@ def test_a_hugging_face_cache_loads(tmp_path, blobs):
     np.testing.assert_array_equal(first_weight(snapshot / "m.onnx"), WEIGHT)
 
 
-@pytest.mark.parametrize(("suffix", "revision"), [("", None), ("@v1", "v1"), ("@refs/pr/3", "refs/pr/3")])
-def test_a_hub_source_fetches_its_external_data_too(tmp_path, monkeypatch, suffix, revision):
-    write(tmp_path / "onnx" / "m.onnx", external("data"))
-    WEIGHT.tofile(tmp_path / "onnx" / "data")
-    asked = []
+@pytest.mark.parametrize("kind", ["", "model", "dataset", "space"])
+@pytest.mark.parametrize("revision", [None, "v1", "refs/pr/3", "refs/convert/onnx"])
+def test_a_hub_model_and_its_data_come_from_one_commit(tmp_path, monkeypatch, kind, revision):
+    old, new = "a" * 40, "b" * 40
+    for commit, weight in (old, WEIGHT), (new, -WEIGHT):
+        weight.tofile(write(tmp_path / "snapshots" / commit / "onnx" / "m.onnx", external("data")).with_name("data"))
+    heads, asked = iter([old, new, new]), []
 
-    def download(repo, path, revision):
-        asked.append((repo, path, revision))
-        return str(tmp_path / path)
+    def download(repo, path, repo_type, revision):
+        """Branches move on after the first request."""
+        asked.append((repo_type, repo, revision))
+        return str(tmp_path / "snapshots" / (revision if revision in (old, new) else next(heads)) / path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    np.testing.assert_array_equal(first_weight(f"hf://owner/repo{suffix}/onnx/m.onnx"), WEIGHT)
-    assert asked == [("owner/repo", "onnx/m.onnx", revision), ("owner/repo", "onnx/data", revision)]
+    address = f"hf://{kind and kind + 's/'}owner/repo{f'@{revision}' if revision else ''}/onnx/m.onnx"
+    np.testing.assert_array_equal(first_weight(address), WEIGHT)
+    assert asked[0] == (kind or "model", "owner/repo", revision)
+    assert set(asked[1:]) == {(kind or "model", "owner/repo", old)}
+
+
+def test_files_are_mapped_privately_since_some_file_systems_cannot_share(tmp_path):
+    WEIGHT.tofile(tmp_path / "data")
+    weight = first_weight(write(tmp_path / "m.onnx", external("data")))
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    assert ({line.split()[1] for line in maps if str(tmp_path) in line}, weight[0, 1]) == ({"r--p"}, 1)
+
+
+def test_a_copy_outlasts_its_files(tmp_path):
+    WEIGHT.tofile(tmp_path / "data")
+    onnx.save(model_of(external("data"), numpy_helper.from_array(WEIGHT, "v")), tmp_path / "m.onnx")
+    source = read_model(tmp_path / "m.onnx", copy=True)
+    arrays = [source.array(tensor) for tensor in source.model.graph.initializer]
+    for path in tmp_path.iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    np.testing.assert_array_equal(arrays, [WEIGHT, WEIGHT])
 
 
 def test_hub_failures_are_typed(monkeypatch):
-    def download(repo, path, revision):
+    def download(repo, path, repo_type, revision):
         raise ConnectionError("offline")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

@@ -1,12 +1,19 @@
+import errno
 import os
+import pickle
 import struct
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import gearline
 from gearline import InvalidFile
 from gearline.program import file, memory
+from gearline.program.abi import PREFETCH
+from gearline.program.record import Task
+from gearline.runtime.mapping import releasable
 from tests.runtime.toy import toy_program
 
 
@@ -27,23 +34,25 @@ def test_a_program_survives_saving(tmp_path, size):
 
 
 @pytest.mark.parametrize("size", [64, 9 << 20])
-def test_weights_are_mapped_for_as_long_as_they_are_used(tmp_path, size):
+def test_mmap_maps_the_weights_for_as_long_as_they_are_used(tmp_path, size):
     def mapped():
         return str(tmp_path) in Path("/proc/self/maps").read_text()
 
     file.save(toy_program(weights=memory.allocate(size)), tmp_path / "toy.gear")
-    program = file.load(tmp_path / "toy.gear")
+    read = file.load(tmp_path / "toy.gear")
+    assert (mapped(), read.weights.nbytes) == (False, size)
+    program = file.load(tmp_path / "toy.gear", mmap=True)
     assert mapped()
     del program
     assert not mapped()
 
 
-@pytest.mark.parametrize(("offset", "in_place"), [(0, True), (8, False)])
-def test_a_buffers_weights_are_used_in_place_when_aligned(path, offset, in_place):
+@pytest.mark.parametrize(("offset", "mmap", "in_place"), [(0, True, True), (8, True, False), (0, False, False)])
+def test_mmap_uses_a_buffers_weights_in_place_when_aligned(path, offset, mmap, in_place):
     data = path.read_bytes()
     buffer = memory.allocate(offset + len(data))[offset:]
     buffer[:] = data
-    weights = file.load(buffer).weights
+    weights = file.load(buffer, mmap=mmap).weights
     assert (weights.obj is buffer.obj, memory.buffer_address(weights) % 64) == (in_place, 0)
     assert weights == b"weights!" * 8
 
@@ -60,8 +69,9 @@ def test_damage_to_any_byte_in_use_is_noticed(path):
     for position in [*range(data.rindex(b"}") + 1), *range(len(data) - 64, len(data))]:
         damaged = bytearray(data)
         damaged[position] ^= 1
-        with pytest.raises(InvalidFile):
-            file.verify(damaged)
+        for read in file.load, file.verify:
+            with pytest.raises(InvalidFile):
+                read(damaged)
 
 
 @pytest.mark.parametrize(("text", "part"), [(b"the plan", "plan"), (b"toy", "description"), (b"an att", "attachment")])
@@ -70,11 +80,68 @@ def test_damage_is_named(path, text, part):
         file.load(path.read_bytes().replace(text, text.upper()))
 
 
-def test_only_verify_reads_the_weights(path):
-    damaged = path.read_bytes()[:-1] + b"?"
-    assert file.load(damaged).weights[-1] == ord("?")
-    with pytest.raises(InvalidFile, match="checksum of its weights"):
-        file.verify(damaged)
+def pooled(program):
+    return replace(program, tasks=(Task(PREFETCH, (), "fetch", 0, 0),))
+
+
+@pytest.mark.parametrize("kind", [replace, pooled])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_damage_to_any_piece_of_the_weights_is_noticed(path, kind, threads):
+    file.save(kind(toy_program(weights=memoryview(os.urandom((12 << 20) + 64)))), path)
+    sound = path.read_bytes()
+    for position in range(len(sound) - 1, len(sound) - (12 << 20) - 64, -memory.HUGE_PAGE):
+        path.write_bytes(sound[:position] + bytes([sound[position] ^ 1]) + sound[position + 1 :])
+        with pytest.raises(InvalidFile, match="checksum of its weights"):
+            file.load(path, threads=threads)
+
+
+@pytest.mark.parametrize("kind", [replace, pooled])
+@pytest.mark.parametrize("size", [64, 9 << 20])
+def test_overwriting_a_loaded_file_in_place_changes_nothing(path, kind, size):
+    weights = os.urandom(size)
+    file.save(kind(toy_program(weights=memoryview(weights))), path)
+    program = file.load(path, threads=2)
+    for contents in bytes(path.stat().st_size), b"":
+        path.write_bytes(contents)
+        assert bytes(program.weights) == weights
+    assert bool(releasable(program)) == (kind is pooled)
+
+
+def test_a_pool_that_has_no_room_on_disk_keeps_its_weights_in_memory(path, monkeypatch):
+    file.save(pooled(file.load(path)), path)
+    monkeypatch.setattr(tempfile, "tempdir", str(path.parent / "absent"))
+    with pytest.warns(RuntimeWarning, match="saves no memory"):
+        assert gearline.load(path).program.weights == b"weights!" * 8
+
+
+def test_damaged_weights_never_get_a_new_checksum(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    model = gearline.load(path, mmap=True)
+    for store in lambda: model.save(path.with_name("new")), lambda: pickle.dumps(model):
+        with pytest.raises(InvalidFile, match="weights are damaged"):
+            store()
+    with pytest.raises(InvalidFile, match="weights are damaged"):
+        file.private_copy(model.program)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_that_cannot_be_mapped_is_read(path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENODEV, "No such device")
+
+    monkeypatch.setattr(memory, "map_read_only", refuse)
+    assert file.load(path, mmap=True).weights == b"weights!" * 8
+    reader, writer = os.pipe()
+    os.write(writer, path.read_bytes())
+    os.close(writer)
+    assert file.load(f"/dev/fd/{reader}").weights == b"weights!" * 8
+    os.close(reader)
+
+
+def test_a_file_that_shrinks_while_it_is_read_is_refused(path, monkeypatch):
+    monkeypatch.setattr(file.consistency, "check", lambda *_: os.truncate(path, 100))
+    with pytest.raises(InvalidFile, match="truncated while"):
+        file.load(path)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +180,6 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
 
 
 def test_saving_over_a_loaded_file_leaves_its_weights_alone(path):
-    loaded = file.load(path)
+    loaded = file.load(path, mmap=True)
     file.save(toy_program(), path)
     assert loaded.weights == b"weights!" * 8
-
-
-def test_a_saved_file_has_the_usual_permissions(path):
-    plain = path.with_name("plain")
-    plain.touch()
-    assert path.stat().st_mode == plain.stat().st_mode

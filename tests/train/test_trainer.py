@@ -7,8 +7,9 @@ import onnxruntime
 import pytest
 
 import gearline
+from gearline.api import onnx_file
 from gearline.runtime import context, instance
-from gearline.train import SGD, Adam, Checkpoint, Progress, Summary, Trainer, cosine_schedule, export
+from gearline.train import SGD, Adam, Checkpoint, Progress, Summary, Trainer, cosine_schedule
 from tests.train.support import RECIPES, batches_of, bits, model_of, normal, recorded, trainer_of
 
 LINEAR = "g (float[n, 3] x) => (float[n, 2] y) { y = MatMul(x, w) }"
@@ -208,7 +209,7 @@ def test_frozen_weights_and_statistics_stay(tmp_path):
 
 
 def test_a_large_export_has_its_data_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "LARGEST_FILE", 0)
+    monkeypatch.setattr(onnx_file, "LARGEST_FILE", 0)
     trainer, feeds = trainer_of("transformer"), {"x": recorded("transformer")["x"][0]}
     trainer.export(tmp_path / "m.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
+from gearline.program.reading import PathOrBuffer
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 from gearline.runtime.limits import checked_threads
+from gearline.runtime.team import usable_cpus
 
 if TYPE_CHECKING:
     import onnx
@@ -57,7 +59,7 @@ def compile(
     """Compiles an ONNX model to machine code.
 
     Args:
-        source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://owner/repo[@revision]/path.onnx".
+        source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://[type/]owner/repo[@revision]/path.onnx".
         threads: The most threads that one run uses. By default, the CPUs that this process may use.
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
@@ -91,6 +93,7 @@ def compile(
 
     from gearline.api.calibration import Calibration
     from gearline.images import read_option
+    from gearline.onnx_io import hub
 
     threads = checked_threads(threads)
     if not isinstance(tune, bool | Mapping):
@@ -99,6 +102,7 @@ def compile(
         raise InvalidOption(f"keep_source must be True or False, not {keep_source!r}.")
     samples = Calibration.of(calibration, tolerance)
     options["preprocess"] = read_option(preprocess)  # so that the cache's key has a file's contents, not its path
+    source = hub.pinned(source)  # it may be read more than once, and a branch may move meanwhile
 
     def compiled() -> Program:
         # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
@@ -123,16 +127,20 @@ def compile(
     return Model(cached_program(cache, source, key, compiled), threads)
 
 
-def load(source: file.PathOrBuffer, *, threads: int | None = None) -> Model:
+def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False) -> Model:
     """Opens a `.gear` file. It holds machine code, so trust it as you would a shared library.
 
     Args:
-        source: A path, or a buffer with the file's bytes. The weights are used in place if the buffer starts at a
-            multiple of 64 bytes, so it must not change while the model is open.
+        source: A path, or a buffer with the file's bytes. It is read and verified, and may change afterwards.
         threads: The most threads that one run uses. By default, the CPUs that this process may use.
+        mmap: Use the weights where they are, unverified, so that processes share them. The file or the buffer must
+            then not be overwritten while the model is open.
     """
     threads = checked_threads(threads)
-    program = file.load(source)
+    if mmap not in (True, False):
+        raise InvalidOption(f"mmap must be True or False, not {mmap!r}.")
+    cpus = usable_cpus()
+    program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
     try:
         check_processor(program)
     except InvalidFile as misfit:

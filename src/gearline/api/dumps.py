@@ -19,7 +19,7 @@ import numpy as np
 from gearline.api.layers import Layers, Port, Rounds, Watch
 from gearline.api.probes import named_tensor
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program.writing import made_folder, writing
+from gearline.program.writing import made_folder, saving, writing
 from gearline.runtime.arrays import Array
 from gearline.runtime.context import NoRoom
 from gearline.runtime.stepper import Observer, Sight, Step, Stepper
@@ -194,12 +194,12 @@ def _stem(name: str) -> str:
 
 def _save(path: Path, array: Array) -> Path:
     """The format has no names for bfloat16 and its kin, and float32 holds them exactly."""
-    with writing(path):
-        path.parent.mkdir(exist_ok=True)
-        np.save(path, np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C"))
+    made_folder(path.parent)
+    with saving(path) as file:
+        np.save(file, np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C"))
     return path
 
 
 def _write_json(path: Path, contents: object) -> None:
-    with writing(path):
-        path.write_text(json.dumps(contents, indent=1))
+    with saving(path) as file:
+        file.write(json.dumps(contents, indent=1).encode())

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 
 from gearline.errors import InvalidOption
 from gearline.program import file
+from gearline.program.reading import PathOrBuffer
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.limits import checked_threads
 from gearline.runtime.team import usable_cpus
 
 
-def workspace_bytes(
-    source: file.PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None
-) -> int:
+def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None) -> int:
     """The size of the `workspace` that a run of a `.gear` file needs. No weight is read and no work memory allocated.
 
     The file's own code does the sum, so trust the file as for `load`.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gearline.program.record import Slot, Task
-from gearline.program.source import weights_only
 from gearline.runtime.arrays import DType, dtype_named
 from gearline.runtime.executor import Executor
 
@@ -68,7 +67,7 @@ def model_info(executor: Executor) -> ModelInfo:
         events=len({task.stream for task in program.tasks if task.signals}),
         stages=program.stages,
         host_nodes=tuple(dict.fromkeys(node for call in in_python for node in call.nodes)),
-        weight_bytes=weights_only(program).nbytes,
+        weight_bytes=program.weights.nbytes,
         precision=options.precision,
         weights=options.weights,
         kept=options.kept,

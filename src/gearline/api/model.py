@@ -203,7 +203,7 @@ class Model:
             probe.finish()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.gear` file. If that fails, any file already at `path` stays whole."""
+        """Writes a `.gear` file. If that fails or is cut short, any file already at `path` stays whole."""
         file.save(self.program, path)
 
     def close(self) -> None:

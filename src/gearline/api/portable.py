@@ -16,8 +16,8 @@ import numpy as np
 
 from gearline.errors import InvalidFile, InvalidOption, Unsupported
 from gearline.images import AippFile, from_records, to_records
-from gearline.program import memory
-from gearline.program.record import KeptSource, Program
+from gearline.program import file
+from gearline.program.record import KeptSource, Origin, Program
 
 if TYPE_CHECKING:
     from gearline.compiler.model_cache import Given
@@ -45,10 +45,8 @@ def serialised(source: Given) -> bytes:
 
 
 def with_source(program: Program, model: bytes, options: Options) -> Program:
-    start = program.weights.nbytes
-    weights = memory.allocate(start + len(model))
-    weights[:start], weights[start:] = program.weights, model
-    return dataclasses.replace(program, weights=weights, source=KeptSource(start, zlib.crc32(model), _recipe(options)))
+    source = KeptSource(program.weights.nbytes, zlib.crc32(model), _recipe(options))
+    return dataclasses.replace(program, source=source, origin=Origin(None, len(model), lambda: model))
 
 
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
@@ -56,9 +54,7 @@ def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Pro
     from gearline.compiler.model_cache import cached_program
     from gearline.program.cache_folder import cache_folder
 
-    model, folder = bytes(program.weights[source.offset :]), cache_folder() / "models"
-    if zlib.crc32(model) != source.crc32:
-        raise InvalidFile("The file is damaged: the checksum of its source is wrong. Copy or compile it again.")
+    model, folder = file.kept_source(program), cache_folder() / "models"
 
     def build() -> Program:
         from gearline.compiler import stages

@@ -7,13 +7,12 @@ import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gearline.program.record import Program
-from gearline.program.writing import writing
+from gearline.program.writing import saving
 from gearline.runtime.trace import RunTrace
 
 _HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised", "collective": "collective"}
@@ -127,8 +126,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all runs in the Chrome trace format, which Perfetto opens."""
-        with writing(path):
-            Path(path).write_text(json.dumps({"traceEvents": self._trace_events()}))
+        with saving(path) as file:
+            file.write(json.dumps({"traceEvents": self._trace_events()}).encode())
 
     def _trace_events(self) -> list[dict[str, Any]]:
         """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""

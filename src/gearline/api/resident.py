@@ -5,11 +5,9 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
-import tempfile
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,13 +18,14 @@ from gearline.api import create
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
+from gearline.program.reading import OpenFile, PathOrBuffer, opened
 from gearline.runtime.limits import checked_threads
 from gearline.runtime.state import State
 
 if TYPE_CHECKING:
     import onnx
 
-Source: TypeAlias = "file.PathOrBuffer | onnx.ModelProto"
+Source: TypeAlias = "PathOrBuffer | onnx.ModelProto"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +44,8 @@ class Recipe:
             kind = "a .gear file, which is compiled already" if is_compiled else "an ONNX model"
             raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
         checked_threads(options.get("threads"))
+        if options.get("mmap", False) not in (True, False):
+            raise InvalidOption(f"mmap must be True or False, not {options['mmap']!r}.")
         return cls(identity, is_compiled, dict(options))
 
     def matches(self, other: Recipe) -> bool:
@@ -85,25 +86,15 @@ def _identify(source: Any) -> tuple[object, bool]:
     return hashlib.sha256(data).digest(), data[: len(file.MAGIC)] == file.MAGIC
 
 
-class _OpenFile(os.PathLike[str]):
-    """A path that leads to the same contents for as long as this object lives, whatever becomes of the file's name."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-
-    def __fspath__(self) -> str:
-        return f"/proc/self/fd/{self._descriptor}"
-
-
 class Resident:
     def __init__(self, source: Source, recipe: Recipe, variables: State) -> None:
         self.recipe, self._variables = recipe, variables
         self.has_variables, self.was_built = bool(recipe.options.get("state")), False
         self.last_used = 0.0
         self.held_bytes = 0
-        self._source: Any = source  # let go of once it is compiled
-        self._stored: file.PathOrBuffer | None = None
+        self.bytes_to_load = 0  # what its first use will take at once, as far as that is known
+        self._source: Any = source  # let go of once it is built
+        self._stored: PathOrBuffer | None = None  # what it comes back from, which nobody changes
         self._model: Model | None = None
         self._random: Any = None  # where a seeded model's sequence had got to when it was unloaded
         self._can_unload, self._is_closed = True, False
@@ -111,9 +102,18 @@ class Resident:
         if isinstance(source, str | os.PathLike) and "://" not in os.fspath(source):
             self._source = Path(source).absolute()  # the working folder may change before the first use
         if recipe.is_compiled:
-            with create.load(self._source) as model:  # so that a bad file is refused now, and under its own name
-                self.has_variables = bool(model.variables)
-            self._stored = _OpenFile(self._source) if isinstance(self._source, Path) else self._source
+            self._open_compiled()
+
+    def _open_compiled(self) -> None:
+        """Refuses a bad file now, and holds it open. Its weights are read on first use."""
+        if isinstance(self._source, Path):
+            contents = opened(self._source)
+            self._source = contents if isinstance(contents, OpenFile) else contents.in_place(0, contents.size)
+        self._fingerprint = file.fingerprint(self._source)
+        with create.load(self._source, mmap=True) as model:
+            self.has_variables, self.bytes_to_load = bool(model.variables), model._executor.held_bytes
+        if self.recipe.options.get("mmap"):
+            self._stored = self._source
 
     def restart(self) -> None:
         self._lock = threading.RLock()  # held while building, which is what makes for one compile
@@ -162,24 +162,28 @@ class Resident:
         if self._is_closed:
             raise Error("The graph has been removed from its session.")
         options = self.recipe.options
-        alone = create.compile(self._source, **options) if self._stored is None else create.load(self._stored)
+        if self._stored is not None:
+            alone = create.load(self._stored, mmap=True)
+        elif self.recipe.is_compiled:
+            alone = create.load(self._source, **options)
+            if file.fingerprint(self._source) != self._fingerprint:
+                raise InvalidFile("The graph's file was overwritten before its first use. Remove it, and add it again.")
+        else:
+            alone = create.compile(self._source, **options)
         model = Model(alone.program, options.get("threads"), self._variables)
-        self._source, self.was_built = None, True
+        self._source, self.was_built, self.bytes_to_load = None, True, 0
         if self._random is not None:
             model._executor.random.setstate(self._random)
         return model
 
     def _store(self, model: Model) -> bool:
-        """Makes sure of a file to come back from. It has no name, so not even a crash leaves it behind."""
+        """Makes sure of a file to come back from. It has no name, so nobody changes it, and no crash leaves it."""
         if self._stored is None:
             try:
-                with tempfile.TemporaryFile() as stored:
-                    stored.writelines(file.parts(model.program))
-                    stored.flush()
-                    self._stored = _OpenFile(f"/proc/self/fd/{stored.fileno()}")
-            except OSError as error:
+                self._stored = file.private_copy(model.program)
+            except (OSError, InvalidFile) as error:
                 self._can_unload = False
-                advice = "Set TMPDIR to a folder with room, or add the graph as a .gear file."
+                advice = "Set TMPDIR to a folder with room."
                 message = f"A graph stays loaded beyond memory_limit, since it cannot be saved: {error}. {advice}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return self._stored is not None

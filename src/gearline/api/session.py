@@ -61,7 +61,7 @@ class Session:
             name: What the other methods call it.
             source: What `gearline.compile` takes, or the path or the bytes of a `.gear` file.
             instances: The most runs of it at once. They share the weights, and each has work memory of its own.
-            options: Those of `gearline.compile`. A `.gear` file takes only `threads`.
+            options: Those of `gearline.compile`. A `.gear` file takes those of `gearline.load`.
         """
         if not isinstance(name, str):
             raise InvalidOption(f"The name of a graph must be a string, not {name!r}.")
@@ -168,19 +168,22 @@ class Session:
     @contextmanager
     def _using(self, resident: Resident) -> Iterator[Model]:
         try:
+            if resident.bytes_to_load:
+                self._trim(resident.bytes_to_load)
             with resident.in_use() as model:
-                self._trim()  # a file's weights take no memory until a run reads them, so this makes room in time
+                self._trim()  # weights that come back take no memory until a run reads them, so this is in time
                 yield model
         finally:
             self._trim()
 
-    def _trim(self) -> None:
+    def _trim(self, room: int = 0) -> None:
+        """Unloads idle graphs until `room` more bytes fit within the limit."""
         if self._memory_limit is None:
             return
         residents = [graph.resident for graph in self._all_graphs()]
 
         def excess() -> int:
-            return sum(resident.held_bytes for resident in residents) - (self._memory_limit or 0)
+            return room + sum(resident.held_bytes for resident in residents) - (self._memory_limit or 0)
 
         if excess() > 0:
             with self._trimming:  # or two threads would each unload a graph for the same excess

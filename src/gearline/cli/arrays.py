@@ -15,7 +15,7 @@ from gearline.api.model import Model
 from gearline.cli.flags import FeedFlags, assignments
 from gearline.cli.output import notice
 from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
-from gearline.program.writing import writing
+from gearline.program.writing import saving
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
 
@@ -100,7 +100,7 @@ def tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """As `np.savez`, which would take an output named "file" for its own parameter."""
-    with writing(path), zipfile.ZipFile(path, "w") as archive:
+    with saving(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 # The format has no names for ml_dtypes' types, so those are stored as raw bytes.

@@ -107,7 +107,7 @@ def _onnxruntime(source: str, feeds: Mapping[str, Any], names: list[str], thread
 
     from gearline.onnx_io import hub
 
-    path = str(hub.HubFile.parse(source).fetch()) if source.startswith(hub.SCHEME) else source
+    path = str(remote.fetch()) if (remote := hub.HubFile.of(source)) else source
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # Its errors share no base class but Exception.

@@ -13,13 +13,10 @@ from gearline.cli.flags import GraphFlags, Json, OnnxModel, with_groups
 from gearline.cli.models import is_compiled, refuse_to_overwrite
 from gearline.cli.output import notice, progress, say, show_json, show_table
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program.writing import writing
 
 if TYPE_CHECKING:
     from gearline.api.check import Report
     from gearline.onnx_io.placement import Placement
-
-_MOST_INLINE = (2 << 30) - (64 << 20)  # bytes of weights that leave room for the graph within protobuf's limit
 
 
 @with_groups
@@ -68,13 +65,10 @@ def _show(report: Report, every_node: bool) -> None:
 
 
 def _write(report: Report, path: Path) -> None:
-    import onnx
+    from gearline.api.onnx_file import data_path, save_model
 
     model = report.with_shapes()
-    large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_INLINE
-    data = Path(f"{path}.data")
-    if large and data.exists():  # ONNX would append to it, and it may belong to another model
+    if (data := data_path(model, path)) and data.exists():  # it may belong to another model
         raise InvalidFile(f"The weights would go to {data}, which exists. Remove it, or give another path with -o.")
-    with writing(path):
-        onnx.save(model, path, "protobuf", save_as_external_data=large, location=data.name)
+    save_model(model, path)
     notice(f"Wrote {path}.")

@@ -33,7 +33,6 @@ def export(
         refuse_to_overwrite(output / f"{name}.{suffix}", source)
     if is_compiled(source):
         refuse_options(source, flags)
-        file.verify(source)
         program = file.load(source)  # it may be for another processor
     else:
         program = compile_onnx(source, flags)[0].program

@@ -42,7 +42,7 @@ def inspect(
             refuse_options(source, flags)
             if verify:
                 file.verify(source)
-            model = Model(file.load(source))  # `gearline.load` would refuse a file that cannot run here
+            model = Model(file.load(source, mmap=True))  # `gearline.load` would refuse a file that cannot run here
         elif verify:
             raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
         else:
@@ -96,7 +96,7 @@ def _describe(model: Model) -> dict[str, Any]:
         "precision": {"products": info.precision, "weights": info.weights, "kept": info.kept},
         "streams": {"count": info.streams, "events": info.events, "stages": info.stages},
         "preprocess": {name: _image_fields(image) for name, image in model.preprocess.items()},
-        "source_bytes": program.weights.nbytes - info.weight_bytes,
+        "source_bytes": program.origin.source_size,
         "engines": info.engines,
         "host_nodes": info.host_nodes,
         "deferred_nodes": [node for call in program.host_calls if call.mode == "specialise" for node in call.nodes],

@@ -56,7 +56,6 @@ def cached_program(folder: object, source: Given, options: Mapping[str, Any], bu
 def _read(folder: Path, key: str) -> Program | None:
     entry = folder / f"{key}.gear"
     with suppress(InvalidFile):
-        file.verify(entry)
         return file.load(entry)
     return None
 
@@ -103,8 +102,7 @@ def _contents_digest(source: Any) -> str | None:
     if isinstance(source, bytes | bytearray):
         return hashlib.sha256(source).hexdigest()
     if isinstance(source, str | os.PathLike):
-        remote = isinstance(source, str) and source.startswith(hub.SCHEME)
-        path = hub.HubFile.parse(str(source)).fetch() if remote else Path(source)
+        path = remote.fetch() if (remote := hub.HubFile.of(source)) else Path(source)
         with suppress(OSError):
             if path.is_file():
                 with path.open("rb") as contents:

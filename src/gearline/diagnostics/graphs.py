@@ -15,7 +15,7 @@ from onnx import helper
 from gearline.graph.core import Graph, Op, Value
 from gearline.graph.listeners import Listener, listening
 from gearline.ops.elementwise import Map
-from gearline.program.writing import made_folder, writing
+from gearline.program.writing import made_folder, saving
 
 _DOMAIN = "gearline"
 _SMALL = 16  # elements of a constant that is shown in full
@@ -43,8 +43,8 @@ class _Writer(Listener):
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
         model = helper.make_model(_as_onnx(graph, name, names), opset_imports=opsets, ir_version=10)
         for suffix, data in (("txt", text.encode()), ("onnx", model.SerializeToString())):
-            with writing(path := self._folder / f"{stem}.{suffix}"):
-                path.write_bytes(data)
+            with saving(path := self._folder / f"{stem}.{suffix}") as file:
+                file.write(data)
             self.paths.append(path)
 
 

@@ -17,7 +17,7 @@ from gearline.api.model import Model
 from gearline.api.profile import Profile
 from gearline.errors import InvalidFile, InvalidOption
 from gearline.program.contents import Contents
-from gearline.program.writing import writing
+from gearline.program.writing import saving
 from gearline.runtime.stepper import Step, steps_of
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def save_report(
     parts["hash"] = base64.b64encode(hashlib.sha256(parts["script"].encode()).digest()).decode()
     parts["data"] = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no name ends the element
     page = re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], (folder / "page.html").read_text("utf-8"))
-    with writing(Path(path)):
-        Path(path).write_text(page, "utf-8")
+    with saving(path) as file:
+        file.write(page.encode())
 
 
 def _facts(model: Model, profile: object) -> dict[str, Any]:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 from gearline.errors import InvalidOption, Unsupported
 from gearline.export.header import header, identifier
 from gearline.export.library import library
 from gearline.program.record import Program
-from gearline.program.source import weights_only
-from gearline.program.writing import made_folder, replacing
+from gearline.program.writing import made_folder, saving_together
 
 SUFFIXES = ("h", "o", "weights")
 
@@ -38,7 +36,7 @@ def export(program: Program, folder: Path, name: str) -> list[Path]:
     check_name(name)
     if obstacles := _obstacles(program):
         raise Unsupported("\n- ".join(["The model cannot run without Python, so it cannot be exported:", *obstacles]))
-    weights = weights_only(program)
+    weights = program.weights
     digest = hashlib.sha256(program.image.code + program.plan + program.context)
     digest.update(weights)
     stamp = digest.digest()  # ends the weights, so that the code can tell its own
@@ -71,7 +69,6 @@ def _obstacles(program: Program) -> list[str]:
 def _write(folder: Path, files: dict[Path, Iterable[bytes | memoryview]]) -> None:
     """No file is replaced before all are written, and a program that has the old weights mapped carries on."""
     made_folder(folder)
-    with ExitStack() as drafts:
-        for path, parts in files.items():
-            with drafts.enter_context(replacing(path)).open("wb") as file:
-                file.writelines(parts)
+    with saving_together(list(files)) as drafts:
+        for draft, parts in zip(drafts, files.values(), strict=True):
+            draft.writelines(parts)

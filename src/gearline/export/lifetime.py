@@ -10,7 +10,6 @@ from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I32, I64
 from gearline.program import abi
 from gearline.program.abi import ALIGNMENT, WORD, Context, Desk, Seat, Team
-from gearline.program.source import weights_only
 
 _NO_SLICE = 1 << 60
 _SIG_SETMASK, _SIGSET_WORDS = 2, 16
@@ -23,7 +22,7 @@ def modules(common: Common, stamp: bytes) -> list[str]:
 def _open(common: Common, stamp: bytes) -> str:
     k, program = Runtime(common, "result", "weights", "size", "threads"), common.program
     result, weights, size, threads = k.parameters
-    threads, end = threads.to(I32).to(I64), weights_only(program).nbytes
+    threads, end = threads.to(I32).to(I64), program.weights.nbytes
     k.leave_if(result.eq(0), Code.INVALID_ARGUMENT)
     k.words(result)[0] = 0
     k.leave_if((threads < 1) | (threads > MOST_THREADS), Code.INVALID_ARGUMENT)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from gearline.errors import InvalidModel
@@ -16,15 +18,24 @@ _LFS_POINTER = b"version https://git-lfs"
 class ModelFiles:
     """The bytes at each location that a model's tensors name. A file is opened when it is first needed."""
 
-    def __init__(self, own_bytes: memoryview, path: Path | None = None, hub: HubFile | None = None) -> None:
-        self._path = path
-        self._hub = hub
+    def __init__(
+        self, own_bytes: memoryview, path: Path | None = None, hub: HubFile | None = None, copy: bool = False
+    ) -> None:
+        self._path, self._hub, self._copy = path, hub, copy
         self._opened = {OWN_BYTES: own_bytes}
 
     def contents(self, location: str) -> memoryview:
         if location not in self._opened:
-            self._opened[location] = map_file(self._find(location), "The external data file")
+            self._opened[location] = file_bytes(self._find(location), "The external data file", self._copy)
         return self._opened[location]
+
+    def paths(self, locations: Iterable[str]) -> list[Path]:
+        """The model's own file, and the file at each location that is allowed."""
+        paths = [self._path] if self._path else []
+        for location in locations:
+            with suppress(InvalidModel):
+                paths.append(self._find(location))
+        return paths
 
     def drop_pages(self) -> None:
         for view in self._opened.values():
@@ -63,17 +74,17 @@ def _own_folders(model: Path) -> list[Path]:
     return folders
 
 
-def map_file(path: Path, role: str) -> memoryview:
-    """The file's bytes, read-only. Errors introduce it as `role`."""
+def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
+    """The file's bytes, read-only: mapped, or with `copy` in memory. Errors introduce it as `role`."""
     try:
         if path.is_dir():
             models = ", ".join(sorted(model.name for model in path.glob("*.onnx")))
             raise InvalidModel(f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."))
         with path.open("rb") as file:
-            if path.stat().st_size:
-                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            else:  # an empty file or a pipe, neither of which can be mapped
+            if copy or not path.stat().st_size:  # an empty file or a pipe cannot be mapped
                 data = memoryview(file.read())
+            else:  # privately, since some file systems refuse to share
+                data = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
     except FileNotFoundError:
         raise InvalidModel(f"{role} {path} does not exist.") from None
     except (OSError, ValueError) as error:

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from gearline.errors import InvalidModel
 from gearline.onnx_io import hub
-from gearline.onnx_io.files import ModelFiles, map_file, refuse_lfs_pointer
+from gearline.onnx_io.files import ModelFiles, file_bytes, refuse_lfs_pointer
 from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
 
 _COMPILED = b"GEARLINE"  # how a .gear file starts
@@ -55,8 +55,11 @@ class Source:
 
     def external_files(self, tensors: Iterable[onnx.TensorProto]) -> list[memoryview]:
         """The contents of each file, other than the model's own, that these tensors refer to."""
-        locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-        return [self._files.contents(location) for location in sorted(locations - {OWN_BYTES})]
+        return [self._files.contents(location) for location in _locations(tensors)]
+
+    def paths(self, tensors: Iterable[onnx.TensorProto]) -> list[Path]:
+        """The model's own file, and those that these tensors refer to."""
+        return self._files.paths(_locations(tensors))
 
     def drop_pages(self) -> None:
         """Takes what has been read of mapped files out of this process's resident memory. Arrays stay valid."""
@@ -97,8 +100,11 @@ class Source:
         return data[offset : offset + length]
 
 
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Source:
-    """Reads a path, an address such as "hf://owner/repo[@revision]/path.onnx", serialised bytes, or a proto."""
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto, *, copy: bool = False) -> Source:
+    """Reads a path, an address such as "hf://owner/repo[@revision]/path.onnx", serialised bytes, or a proto.
+
+    Files are mapped. With `copy` they are read into memory, for a source that is kept while they may be overwritten.
+    """
     if isinstance(source, onnx.ModelProto):
         return Source(_with_graph(source, "The model"), ModelFiles(memoryview(b"")))
     if isinstance(source, bytes | bytearray | memoryview):
@@ -107,10 +113,15 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Sour
         return Source(_parse(data, "The model"), ModelFiles(data))
     if not isinstance(source, str | os.PathLike):
         raise InvalidModel(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    hub_file = hub.HubFile.parse(source) if isinstance(source, str) and source.startswith(hub.SCHEME) else None
+    hub_file = hub.HubFile.of(hub.pinned(source))  # so that its external data comes from the same commit
     path = hub_file.fetch() if hub_file else Path(source)
-    data = map_file(path, "The model")
-    return Source(_parse(data, f"The model {path}"), ModelFiles(data, path.absolute(), hub_file))
+    data = file_bytes(path, "The model", copy)
+    return Source(_parse(data, f"The model {path}"), ModelFiles(data, path.absolute(), hub_file, copy))
+
+
+def _locations(tensors: Iterable[onnx.TensorProto]) -> list[str]:
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return sorted(locations - {OWN_BYTES})
 
 
 def _parse(data: memoryview, subject: str) -> onnx.ModelProto:

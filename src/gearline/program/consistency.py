@@ -17,11 +17,13 @@ _MOST_AXES = 32
 _MOST_STAGES = 1 << 16
 
 
-def check(program: Program, weight_bytes: int) -> None:
-    """`weight_bytes` is what the file has, which the program may have been read without."""
+def check(program: Program, blob_bytes: int) -> None:
+    """`blob_bytes` is the size of the file's weights and kept source, which the program has been read without."""
     _check_image(program)
     _check_tables(program)
-    _check_boundary(program, weight_bytes)
+    if program.source:
+        _within([program.source.offset], blob_bytes + 1, "the offset of the source")
+    _check_boundary(program, program.source.offset if program.source else blob_bytes)
     _check_state(program)
 
 
@@ -93,7 +95,7 @@ def _check_boundary(program: Program, weight_bytes: int) -> None:
         _check_shape(default.shape, dtype, name)
         size = math.prod(default.shape) * dtype_named(dtype or "").itemsize
         _within([default.offset], weight_bytes - size + 1, f"the offset of the default of {name!r}")
-    _within([program.pooled_bytes, program.source.offset if program.source else 0], weight_bytes + 1, "a weights' size")
+    _within([program.pooled_bytes], weight_bytes + 1, "a weights' size")
 
 
 def _check_state(program: Program) -> None:

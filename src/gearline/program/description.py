@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
-from gearline.program.record import Program
+from gearline.program.record import Origin, Program
 
 Fetch = Callable[[str, "Reference"], bytes]  # it is told the name of the part, for its errors
 _Read = Callable[[Any, Fetch], Any]
@@ -31,7 +31,7 @@ class Malformed(ValueError):
 
 def describe(program: Program, store: Callable[[bytes], Reference]) -> bytes:
     """Everything but the weights."""
-    fields = {name: value for name, value in vars(program).items() if name != "weights"}
+    fields = {name: value for name, value in vars(program).items() if name not in ("weights", "origin")}
     text = json.dumps(
         fields, separators=(",", ":"), default=lambda value: store(value) if isinstance(value, bytes) else vars(value)
     )
@@ -86,7 +86,7 @@ def _reader(kind: Any, name: str) -> _Read:
 
 
 def _record_reader(record: type, name: str) -> _Read:
-    fields: tuple[Any, ...] = dataclasses.fields(record)
+    fields: list[Any] = [field for field in dataclasses.fields(record) if field.type is not Origin]
     readers = {field.name: _reader(field.type, field.name) for field in fields}
     required = {f.name for f in fields if f.default is dataclasses.MISSING and f.default_factory is dataclasses.MISSING}
 

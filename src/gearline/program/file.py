@@ -5,25 +5,25 @@ docs/file-format.md gives the layout.
 
 from __future__ import annotations
 
-import mmap
+import dataclasses
 import os
 import struct
+import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
 from gearline.errors import InvalidFile
 from gearline.program import consistency, memory
-from gearline.program.abi import ALIGNMENT
+from gearline.program.abi import ALIGNMENT, PREFETCH
+from gearline.program.checksums import concatenated, crc32_in_pieces
 from gearline.program.description import Malformed, Reference, describe, rebuild
-from gearline.program.record import Program
-from gearline.program.writing import replacing
+from gearline.program.reading import OpenFile, PathOrBuffer, opened
+from gearline.program.record import Origin, Program
+from gearline.program.writing import nameless_file, saving
 
 MAGIC = b"GEARLINE"
 VERSION = 1
-
-PathOrBuffer: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
 
 # The magic and the version, the description's and the weights' sections, and a checksum of all that.
 _HEADER = struct.Struct("<8sI QQI QQI I")
@@ -35,7 +35,7 @@ _LARGE_WEIGHTS = 4 * memory.HUGE_PAGE
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     contents = parts(program)
-    with replacing(path) as draft, draft.open("wb") as file:
+    with saving(path) as file:
         file.writelines(contents)
 
 
@@ -49,44 +49,77 @@ def is_compiled(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix == ".gear" and "://" not in os.fspath(path)
 
 
-def parts(program: Program) -> tuple[bytearray, memoryview]:
+def parts(program: Program) -> tuple[bytearray, memoryview, bytes]:
     """What `save` writes, for those who have no path to write to."""
-    return _head(program), program.weights
+    checksum, source = _weights_checksum(program), kept_source(program)
+    return _head(program, zlib.crc32(source, checksum), len(source)), program.weights, source
 
 
-def load(source: PathOrBuffer) -> Program:
-    """Checks and reads all but the weights, which stay in the file or the buffer."""
+def private_copy(program: Program) -> OpenFile:
+    """Saves a program, less its kept source, to a nameless file that nobody else can change."""
+    head = _head(dataclasses.replace(program, source=None), _weights_checksum(program), 0)
+    with nameless_file() as file:
+        file.writelines((head, program.weights))
+        file.flush()
+        return OpenFile(os.dup(file.fileno()), "A private copy of the model")
+
+
+def kept_source(program: Program) -> bytes:
+    """The ONNX model that `keep_source` has stored, verified. It is empty if there is none."""
+    model = program.origin.read_source()
+    if program.source and zlib.crc32(model) != program.source.crc32:
+        raise _damaged("The model's file", "source")
+    return model
+
+
+def load(source: PathOrBuffer, *, mmap: bool = False, threads: int = 1) -> Program:
+    """Reads a file and verifies it, on up to `threads` threads. A kept source is read only when it is asked for.
+
+    With `mmap`, the weights stay unverified in the file or the buffer, if they can be used there.
+    """
     file = _Reader(source)
-    weights = file.view(file.weights)
-    if not weights or memory.buffer_address(weights) % ALIGNMENT:
-        aligned = memory.allocate(len(weights))
-        aligned[:] = weights
-        weights = aligned
-    return _program(file, weights)
+    weights = file.weights_in_place() if mmap else None
+    if weights is None and any(task.kind == PREFETCH for task in file.program.tasks):
+        weights = file.weights_on_disk(threads)
+    if weights is None:
+        weights = file.weights_in_memory(threads)
+    return dataclasses.replace(file.program, weights=weights.toreadonly(), origin=file.origin(in_place=mmap))
 
 
 def load_without_weights(source: PathOrBuffer) -> Program:
     """A program that can do its shape arithmetic, and must never start a task."""
-    return _program(_Reader(source), memory.allocate(0))
+    return _Reader(source).program
 
 
-def _program(file: _Reader, weights: memoryview) -> Program:
-    try:
-        program = rebuild(file.read("description", file.description), file.read, weights.toreadonly())
-        consistency.check(program, file.weights.size)
-    except Malformed as error:
-        raise InvalidFile(f"{file.subject} has a description that is not well formed: {error}.") from None
-    return program
+def fingerprint(source: PathOrBuffer) -> bytes:
+    """A few bytes that differ when the contents do: the header, whose checksums cover all else."""
+    return _Reader(source).header
 
 
 def verify(source: PathOrBuffer) -> None:
-    """Checks the weights, which takes reading them, as well as all that `load` checks."""
-    load(source)
+    """Checks every checksum, the kept source's too, with little memory."""
     file = _Reader(source)
-    file.checked("weights", file.weights)
+    if crc32_in_pieces(file.blob.size, file.piece, 1) != file.blob.crc32:
+        raise _damaged(file.subject, "weights")
 
 
-def _head(program: Program) -> bytearray:
+def _weights_checksum(program: Program) -> int:
+    """Sums the weights. Those that came from a file must still be what that file's checksum says."""
+    checksum, origin = zlib.crc32(program.weights), program.origin
+    if origin.crc32 not in (None, _with_source(checksum, program, origin.source_size)):
+        raise InvalidFile(
+            "The model's weights are damaged: they do not have the checksum of the file that it was loaded from. "
+            "Load a sound copy, or compile it again."
+        )
+    return checksum
+
+
+def _with_source(checksum: int, program: Program, source_size: int) -> int:
+    """The checksum in the header, from that of the weights alone."""
+    return concatenated(checksum, program.source.crc32, source_size) if program.source else checksum
+
+
+def _head(program: Program, checksum: int, source_size: int) -> bytearray:
     """All that comes before the weights."""
     head = bytearray(_HEADER.size)
 
@@ -95,80 +128,121 @@ def _head(program: Program) -> bytearray:
         return Reference(len(head) - len(part), len(part), zlib.crc32(part))
 
     description = append(describe(program, append))
-    size = program.weights.nbytes
+    size = program.weights.nbytes + source_size
     head.extend(bytes(-len(head) % (memory.HUGE_PAGE if size >= _LARGE_WEIGHTS else ALIGNMENT)))
-    fields = MAGIC, VERSION, *vars(description).values(), len(head), size, zlib.crc32(program.weights)
+    fields = MAGIC, VERSION, *vars(description).values(), len(head), size, checksum
     _HEADER.pack_into(head, 0, *fields, zlib.crc32(_HEADER.pack(*fields, 0)[:_CHECKED]))
     return head
 
 
 class _Reader:
-    """A file or a buffer whose header is sound, and which is as long as the header says."""
+    """A file or a buffer of which all is verified but the *blob*: the weights, followed by any kept source."""
 
     def __init__(self, source: PathOrBuffer) -> None:
-        if isinstance(source, str | os.PathLike):
-            self.subject, self._data = os.fspath(source), _map(Path(source))
-        else:
-            self.subject, self._data = "The buffer", _bytes_of(source)
+        self._file = opened(source)
+        self.subject = self._file.subject
+        self.header = bytes(self._read(0, min(self._file.size, _HEADER.size)))
+        description, self.blob = self._sections()
+        self._require(self.blob.offset + self.blob.size)
+        try:
+            self.program = rebuild(self._part("description", description), self._part, memoryview(b""))
+            consistency.check(self.program, self.blob.size)
+        except Malformed as error:
+            raise InvalidFile(f"{self.subject} has a description that is not well formed: {error}.") from None
+        self._weight_bytes = self.program.source.offset if self.program.source else self.blob.size
+        self._source_size = self.blob.size - self._weight_bytes
 
-        start = bytes(self._data[: _HEADER.size])
-        if not start:
+    def piece(self, start: int, stop: int) -> memoryview:
+        """A part of the blob."""
+        return self._read(self.blob.offset + start, stop - start)
+
+    def weights_in_place(self) -> memoryview | None:
+        weights = self._file.in_place(self.blob.offset, self._weight_bytes)
+        return weights if weights and memory.buffer_address(weights) % ALIGNMENT == 0 else None
+
+    def weights_in_memory(self, threads: int) -> memoryview:
+        weights = memory.allocate(self._weight_bytes)
+
+        def read(start: int, stop: int) -> memoryview:
+            self._file.read_into(piece := weights[start:stop], self.blob.offset + start)
+            return piece
+
+        self._check_weights(crc32_in_pieces(len(weights), read, threads))
+        return weights
+
+    def weights_on_disk(self, threads: int) -> memoryview | None:
+        """Maps a private copy, whose pages a weight pool can let go. None, with a warning, if none can be made."""
+
+        def copy(start: int, stop: int) -> memoryview:
+            rest = piece = self.piece(start, stop)
+            while rest:
+                rest = rest[os.pwrite(file.fileno(), rest, stop - len(rest)) :]
+            return piece
+
+        try:
+            with nameless_file() as file:
+                self._check_weights(crc32_in_pieces(self._weight_bytes, copy, threads))
+                return memory.map_read_only(file.fileno(), self._weight_bytes) if self._weight_bytes else None
+        except OSError as error:
+            message = f"The weight pool saves no memory, since the weights cannot be copied to a file: {error}."
+            warnings.warn(f"{message} Set TMPDIR to a folder with room.", RuntimeWarning, stacklevel=4)
+            return None
+
+    def origin(self, *, in_place: bool) -> Origin:
+        """Only a kept source keeps the file open. That of a buffer is copied, since the caller may change it."""
+        if not self._source_size:
+            return Origin(self.blob.crc32)
+
+        def read_source() -> bytes:
+            return bytes(self.piece(self._weight_bytes, self.blob.size))
+
+        if in_place or isinstance(self._file, OpenFile):
+            return Origin(self.blob.crc32, self._source_size, read_source)
+        model = read_source()
+        return Origin(self.blob.crc32, self._source_size, lambda: model)
+
+    def _check_weights(self, checksum: int) -> None:
+        if _with_source(checksum, self.program, self._source_size) != self.blob.crc32:
+            raise _damaged(self.subject, "weights")
+
+    def _sections(self) -> tuple[Reference, Reference]:
+        """The description and the blob, if the header is sound."""
+        header = self.header
+        if not header:
             raise InvalidFile(f"{self.subject} is empty.")
-        if start.startswith(b"version https://git-lfs"):
+        if header.startswith(b"version https://git-lfs"):
             raise InvalidFile(f"{self.subject} is a Git LFS pointer, not the real file. Run `git lfs pull`.")
-        if not MAGIC.startswith(start[: len(MAGIC)]):
+        if not MAGIC.startswith(header[: len(MAGIC)]):
             raise InvalidFile(f"{self.subject} is not a .gear file. If it is an ONNX model, compile it first.")
         self._require(_HEADER.size)
-        _, version, *sections, checksum = _HEADER.unpack(start)
+        _, version, *sections, checksum = _HEADER.unpack(header)
         if version > VERSION:  # before the checksum, which a later format may keep elsewhere
             raise InvalidFile(
                 f"{self.subject} has format version {version}, and this release reads up to {VERSION}. "
                 "Upgrade Gearline, or compile the model again with this release."
             )
-        if checksum != zlib.crc32(start[:_CHECKED]):
-            raise self._damaged("header")
-        self.description, self.weights = Reference(*sections[:3]), Reference(*sections[3:])
-        self._require(self.weights.offset + self.weights.size)
+        if checksum != zlib.crc32(header[:_CHECKED]):
+            raise _damaged(self.subject, "header")
+        return Reference(*sections[:3]), Reference(*sections[3:])
 
-    def view(self, section: Reference) -> memoryview:
-        return self._data[section.offset : section.offset + section.size]
+    def _part(self, name: str, section: Reference) -> bytes:
+        if 0 <= section.offset <= section.offset + section.size <= self._file.size:
+            data = self._read(section.offset, section.size)
+            if zlib.crc32(data) == section.crc32:
+                return bytes(data)
+        raise _damaged(self.subject, name)
 
-    def checked(self, part: str, section: Reference) -> memoryview:
-        view = self.view(section)
-        if len(view) != section.size or zlib.crc32(view) != section.crc32:
-            raise self._damaged(part)
-        return view
-
-    def read(self, part: str, section: Reference) -> bytes:
-        return bytes(self.checked(part, section))
+    def _read(self, offset: int, size: int) -> memoryview:
+        self._file.read_into(data := memory.allocate(size), offset)
+        return data
 
     def _require(self, size: int) -> None:
-        if len(self._data) < size:
+        if self._file.size < size:
             raise InvalidFile(
-                f"{self.subject} is truncated: it has {len(self._data):,} bytes of at least {size:,}. "
+                f"{self.subject} is truncated: it has {self._file.size:,} bytes of at least {size:,}. "
                 "Copy or compile it again."
             )
 
-    def _damaged(self, part: str) -> InvalidFile:
-        return InvalidFile(f"{self.subject} is damaged: the checksum of its {part} is wrong. Copy or compile it again.")
 
-
-def _map(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # An empty file or a pipe cannot be mapped.
-            return memory.map_read_only(file.fileno(), size) if size else memoryview(file.read())
-    except OSError as error:
-        raise InvalidFile(f"{path} cannot be read: {error.strerror}.") from error
-    except ValueError:
-        raise InvalidFile(f"{str(path)!r} cannot be read: no file can have that name.") from None
-
-
-def _bytes_of(buffer: bytes | bytearray | memoryview | mmap.mmap) -> memoryview:
-    try:
-        return memoryview(buffer).cast("B")
-    except TypeError:
-        raise InvalidFile(
-            f"A model is loaded from a path or a contiguous buffer, and this {type(buffer).__name__} is neither."
-        ) from None
+def _damaged(subject: str, part: str) -> InvalidFile:
+    return InvalidFile(f"{subject} is damaged: the checksum of its {part} is wrong. Copy or compile it again.")

@@ -7,6 +7,7 @@ These records are the file format: `description.py` reads them by their annotati
 postponed here. So a field keeps its name and its type for ever, and a new one needs a default that fits older files.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -127,11 +128,20 @@ class CompiledWith:
 
 @dataclass(frozen=True)
 class KeptSource:
-    """The ONNX model that `keep_source` stores. It fills the weights' blob from `offset` on."""
+    """The ONNX model that `keep_source` stores. In a file, it follows the weights, whose size is `offset`."""
 
     offset: int
     crc32: int
     recipe: dict[str, Any]  # the options to compile it with
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a program knows of where its weights and its kept source came from. It is no part of the description."""
+
+    crc32: int | None = None  # of both, in the file that it was loaded from
+    source_size: int = 0
+    read_source: Callable[[], bytes] = bytes
 
 
 @dataclass(frozen=True)
@@ -168,3 +178,4 @@ class Program:
     registered: tuple[str, ...] = ()  # as "domain::name", the operators that must be registered before loading
     source: KeptSource | None = None
     pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool
+    origin: Origin = field(default_factory=Origin, compare=False)

@@ -14,7 +14,6 @@ from typing import Any
 
 from gearline.errors import Error
 from gearline.program.record import Program
-from gearline.program.source import weights_only
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import Inputs
@@ -42,7 +41,7 @@ class Executor:
         self.threads = min(threads or cpus, cpus)  # more threads than CPUs would only wait for each other
         self._program: Program | None = program
         self._host = host
-        self._resident_weights = weights_only(program).nbytes - (program.pooled_bytes if releasable(program) else 0)
+        self._resident_weights = program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0)
         self.random = random.Random(program.seed)
         self._loaded: Loaded | None = None
         self._lock = threading.Condition()

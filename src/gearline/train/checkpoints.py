@@ -8,17 +8,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import safetensors
-import safetensors.numpy
 
 from gearline.errors import InvalidFile
 from gearline.graph.dtypes import Array, is_float
 from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source
-from gearline.program.writing import PathLike, checked_path, replacing
+from gearline.program.writing import PathLike, checked_path, saving
 from gearline.train.collectives import as_bytes
 
 _KEY, _VERSION = "gearline.checkpoint", 1
 _MOST_SHOWN = 12
+_KINDS = {"f": "F", "i": "I", "u": "U"}
+_NAMED_TYPES = {"bool": "BOOL", "bfloat16": "BF16"}
 
 Facts = Mapping[str, str]
 
@@ -43,11 +44,18 @@ def facts_of(source: Source, variables: Iterable[str]) -> Facts:
 
 def save(path: PathLike, tensors: Mapping[str, Array], facts: Facts) -> None:
     about = {"version": _VERSION, "model": facts, "checksum": _checksum(tensors[name] for name in sorted(tensors))}
-    with replacing(path) as draft:
-        try:
-            safetensors.numpy.save_file(dict(tensors), draft, {_KEY: json.dumps(about)})
-        except safetensors.SafetensorError as error:
-            raise InvalidFile(f"{path} cannot be written: {error}.") from error
+    # The library writes only to a path, or else to two more copies in memory. The widest types go first, to be aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    entries: dict[str, object] = {"__metadata__": {_KEY: json.dumps(about)}}
+    end = 0
+    for name, x in ordered:
+        dtype = _NAMED_TYPES.get(x.dtype.name) or f"{_KINDS[x.dtype.kind]}{8 * x.itemsize}"
+        entries[name] = {"dtype": dtype, "shape": x.shape, "data_offsets": [end, end := end + x.nbytes]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with saving(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(as_bytes(x).data for _, x in ordered)
 
 
 def load(path: PathLike, like: Mapping[str, Array], facts: Facts) -> dict[str, Array]:

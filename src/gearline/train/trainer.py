@@ -104,7 +104,7 @@ class Trainer:
             seed = random.SystemRandom().randrange(_SEEDS) if seed is None else whole("seed", seed, 0) % _SEEDS
             cpus = max(usable_cpus() // (self._group.sharers() if self._group else 1), 1)
             self._threads = cpus if threads is None else whole("threads", threads)
-            self._optimizer, self._source = optimizer, untangled(read_model(source))
+            self._optimizer, self._source = optimizer, untangled(read_model(source, copy=True))
 
             for_inference(self._source)
             chosen, held = choose_weights(self._source, trainable, frozen)
