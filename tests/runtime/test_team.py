@@ -1,10 +1,8 @@
-import os
 import signal
 import weakref
 
 import pytest
 
-from gearline.program import cgroup
 from gearline.program.abi import WORD, Context, Seat
 from gearline.runtime import context, team
 from gearline.runtime.image import LoadedImage
@@ -20,13 +18,6 @@ from tests.runtime.toy import Mode, feeds, toy_executor
 def helped(executor):
     return executor.run(feeds(mode=Mode.TEAM))["notes"][2]
 """
-
-
-@pytest.mark.parametrize(("quota", "expected"), [(None, 8), (2.5, 3), (0.1, 1), (64, 8)])
-def test_usable_cpus_counts_affinity_and_quota(monkeypatch, quota, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(8)))
-    monkeypatch.setattr(cgroup, "cpu_quota", lambda: quota)
-    assert team.usable_cpus() == expected
 
 
 @needs_two_cpus

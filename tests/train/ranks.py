@@ -11,7 +11,7 @@ import pytest
 from mpi4py import MPI
 
 import gearline
-from gearline.train import SGD, Checkpoint, Trainer, buckets, register_collectives
+from gearline.train import SGD, Checkpoint, Trainer, buckets, group, register_collectives
 from tests.support import parse
 from tests.train.support import batches_of, bits, model_of, normal, trainer_of
 
@@ -135,6 +135,32 @@ def work(folder):
     if rank == 0:  # while the other one exits
         with pytest.raises(gearline.Error, match="Rank 1 has exited"):
             trainer.step({"x": normal(2, 3)})
+
+
+def finalise(folder):
+    """With trainers that are closed, dropped and still open, and with communicators to spare."""
+    for _ in range(2100):  # MPICH has 2,048 communicators
+        group.Group(comm, 30).close()
+    assert len(group._links) < 100
+
+    closed, dropped, kept = (trainer_of("mlp", comm=comm) for _ in range(3))
+    register_collectives(comm)
+    batch = batches_of("mlp")[0]
+    for trainer in closed, dropped, kept:
+        trainer.step(batch)
+    closed.close()
+    del dropped
+    if rank == 0:  # while the other one finalises
+        with pytest.raises(gearline.Error, match="Rank 1 has exited"):
+            kept.step(batch)
+    MPI.Finalize()
+    assert not group._links
+    with pytest.raises(gearline.Error, match=["Rank 1 has exited", "MPI has been finalised"][rank]):
+        kept.step(batch)
+    with pytest.raises(gearline.InvalidOption, match="Finalize"):
+        trainer_of("mlp", comm=comm)
+    kept.save(folder / f"checkpoint {rank}")
+    kept.close()
 
 
 def stall(folder):

@@ -24,8 +24,9 @@ def launch(scene, folder):
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
 
 
-def test_two_ranks_match_one_process_and_stop_together(tmp_path):
-    result = launch("work", tmp_path)
+@pytest.mark.parametrize("scene", ["work", "finalise"])
+def test_two_ranks_match_one_process_and_stop_together(scene, tmp_path):
+    result = launch(scene, tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert sorted(path.name for path in tmp_path.glob("done *")) == ["done 0", "done 1"]
 

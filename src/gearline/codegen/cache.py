@@ -17,6 +17,7 @@ from pathlib import Path
 
 from gearline.codegen.llvm import WORKERS, compile_module, recipe
 from gearline.program.cache_folder import cache_folder
+from gearline.program.cpus import unpinned, usable_cpus
 from gearline.target import Target
 
 SIZE_LIMIT = 256 << 20
@@ -36,11 +37,12 @@ def cached_objects(
     entries = [folder / hashlib.sha256(f"{prefix}\n{text}".encode()).hexdigest() for text in modules]
     known, objects, new_blocks = {entry: _read(entry) for entry in entries}, [], 0
     missing = {entry: text for entry, text in zip(entries, modules, strict=True) if known[entry] is None}
-    pool = ThreadPoolExecutor(min(WORKERS, len(os.sched_getaffinity(0))))
+    pool = ThreadPoolExecutor(min(WORKERS, usable_cpus()))
     try:
         build = functools.partial(compile_module, target=target)
         try:
-            compiled = pool.map(build, missing.values())
+            with unpinned():
+                compiled = pool.map(build, missing.values())
         except RuntimeError:  # the system refuses a thread, or Python does because the main thread has ended
             compiled = map(build, missing.values())
         for entry in entries:

@@ -28,9 +28,14 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
+def membership() -> str:
+    """A text that is equal for the processes of one group."""
+    return _read(_MEMBERSHIP)
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's group and its ancestors, all of whose limits apply."""
-    for line in _read(_MEMBERSHIP).splitlines():
+    for line in membership().splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = _ROOT / controller if controllers else _ROOT

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gearline.errors import Busy, Error
+from gearline.program.cpus import unpinned
 from gearline.program.deadline import timed_out
 from gearline.runtime.limits import abandoned
 
@@ -191,7 +192,8 @@ class RunQueue:
 
     def _start_thread(self) -> None:
         try:
-            threading.Thread(target=self._serve, name="gearline-queue", daemon=True).start()
+            with unpinned():
+                threading.Thread(target=self._serve, name="gearline-queue", daemon=True).start()
             self._threads += 1
         except RuntimeError as error:
             if not self._threads:

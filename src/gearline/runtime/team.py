@@ -6,22 +6,17 @@ The threads never enter Python and are never joined. They sleep when idle, and e
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import signal
 import threading
 
-from gearline.program import abi, cgroup, memory
+from gearline.program import abi, memory
 from gearline.program.abi import WORD, Desk, Team
+from gearline.program.cpus import unpinned
+from gearline.program.cpus import usable_cpus as usable_cpus
 from gearline.runtime.image import LoadedImage, libc
 
 _MOST_DESKS = 4096  # only the pages of those in use are ever touched
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may run on, or fewer if its control group has not the time to fill them."""
-    cpus = len(os.sched_getaffinity(0))
-    return max(1, min(cpus, math.ceil(cgroup.cpu_quota() or cpus)))
 
 
 def keep_for_ever(value: object) -> None:
@@ -56,8 +51,9 @@ class WorkerTeam:
             # A thread inherits its mask. With all signals blocked there, Ctrl-C reaches a thread that runs Python.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
-                while self.size < min(size, _MOST_DESKS) and self._start_thread(self._image.function(abi.WORKER)):
-                    self.size += 1
+                with unpinned():
+                    while self.size < min(size, _MOST_DESKS) and self._start_thread(self._image.function(abi.WORKER)):
+                        self.size += 1
                 self._open_desks()  # last, since `invite` may be reading the desks right now
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)

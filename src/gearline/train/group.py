@@ -10,20 +10,24 @@ All of this happens in order on one communication thread, and on a communicator 
 from __future__ import annotations
 
 import atexit
+import functools
 import hashlib
+import math
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from os import sched_getaffinity
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gearline.errors import Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
+from gearline.program import cgroup
+from gearline.program.cpus import allowed_cpus
 from gearline.train.checks import real
 
 Result = TypeVar("Result")
@@ -50,6 +54,8 @@ class _Link:
         self.stopped: Exception | None = None  # since the last `together`; all ranks know of it
         self.broken: Error | None = None  # for good
         self.farewell: tuple[Any, Array, Array] | None = None
+        self.lock = threading.RLock()  # held for each use of `comm`, since MPI may be finalised on another thread
+        self._has_left = False
 
     def post(self, state: int, text: str = "") -> tuple[Any, Array, Array]:
         """The request, and its buffers, which must live as long."""
@@ -59,6 +65,10 @@ class _Link:
 
     def agree(self, state: int, text: str, code: str = "") -> None:
         """Raises unless all ranks say the same."""
+        with self.lock:
+            self._agree(state, text, code)
+
+    def _agree(self, state: int, text: str, code: str) -> None:
         if known := self.broken or self.stopped:
             raise type(known)(*known.args)
         request, _, votes = posted = self.post(state, text)
@@ -73,10 +83,21 @@ class _Link:
             self.stopped = _discord(votes[:, 0].tolist(), self.comm.allgather((text, code)))
             raise self.stopped
 
-    def leave(self) -> None:
-        if not (self.broken or self.farewell):
-            self.farewell = self.post(_LEFT)
-            self.broken = Error("The trainer is closed.")
+    def leave(self, reason: str = "The trainer is closed.") -> None:
+        with self.lock:
+            if not self.broken:
+                self.farewell, self.broken = self.post(_LEFT), Error(reason)
+            self._has_left = True
+            self.free(0)
+
+    def free(self, patience: float) -> None:
+        """Frees the communicator, of which MPI has only a few thousand, if all ranks have heard that this one left."""
+        if not self._has_left or isinstance(self.broken, Timeout):  # after a timeout an exchange stays open
+            return
+        with self.lock:
+            if self in _links and (self.farewell is None or _completes(self.farewell[0], patience)):
+                self.comm.Free()
+                _links.remove(self)
 
 
 def _discord(states: list[int], said: list[tuple[str, str]]) -> Exception:
@@ -100,26 +121,31 @@ def _completes(request: Any, timeout: float) -> bool:
     return True
 
 
-_links: list[_Link] = []
+_links: list[_Link] = []  # those whose communicators have not been freed
 _abandoned: list[object] = []
 
 
-@atexit.register
-def _leave_all() -> None:
-    """Runs before mpi4py finalises, which waits for all ranks."""
-    if not _links:
-        return
+@functools.cache
+def _leave_before_finalize() -> None:
+    """`MPI.Finalize` begins by deleting the attributes of COMM_SELF, while all of MPI still works.
+
+    If the program does not call it, mpi4py does, but only when Python has ended. So the exit has a handler too.
+    """
     from mpi4py import MPI
 
-    if MPI.Is_finalized():
-        return
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), True)
+    atexit.register(lambda: MPI.Is_finalized() or _leave_all())
+
+
+def _leave_all() -> None:
+    from mpi4py import MPI
+
     if _abandoned:  # a rank that does not answer will not finalise either
         MPI.COMM_WORLD.Abort(1)
-    for link in _links:
-        link.leave()
-    for link in _links:
-        if link.farewell:
-            _completes(link.farewell[0], float("inf"))
+    for link in _links.copy():
+        link.leave("MPI has been finalised.")
+    for link in _links.copy():
+        link.free(math.inf)
 
 
 class Group:
@@ -131,15 +157,20 @@ class Group:
             raise InvalidOption(f"comm must be a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}.")
         from mpi4py import MPI
 
+        if MPI.Is_finalized() or not MPI.Is_initialized():
+            raise InvalidOption("comm can be used only after MPI has been initialised, and before MPI.Finalize().")
         if not comm or comm.Is_inter():
             raise InvalidOption("comm must be a communicator within one group of ranks, and must not have been freed.")
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise InvalidOption('Collectives have a thread of their own. Leave mpi4py.rc.thread_level at "multiple".')
         self.rank, self.size = int(comm.rank), int(comm.size)
+        _leave_before_finalize()
         own, request = comm.Idup()
         if not _completes(request, timeout):
             _abandoned.append(request)
             raise Timeout(f"Some ranks have not joined the others for {timeout} s.")
+        for earlier in _links.copy():
+            earlier.free(0)
         self._link = link = _Link(own, timeout)
         _links.append(link)
         self._thread = thread = ThreadPoolExecutor(1, "gearline-collectives")
@@ -151,8 +182,9 @@ class Group:
         link = self._link
 
         def run() -> Result:
-            link.agree(_READY, text)
-            return collective(link.comm)
+            with link.lock:
+                link.agree(_READY, text)
+                return collective(link.comm)
 
         return self._thread.submit(run)
 
@@ -163,10 +195,15 @@ class Group:
 
         return self.start(f"sums {x.size} {x.dtype} {text}", run)
 
-    def sharers(self) -> int:
-        """How many ranks, this one included, may use the same CPUs."""
-        own = socket.gethostname(), sched_getaffinity(0)
-        return self.start("starts", lambda comm: int(comm.allgather(own).count(own))).result()
+    def cpus(self) -> int:
+        """This rank's share of its CPUs and of its control group's quota, which other ranks may have too."""
+        host, allowed = socket.gethostname(), allowed_cpus()
+        own = (host, allowed), (host, cgroup.membership())
+        places, groups = zip(*self.start("starts", lambda comm: comm.allgather(own)).result(), strict=True)
+        share = len(allowed) // places.count(own[0])
+        if quota := cgroup.cpu_quota():
+            share = min(share, math.ceil(quota) // groups.count(own[1]))
+        return max(share, 1)
 
     def meet(self, text: str) -> None:
         self.start(text, lambda comm: None).result()

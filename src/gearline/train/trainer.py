@@ -102,7 +102,7 @@ class Trainer:
             self._options = _compile_options(**options)
             clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
             seed = random.SystemRandom().randrange(_SEEDS) if seed is None else whole("seed", seed, 0) % _SEEDS
-            cpus = max(usable_cpus() // (self._group.sharers() if self._group else 1), 1)
+            cpus = self._group.cpus() if self._group else usable_cpus()
             self._threads = cpus if threads is None else whole("threads", threads)
             self._optimizer, self._source = optimizer, untangled(read_model(source, copy=True))
 
