@@ -125,7 +125,6 @@ def float_product(c):
 
 def float_convolution(c):
     dtype, (image, weights, attributes) = _float_type(c), _convolution(c)
-    c.options["disable"] = ["winograd"]  # which spreads a NaN
     c.spoil(x := c.input(image, dtype))
     return [c.op("Conv", x, c.either(weights, dtype), c.either(weights[:1], dtype), **attributes)]
 
@@ -200,7 +199,6 @@ def lowered_precision(c):
 
 def depthwise_block(c):
     channels, wide = c.pick(3, 8, 16, 24), c.pick(16, 24, 70, 96, 144)
-    c.options["disable"] = ["winograd"]
     c.spoil(x := c.input([c.length(0, 1, 1, 1, 2, 3), channels, c.length(13, 25, 50, 64), c.length(13, 14, 30)]))
     kernel, attributes = _window(c, 2) if channels == 3 else ([1, 1], {})
     y = c.op("Conv", x, c.constant(c.data([wide, channels, *kernel])), c.either([wide]), **attributes)

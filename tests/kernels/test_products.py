@@ -7,7 +7,6 @@ import pytest
 
 import gearline
 from gearline import target
-from gearline.ops.winograd import ERROR_BOUND
 from gearline.passes.choices import Choices
 from tests.support import interpreted, one_node, parse, with_weights
 
@@ -125,14 +124,14 @@ def test_sums_that_are_too_long_for_the_cache_lose_no_term(tiles, operator, x, w
 
 
 @pytest.mark.parametrize(("image", "outputs", "size"), [("h, v", 72, 4), ("7, 7", 400, 2)])
-def test_winograd_stays_within_its_bound(tiles, monkeypatch, image, outputs, size):
+def test_winograd_at_any_image_size(tiles, monkeypatch, image, outputs, size):
     monkeypatch.setattr(Choices, "pick", lambda _, family, node, variants: size if size in variants else variants[0])
     text = (
         f"g (float[n, 200, {image}] x) => (float[a, b, c, d] y) {{ c = Conv <pads = [1, 1, 1, 1]> (x, w) y = Relu(c) }}"
     )
     model = with_weights(text, w=floats(outputs, 200, 3, 3))
     sizes = [(1, 1, 1), (2, 5, 11), (1, 27, 26)] if "h" in image else [(1, 7, 7), (3, 7, 7)]
-    compare(model, *({"x": floats(n, 200, h, v)} for n, h, v in sizes), kinds={"winograd"}, bound=ERROR_BOUND)
+    compare(model, *({"x": floats(n, 200, h, v)} for n, h, v in sizes), kinds={"winograd"}, bound=1e-5)
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(64, 1), (44, 2)])

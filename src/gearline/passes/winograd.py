@@ -1,4 +1,4 @@
-"""Uses Winograd's method for the 3 x 3 convolutions that it makes faster."""
+"""Uses Winograd's method for the 3 x 3 convolutions that it makes faster, and whose weights allow it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dtypes import F32
 from gearline.ops.panels import Tile, pack
 from gearline.ops.products import Conv
-from gearline.ops.winograd import WinogradInput, WinogradProduct, transformed_weights
+from gearline.ops.winograd import Patches, WinogradInput, WinogradProduct, suitable, transformed_weights
 from gearline.passes.factors import as_bfloat16
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
@@ -27,19 +27,20 @@ def winograd(graph: Graph, settings: Settings) -> None:
         if as_bfloat16(x, settings):
             return None
         (channels, outputs), reading = w.data.shape[2:], _READING_A_WEIGHT * settings.target.lanes
+        image, tile = y.shape[1:3], Tile.choose(settings.target, outputs)
 
         def time(size: int) -> float:
             patches = dims.typical(y.shape[0] * dims.ceildiv(y.shape[1], size) * dims.ceildiv(y.shape[2], size))
             transforms = 0 if size == 1 else patches * (channels + outputs) * _TRANSFORMING_A_POINT
-            work = (size + 2) ** 2 * (max(patches, reading) * channels * outputs + transforms)
+            products = 9 if size == 1 else Patches(size, op.before, image).rows
+            work = products * (max(patches, reading) * channels * outputs + transforms)
             return float(work * (_SAFE_GAIN if size == 1 else 1))
 
         size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
-        if size == 1:
+        if size == 1 or not suitable(w.data, tile):
             return None
-        tile, image = Tile.choose(settings.target, outputs), y.shape[1:3]
         points = b.emit(WinogradInput(size, op.before, image), x)
-        weights = pack(b, constant(transformed_weights(w.data, size)), tile)
-        return b.emit(WinogradProduct(size, tile, image, outputs), points, weights)
+        weights = pack(b, constant(transformed_weights(w.data, Patches(size, op.before, image))), tile)
+        return b.emit(WinogradProduct(size, op.before, image, tile, outputs), points, weights, x)
 
     rewrite(graph, rule)
