@@ -5,12 +5,13 @@ import pytest
 import gearline
 from gearline.api import tuning
 from gearline.api.profile import Row
+from gearline.program.disk_cache import DiskCache
 from tests.support import interpreted, parse
 
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "tuning_cache", lambda: DiskCache(tmp_path, None))
     monkeypatch.setattr(tuning, "_SECONDS", 0)
     proto = parse("""g (float[n, 16, 8, 8] x) => (float[n, 48, 8, 48] y) {
         [conv] c = Conv <pads = [1, 1, 1, 1]> (x, w)  [product] y = MatMul(c, v) }""")

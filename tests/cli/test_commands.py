@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
     np.save("x.npy", rows(3)["x"])
 
 
-@pytest.mark.parametrize("command", ["", "compile", "run", "bench", "inspect", "check", "profile", "export"])
+@pytest.mark.parametrize("command", ["", "compile", "run", "bench", "inspect", "check", "profile", "export", "cache"])
 def test_help_has_an_example(cli, command):
     assert f"Example: gearline {command}" in cli(f"{command} --help")
 
@@ -83,11 +83,13 @@ def test_inspect_reads_a_file_for_another_processor(cli):
     assert all(part in text for part in ("this processor is", "verified", "product"))
 
 
-def test_only_verify_notices_damaged_weights(cli):
+def test_damaged_weights_are_refused_unless_only_described(cli):
     path = Path("ready.gear")
     path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
     assert "n from 2 to 64" in cli("inspect ready.gear")
     assert "checksum of its weights" in cli("inspect ready.gear --verify", 1)
+    for line in "run ready.gear --random", "export ready.gear":
+        assert "checksum of its weights" in cli(line, 1)
 
 
 def test_host_fallbacks_and_blockers_are_visible(cli):

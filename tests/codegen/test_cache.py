@@ -6,6 +6,7 @@ import pytest
 
 from gearline.codegen import cache
 from gearline.codegen.llvm import compile_module
+from gearline.program.disk_cache import DiskCache
 from gearline.target import find_target
 
 TARGET = find_target("x86-64-v3")
@@ -29,7 +30,7 @@ def compiled(monkeypatch):
 
 
 def entries(folder):
-    return [path for path in folder.iterdir() if path.name != "tally"]
+    return [path for path in folder.iterdir() if path.name != ".gearline-tally"]
 
 
 def test_objects_come_in_order_with_progress():
@@ -64,15 +65,15 @@ def test_an_unusable_folder_only_means_no_caching(folder, compiled):
 
 
 def test_size_is_bounded_and_what_is_in_use_stays(folder, compiled, monkeypatch):
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 256 * 4096)
+    monkeypatch.setattr(cache, "kernel_cache", lambda: DiskCache(folder, 256 * 4096, 32 * 4096))
     for batch in range(60):
         cache.cached_objects([*(module(f"{batch}0{n}") for n in range(10)), module(-1)], TARGET)
         assert len(entries(folder)) <= 256
     assert compiled.count(module(-1)) == 1
 
 
-def test_writers_and_evictions_may_race(compiled, monkeypatch):
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 8 * 4096)
+def test_writers_and_evictions_may_race(folder, compiled, monkeypatch):
+    monkeypatch.setattr(cache, "kernel_cache", lambda: DiskCache(folder, 8 * 4096, 4096))
     modules = [module(number) for number in range(20)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: cache.cached_objects(modules, TARGET), range(20)))

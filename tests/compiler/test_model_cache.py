@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from onnx import numpy_helper
 import gearline
 from gearline.compiler import model_cache
 from gearline.compiler.progress import watching
+from gearline.program.disk_cache import ModelCache
 from tests.support import parse
 
 X = {"x": np.ones((2, 4), np.float32)}
@@ -77,6 +79,18 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, damage):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [outcome(adding(1), tmp_path) for _ in range(2)] == [(True, 1), (False, 1)]
+
+
+def test_the_least_recently_used_model_leaves_a_full_cache(tmp_path, monkeypatch):
+    outcome(adding(1), tmp_path)
+    (entry,) = ModelCache(tmp_path, None).entries()
+    monkeypatch.setattr(model_cache, "model_cache", lambda folder: ModelCache(folder, 2 * entry.size))
+    compiled = []
+    for amount in 2, 1, 3, 1, 2:
+        for path in tmp_path.iterdir():  # so that the order does not rest on the clock's resolution
+            os.utime(path, (path.stat().st_mtime - 10,) * 2)
+        compiled.append(outcome(adding(amount), tmp_path)[0])
+    assert compiled == [True, False, True, False, True]
 
 
 def test_concurrent_compiles_leave_one_whole_entry(tmp_path):

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
+from gearline.program.cpus import usable_cpus
 from gearline.program.reading import PathOrBuffer
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 from gearline.runtime.limits import checked_threads
-from gearline.runtime.team import usable_cpus
 
 if TYPE_CHECKING:
     import onnx

@@ -52,9 +52,9 @@ def with_source(program: Program, model: bytes, options: Options) -> Program:
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
     """The same model for this processor. `misfit` says why the program's own code will not do."""
     from gearline.compiler.model_cache import cached_program
-    from gearline.program.cache_folder import cache_folder
+    from gearline.program.disk_cache import model_cache
 
-    model, folder = file.kept_source(program), cache_folder() / "models"
+    model, folder = file.kept_source(program), model_cache().folder
 
     def build() -> Program:
         from gearline.compiler import stages

@@ -11,7 +11,6 @@ import hashlib
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,10 @@ import numpy as np
 from gearline.api.model import Model
 from gearline.api.profile import Row
 from gearline.compiler.options import Options
-from gearline.errors import InvalidInput, InvalidOption
+from gearline.errors import InvalidFile, InvalidInput, InvalidOption
 from gearline.graph.dims import typical_length
 from gearline.passes.choices import Choices, Site
-from gearline.program.cache_folder import cache_folder
+from gearline.program.disk_cache import tuning_cache
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 from gearline.target import processor_name
@@ -93,17 +92,16 @@ def _seconds(rows: list[Row], site: Site) -> float:
     return sum(row.seconds for row in rows if not site.nodes.isdisjoint(row.nodes)) + 1e-9
 
 
-def _entry(conditions: str, key: str) -> Path:
-    return cache_folder() / "tuning" / hashlib.sha256(f"{conditions} {key}".encode()).hexdigest()
+def _entry(conditions: str, key: str) -> str:
+    return hashlib.sha256(f"{conditions} {key}".encode()).hexdigest()
 
 
-def _recall(entry: Path) -> int | None:
-    with suppress(OSError, ValueError):
-        return int(entry.read_text())
-    return None
+def _recall(entry: str) -> int | None:
+    stored = tuning_cache().read(entry)
+    return int(stored) if stored else None
 
 
-def _remember(entry: Path, pick: int) -> None:
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_text(str(pick))
+def _remember(entry: str, pick: int) -> None:
+    cache = tuning_cache()
+    with suppress(InvalidFile):
+        cache.trim(cache.write(entry, str(pick).encode()))

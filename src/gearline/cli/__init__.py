@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import gearline
-from gearline.cli import bench, check, compare, compile, export, inspect, profile, run
+from gearline.cli import bench, cache, check, compare, compile, export, inspect, profile, run
 from gearline.cli.output import notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -25,6 +25,7 @@ for _command in (
     export.export,
 ):
     app.command(no_args_is_help=True)(_command)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ import numpy as np
 from gearline.api.info import ValueInfo
 from gearline.api.model import Model
 from gearline.cli.flags import FeedFlags, assignments
+from gearline.cli.image_files import read_pixels
 from gearline.cli.output import notice
 from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
 from gearline.program.writing import saving
@@ -20,21 +22,27 @@ from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
 
 _ONLY_INPUT = ""  # stands for the name in `-i FILE`, until the model is known
-_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_NUMPY_FILES = (b"\x93N", b"PK")  # how .npy and .npz files start
 
 
 def given_feeds(flags: FeedFlags) -> dict[str, Any]:
     """Those in files. Commands read them before they compile, so that a mistyped path costs no wait."""
-    feeds = {}
+    feeds: dict[str, Any] = {}
     if flags.inputs:
         feeds.update(named_arrays(flags.inputs, f"Pass it as -i NAME={flags.inputs}."))
-    lone = flags.input and len(flags.input) == 1 and "=" not in flags.input[0] and Path(flags.input[0]).suffix
-    paths = {_ONLY_INPUT: Path(*flags.input or ())} if lone else assignments("--input", flags.input, Path, "x=x.npy")
-    for name, path in paths.items():
-        if isinstance(array := _pixels(path) if path.suffix.lower() in _IMAGES else _read(path), dict):
-            raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
-        feeds[name] = array
-    return feeds
+    lone = flags.input[0] if flags.input and len(flags.input) == 1 else ""
+    if "=" in lone and os.path.isfile(lone):  # noqa: PTH113
+        return feeds | {_ONLY_INPUT: lone}  # only the model's inputs tell whether this is NAME=FILE
+    if "=" not in lone and (Path(lone).suffix or os.path.isfile(lone)):  # noqa: PTH113
+        return feeds | {_ONLY_INPUT: _one_array(Path(lone))}
+    paths = assignments("--input", flags.input, Path, "x=x.npy")
+    return feeds | {name: _one_array(path) for name, path in paths.items()}
+
+
+def _one_array(path: Path) -> Array:
+    if isinstance(array := _read(path, or_image=True), dict):
+        raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
+    return array
 
 
 def named_arrays(path: Path, advice: str) -> dict[str, Array]:
@@ -51,6 +59,10 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
         for value in model.inputs
         if value.name not in model.program.defaults and not value.onnx_type.startswith("optional")
     ]
+    if isinstance(text := feeds.get(_ONLY_INPUT), str):
+        name, _, path = feeds.pop(_ONLY_INPUT).partition("=")
+        is_named = any(value.name == name for value in model.inputs)
+        feeds[name if is_named else _ONLY_INPUT] = _one_array(Path(path if is_named else text))
     if _ONLY_INPUT in feeds:
         if len(required) != 1:
             raise InvalidOption(f"--input takes a value such as x=x.npy here, since the model needs {required}.")
@@ -108,9 +120,12 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
                 np.save(member, stored, allow_pickle=False)
 
 
-def _read(path: Path) -> Array | dict[str, Array]:
+def _read(path: Path, *, or_image: bool = False) -> Array | dict[str, Array]:
+    """Reads a file by its contents, whatever its name."""
     try:
         with path.open("rb") as file:
+            if or_image and not file.peek(2).startswith(_NUMPY_FILES):
+                return read_pixels(file, path)
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
@@ -119,19 +134,6 @@ def _read(path: Path) -> Array | dict[str, Array]:
         raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
-
-
-def _pixels(path: Path) -> Array:
-    """A batch of one, as preprocessing takes the format RGB."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise InvalidInput(f"Reading {path} needs Pillow: pip install pillow") from None
-    try:
-        with Image.open(path) as image:
-            return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))[None]
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InvalidInput(f"{path} cannot be read as an image: {error}.") from None
 
 
 def _with_true_dtype(array: Array, value: ValueInfo) -> Array:

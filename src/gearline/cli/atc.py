@@ -75,6 +75,10 @@ class AtcFlags(AscendFlags):  # type: ignore[misc]
     def given(self) -> bool:
         return any(value is not None for value in vars(self).values())
 
+    def files(self) -> list[Path]:
+        """The files that these flags have a command read."""
+        return [Path(name) for name in (self.insert_op_conf, self.keep_dtype) if name]
+
     def options(self, source: str, outputs: Collection[str] | None) -> dict[str, Any]:
         """Those that were given, as keywords. `outputs` are those of Gearline's own flag."""
         for name in _FOR_ASCEND.split():

@@ -10,8 +10,9 @@ import typer
 
 import gearline
 from gearline.cli.flags import GraphFlags, Json, OnnxModel, with_groups
-from gearline.cli.models import is_compiled, refuse_to_overwrite
+from gearline.cli.models import is_compiled
 from gearline.cli.output import notice, progress, say, show_json, show_table
+from gearline.cli.overwriting import refuse_to_overwrite
 from gearline.errors import InvalidFile, InvalidOption
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def check(
     """
     if is_compiled(source):
         raise InvalidOption(f"{source} is a .gear file. Name its ONNX model, or use `gearline inspect`.")
-    refuse_to_overwrite(output, source)
+    refuse_to_overwrite([output], source)
     with progress("Checking"):
         report = gearline.check(source, **flags.options())
     if output:

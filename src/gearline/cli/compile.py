@@ -10,8 +10,9 @@ import typer
 
 from gearline.cli.atc import AtcFlags
 from gearline.cli.flags import ONNX_MODEL, CompileFlags, Json, with_groups
-from gearline.cli.models import compile_onnx, refuse_to_overwrite
+from gearline.cli.models import compile_onnx, refuse_compiled
 from gearline.cli.output import say, show_json, show_table, size_text
+from gearline.cli.overwriting import refuse_to_overwrite
 from gearline.errors import InvalidFile
 
 
@@ -38,9 +39,10 @@ def compile(
     output = output or Path(f"{Path(source).stem}.gear")
     if not output.parent.is_dir():  # now, rather than after a long compile
         raise InvalidFile(f"{output} cannot be written: there is no folder {output.parent}.")
+    refuse_compiled(source)
+    refuse_to_overwrite([output], source, flags.files() + atc.files())
     start = time.perf_counter()
     model, stages = compile_onnx(source, flags, atc=atc)
-    refuse_to_overwrite(output, source)
     model.save(output)
     seconds, size, info = time.perf_counter() - start, output.stat().st_size, model.info
     if as_json:

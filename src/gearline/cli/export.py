@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from gearline.cli.flags import AnyModel, CompileFlags, Json, with_groups
-from gearline.cli.models import compile_onnx, is_compiled, refuse_options, refuse_to_overwrite
+from gearline.cli.models import compile_onnx, is_compiled, refuse_options
 from gearline.cli.output import say, show_json, size_text
+from gearline.cli.overwriting import refuse_to_overwrite
 
 
 @with_groups
@@ -29,8 +30,7 @@ def export(
 
     name = exporting.default_name(Path(source).stem) if name is None else name
     exporting.check_name(name)
-    for suffix in exporting.SUFFIXES:
-        refuse_to_overwrite(output / f"{name}.{suffix}", source)
+    refuse_to_overwrite([output / f"{name}.{suffix}" for suffix in exporting.SUFFIXES], source, flags.files())
     if is_compiled(source):
         refuse_options(source, flags)
         program = file.load(source)  # it may be for another processor

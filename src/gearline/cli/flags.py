@@ -103,6 +103,10 @@ class CompileFlags(GraphFlags):
     input_layouts: Annotated[Repeated, _boundary("--input-layout", "INPUT=NHWC", "Feed another layout.")] = None
     output_layouts: Annotated[Repeated, _boundary("--output-layout", "OUTPUT=NHWC", "Get another layout.")] = None
 
+    def files(self) -> list[Path]:
+        """The files that these flags have a command read."""
+        return _sample_files(self.calibration or []) + ([self.preprocess] if self.preprocess else [])
+
     def options(self) -> dict[str, Any]:
         if self.preprocess and self.image:
             raise InvalidOption("--preprocess and --image exclude each other.")
@@ -140,6 +144,11 @@ class FeedFlags:
     length: Annotated[
         list[str] | None, _feeding("--length", metavar="DIM=N", text="A dim's length in made-up inputs. By default, 1.")
     ] = None
+
+    def files(self) -> list[Path]:
+        """The files that these flags may have a command read. Which of NAME=FILE and FILE is meant shows later."""
+        names = [name for text in self.input or () for name in (text, text.partition("=")[2]) if name]
+        return [*map(Path, names), *filter(None, [self.inputs])]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -225,9 +234,13 @@ def _image(text: str) -> Image:
 def _samples(paths: list[str]) -> list[dict[str, Any]]:
     from gearline.cli.arrays import named_arrays
 
+    return [named_arrays(file, "Write a sample's inputs with np.savez.") for file in _sample_files(paths)]
+
+
+def _sample_files(paths: list[str]) -> list[Path]:
     files = []
     for path in map(Path, paths):
         if not (found := sorted(path.glob("*.npz")) if os.path.isdir(path) else [path]):  # noqa: PTH112
             raise InvalidOption(f"--calibration names the folder {path}, which has no .npz file.")
         files += found
-    return [named_arrays(file, "Write a sample's inputs with np.savez.") for file in files]
+    return files

@@ -37,7 +37,7 @@ def inspect(
     from gearline.api.model import Model
     from gearline.program import file
 
-    with reports.listening(source, cached=bool(flags.cache)) as missed:
+    with reports.listening(source, flags) as missed:
         if is_compiled(source):
             refuse_options(source, flags)
             if verify:

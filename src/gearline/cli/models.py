@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gearline
@@ -22,14 +20,18 @@ def is_compiled(source: str) -> bool:
     return file.is_compiled(source)
 
 
+def refuse_compiled(source: str) -> None:
+    if is_compiled(source):
+        raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model.")
+
+
 def compile_onnx(
     source: str, flags: CompileFlags, threads: int | None = None, atc: AtcFlags | None = None
 ) -> tuple[Model, dict[str, float]]:
     """The model, and the seconds of each stage. There are none if it came from the cache."""
     from gearline.diagnostics import compile_times
 
-    if is_compiled(source):
-        raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model.")
+    refuse_compiled(source)
     options = _merged(flags.options(), atc.options(source, flags.outputs) if atc else {})
     with progress("Compiling") as watcher, compile_times(watcher) as stages:
         model = gearline.compile(source, threads=threads, **options)
@@ -63,10 +65,3 @@ def refuse_options(source: str, flags: CompileFlags) -> None:
     if given := flags.given():
         advice = " For the lengths of made-up inputs, use --length." if flags.dim else ""
         raise InvalidOption(f"{source} is compiled already, so {', '.join(given)} cannot apply to it.{advice}")
-
-
-def refuse_to_overwrite(output: Path | None, *sources: str | Path | None) -> None:
-    for source in sources:
-        with suppress(OSError):
-            if output and source and output.samefile(source):
-                raise InvalidOption(f"The result would overwrite {source}. Give another path with -o.")

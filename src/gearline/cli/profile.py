@@ -11,8 +11,9 @@ import typer
 
 from gearline.cli.compile import show_stages
 from gearline.cli.flags import AnyModel, CompileFlags, FeedFlags, Json, Threads, with_groups
-from gearline.cli.models import open_model, refuse_to_overwrite
+from gearline.cli.models import open_model
 from gearline.cli.output import progress, say, show_json, show_table
+from gearline.cli.overwriting import refuse_to_overwrite
 
 
 class Grouping(StrEnum):
@@ -42,7 +43,7 @@ def profile(
     from gearline.cli import arrays
     from gearline.diagnostics import measure_peaks
 
-    refuse_to_overwrite(output, source, feeding.inputs)
+    refuse_to_overwrite([output], source, flags.files() + feeding.files())
     given = arrays.given_feeds(feeding)
     model, stages = open_model(source, flags, threads)
     feeds = arrays.completed(given, feeding, model, values_matter=False)

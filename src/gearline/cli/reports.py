@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gearline.cli.models import is_compiled, refuse_to_overwrite
+from gearline.cli.flags import CompileFlags
+from gearline.cli.models import is_compiled
 from gearline.cli.output import notice
+from gearline.cli.overwriting import refuse_to_overwrite
 from gearline.errors import InvalidOption
 
 if TYPE_CHECKING:
@@ -27,14 +29,15 @@ class ReportFlags:
     why: Annotated[bool, typer.Option("--why", help="List the fusions that did not happen, and why.")] = False
 
     @contextmanager
-    def listening(self, source: str, *, cached: bool) -> Iterator[list[MissedFusion]]:
+    def listening(self, source: str, flags: CompileFlags) -> Iterator[list[MissedFusion]]:
         """Around the compile, if there is one."""
         from gearline import diagnostics
 
-        refuse_to_overwrite(self.html, source, self.profile)
+        dumps = self.passes.glob("[0-9][0-9]*-*.*") if self.passes else ()  # as `pass_dumps` names them
+        refuse_to_overwrite([self.html, *dumps], source, [*flags.files(), *filter(None, [self.profile])])
         if self.profile and not self.html:
             raise InvalidOption("--profile adds times to a page, so it needs --html.")
-        compiles = not (cached or is_compiled(source))
+        compiles = not (flags.cache or is_compiled(source))
         if (self.passes or self.why) and not compiles:
             raise InvalidOption("--passes and --why watch a compile, so they need the ONNX model, and no --cache.")
         with ExitStack() as stack:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gearline.cli.flags import AnyModel, CompileFlags, FeedFlags, Json, Threads, with_groups
-from gearline.cli.models import open_model, refuse_to_overwrite
+from gearline.cli.models import open_model
 from gearline.cli.output import say, shape_text, show_json, show_table
+from gearline.cli.overwriting import refuse_to_overwrite
 
 if TYPE_CHECKING:
     from gearline.runtime.arrays import Array
@@ -34,7 +35,7 @@ def run(
     """
     from gearline.cli import arrays
 
-    refuse_to_overwrite(output, source, feeding.inputs)
+    refuse_to_overwrite([output], source, flags.files() + feeding.files())
     given = arrays.given_feeds(feeding)
     model, _ = open_model(source, flags, threads)
     feeds = arrays.completed(given, feeding, model, values_matter=True)

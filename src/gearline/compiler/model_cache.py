@@ -1,8 +1,6 @@
 """Keeps whole compiled models in a folder, each named by a hash of all that decides its contents.
 
-An entry is a `.gear` file. It appears by a rename and is checked in full before use, so processes need no lock: the
-worst that a race, a crash or a bad disk can do is cause a model to be compiled again. This module imports ONNX only
-when the model's own bytes name no entry, and never imports the rest of the compiler.
+This module imports ONNX only when the model's own bytes name no entry, and never imports the rest of the compiler.
 """
 
 from __future__ import annotations
@@ -24,6 +22,8 @@ from gearline.errors import InvalidFile, InvalidModel, InvalidOption
 from gearline.images import AippFile, Image
 from gearline.onnx_io import hub
 from gearline.program import file
+from gearline.program.cpus import usable_cpus
+from gearline.program.disk_cache import ModelCache, model_cache
 from gearline.program.record import Program
 from gearline.target import find_target
 
@@ -37,34 +37,35 @@ def cached_program(folder: object, source: Given, options: Mapping[str, Any], bu
     """The stored program for this source and these options of `compile`, or else what `build` makes of them."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or os.path.isfile(folder):  # noqa: PTH113
         raise InvalidOption(f"cache must be the path of a folder, or None, not {folder!r}.")
-    home = Path(folder).expanduser()
+    cache = model_cache(Path(folder).expanduser())
     if (own_key := _own_key(source, options)) is None:
         return build()
     # A model without external data is stored under the key of its own bytes, which takes no parsing to find.
-    if program := _read(home, own_key):
+    if program := _read(cache, own_key):
         return program
     if (key := _whole_key(source, own_key)) is None:
         return build()
-    if key != own_key and (program := _read(home, key)):
+    if key != own_key and (program := _read(cache, key)):
         return program
     program = build()
     if _own_key(source, options) == own_key and _whole_key(source, own_key) == key:  # no file changed meanwhile
-        _write(home, key, program)
+        _write(cache, key, program)
     return program
 
 
-def _read(folder: Path, key: str) -> Program | None:
-    entry = folder / f"{key}.gear"
+def _read(cache: ModelCache, key: str) -> Program | None:
     with suppress(InvalidFile):
-        return file.load(entry)
+        program = file.load(cache.path(key), threads=usable_cpus())
+        file.kept_source(program)  # a damaged entry must be compiled again, and not fail a later save
+        cache.mark_used(key)
+        return program
     return None
 
 
-def _write(folder: Path, key: str, program: Program) -> None:
+def _write(cache: ModelCache, key: str, program: Program) -> None:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, since its contents get executed
-        file.save(program, folder / f"{key}.gear")
-    except (OSError, InvalidFile) as error:
+        cache.trim(cache.write_file(key, file.parts(program)))
+    except InvalidFile as error:
         warnings.warn(f"The compiled model could not be cached: {error}", RuntimeWarning, stacklevel=4)
 
 

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
+from gearline.program.cpus import unpinned
 from gearline.program.memory import HUGE_PAGE
 
 PIECE = HUGE_PAGE  # no two threads fault in the same page, and a piece is still in the cache when it is summed
@@ -39,7 +40,7 @@ def crc32_in_pieces(size: int, piece: Callable[[int, int], bytes | memoryview], 
             failures.append(error)
 
     helpers = []
-    with suppress(RuntimeError):  # the system may refuse a thread, and the caller can finish alone
+    with unpinned(), suppress(RuntimeError):  # the system may refuse a thread, and the caller can finish alone
         for _ in range(min(threads, _MOST_THREADS, len(spans) // _PIECES_FOR_A_THREAD) - 1):
             (helper := threading.Thread(target=work, name="gearline-checksum")).start()
             helpers.append(helper)
