@@ -54,6 +54,15 @@ def class_lines(name, kind):
             yield f"{name}.{key}{signature(member) if inspect.isroutine(member) else ''}"
 
 
+def commands(group):
+    """Each command with its whole name, such as "cache info"."""
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from ((f"{name} {inner}", each) for inner, each in commands(command))
+        else:
+            yield name, command
+
+
 def lines():
     for module in MODULES:
         for key in sorted(module.__all__):
@@ -64,7 +73,7 @@ def lines():
                 yield name + (signature(value) if callable(value) else "")
     for kind in RETURNED:
         yield from class_lines(kind.__name__, kind)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in commands(typer.main.get_command(app)):
         for parameter in command.params:
             flags = [*parameter.opts, *parameter.secondary_opts]
             yield f"gearline {name} {'/'.join(flags) if flags[0].startswith('-') else parameter.metavar}"
@@ -89,7 +98,7 @@ def test_compile_check_and_the_compiler_agree_on_options_and_their_defaults():
 
 
 def test_every_command_has_an_example_and_json():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in commands(typer.main.get_command(app)):
         assert f"Example: gearline {name} " in command.help
         assert any("--json" in parameter.opts for parameter in command.params)
 

@@ -45,7 +45,7 @@ def info(as_json: Json = False) -> None:
 def clear(as_json: Json = False) -> None:
     """Remove the entries that Gearline wrote. Other files in those folders stay.
 
-    Example: gearline cache clear
+    Example: gearline cache clear --json
     """
     report = {name: _describe(cache, cache.clear()) for name, cache in _caches().items()}
     if as_json:

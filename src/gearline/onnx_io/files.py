@@ -84,7 +84,7 @@ def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
             if copy or not path.stat().st_size:  # an empty file or a pipe cannot be mapped
                 data = memoryview(file.read())
             else:  # privately, since some file systems refuse to share
-                data = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
+                data = memoryview(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))
     except FileNotFoundError:
         raise InvalidModel(f"{role} {path} does not exist.") from None
     except (OSError, ValueError) as error:
