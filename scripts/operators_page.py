@@ -39,6 +39,9 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 
 A Loop without a condition input ignores the condition that its body gives, as the specification says.
 NonMaxSuppression drops a box whose score equals `score_threshold`, as `onnx.reference` and ONNX Runtime do.
+As in ONNX Runtime, Resize multiplies a length by its scale in float32, and a pool gives one window to an image that
+falls short of it by less than a stride. Div and Mod of integers by 0 raise `InvalidInput`. So does a Reshape without
+`allowzero` that is given a 0 computed from the empty tensor's own lengths, at an axis whose old length is not 0.
 
 ## Classical models
 
@@ -60,7 +63,7 @@ Where the specification is silent, as on the scores of two classes, the results 
 
 | What | Limit |
 |---|---|
-| Opset | {OLDEST_OPSET} or later. An earlier one works for operators whose definition was still current in {OLDEST_OPSET} |
+| Opset | From {OLDEST_OPSET} to the newest that the installed onnx knows. An earlier one works for operators whose definition was still current in {OLDEST_OPSET} |
 | Rank | {MAX_RANK} |
 | Nesting of subgraphs and local functions | {MAX_NESTING} |
 | A tree ensemble | 2^24 features and targets, and 2^28 leaves times the targets of a leaf |

@@ -156,3 +156,9 @@ def test_sequences_and_optionals_that_are_known_stay_native():
     x = np.arange(6, dtype=np.float32).reshape(3, 2)
     assert not any(isinstance(node.op, Host) for node in imported(model).nodes)
     check(model, {"x": x, "i": np.array(-1)}, [x[[1, 2, 0]], x[0], np.array(3), np.array(True)])
+
+
+def test_an_opset_newer_than_any_known_is_refused():
+    model = parse("g (float[3] x) => (y) { y = Softmax(x) }", opset=onnx.defs.onnx_opset_version() + 1)
+    with pytest.raises(gearline.Unsupported, match=r"opset \d+ is not known"):
+        gearline.compile(model)

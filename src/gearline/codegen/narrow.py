@@ -6,7 +6,7 @@ LLVM would call a helper library for most of them, and an image links against no
 from __future__ import annotations
 
 from gearline.codegen.values import Val
-from gearline.graph.dtypes import BF16, F16, F32, F64, I32, U16, U32, DType
+from gearline.graph.dtypes import BF16, F16, F32, F64, I32, I64, U16, U32, U64, DType
 
 
 def _has_half_instructions(x: Val) -> bool:
@@ -51,10 +51,21 @@ def rounded_to(x: Val, dtype: DType) -> Val:
     """The value of type `dtype` nearest to `x`, in that type's working type."""
     if dtype not in (F16, BF16):
         return x.to(dtype)
-    single = x.to(F32)
-    if x.dtype == F64 and dtype == F16:
-        # Rounding twice could err at a tie. An inexact first step is therefore made to end in an odd bit.
-        k, back, bits = x.k, single.to(F64), single.view(U32)
-        toward_zero = bits - (k.intrinsic("fabs", back) > k.intrinsic("fabs", x)).to(U32)
-        single = k.select(back.ne(x), toward_zero | 1, bits).view(F32)
-    return widen(narrow(single, dtype), dtype)
+    # Integers that float32 would round are beyond the range of float16.
+    exact = x.dtype == F32 or x.dtype.itemsize < 4 or (x.dtype != F64 and dtype == F16)
+    return widen(narrow(x.to(F32) if exact else _rounded_to_odd(x), dtype), dtype)
+
+
+def _rounded_to_odd(x: Val) -> Val:
+    """As float32, where an inexact number becomes the neighbour whose last bit is set.
+
+    That neighbour is never a tie for a narrower type, so a second rounding gives what one alone would have.
+    """
+    k = x.k
+    if x.dtype in (I64, U64):  # the same step, down to the 53 bits of a float64
+        low = x & 0x7FF
+        x = k.select((k.intrinsic("fabs", x.to(F64)) >= 2.0**53) & low.ne(0), (x - low) | 0x800, x)
+    wide = x.to(F64)
+    back, bits = wide.to(F32).to(F64), wide.to(F32).view(U32)
+    toward_zero = bits - (k.intrinsic("fabs", back) > k.intrinsic("fabs", wide)).to(U32)
+    return k.select(back.ne(wide), toward_zero | 1, bits).view(F32)

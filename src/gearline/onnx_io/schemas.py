@@ -16,6 +16,7 @@ from gearline.onnx_io.boundary import tensor_text
 from gearline.onnx_io.order import node_name
 
 OLDEST_OPSET = 7
+NEWEST_OPSETS = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
 
 
 class BadNode(InvalidModel):

@@ -26,7 +26,7 @@ from gearline.onnx_io.functions import GRADIENT, instantiate, opsets_of, splice,
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.placement import Placements, host_refusal, lacks_native_form
 from gearline.onnx_io.registry import CONVERTERS, Context, NeedsValue, NotNative
-from gearline.onnx_io.schemas import OLDEST_OPSET, BadNode, BadShapes, Rules, is_outdated, rules_for
+from gearline.onnx_io.schemas import NEWEST_OPSETS, OLDEST_OPSET, BadNode, BadShapes, Rules, is_outdated, rules_for
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
 
@@ -113,6 +113,11 @@ class Walker:
         domain = domain_of(node)
         if domain not in self.opsets:
             raise BadNode(node, f"the model imports no opset for the domain {domain or 'ai.onnx'!r}")
+        if self.opsets[domain] > (newest := NEWEST_OPSETS.get(domain, self.opsets[domain])):
+            raise Unsupported(
+                f"its meaning in opset {self.opsets[domain]} is not known: onnx {onnx.__version__} ends at {newest}. "
+                "Update onnx, or export the model with an earlier opset"
+            )
         rules = rules_for(domain, node.op_type, self.opsets[domain])
         if rules is not None and not self.standard:
             if is_outdated(rules):

@@ -20,6 +20,7 @@ from gearline.graph.core import MAX_RANK, Graph, Node, Op, ShapeError, Type, Val
 from gearline.graph.dims import Dim, Expr, Shape, Symbol
 from gearline.graph.dtypes import BOOL, I32, I64, Array, DType
 from gearline.ops.base import Indexed
+from gearline.ops.check import Checked
 from gearline.ops.elementwise import FUNCTIONS, Map
 from gearline.ops.gather import Gather, Pick
 from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose, replaced
@@ -135,6 +136,12 @@ class GraphBuilder:
             raise ShapeError("".join(map(str, message)))
         self._required.add(test)
         self.emit_all(Require(test, message, code))
+
+    def checked(self, x: Value, holds: Value, *message: str | Dim | None) -> Value:
+        """`x`, of which only the elements where `holds` is true may be read. None in `message` shows one at fault."""
+        if holds.data is not None and holds.data.all():
+            return x
+        return self.emit(Checked(message), x, self.expand(holds, x.shape))
 
     def length(self, dim: Dim, what: str = "a length") -> Dim:
         """Guards that `dim` is not negative, and gives it in a form that shows so."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.codegen.builder import Builder
 from gearline.codegen.narrow import narrow, rounded_to, widen
 from gearline.codegen.values import Val
@@ -298,7 +299,7 @@ class Map(Indexed, Differentiable):
                 result = inputs[0].view(self.dtype)
             else:
                 result = np.where(*inputs) if self.function == "where" else inputs[0]
-            return [np.asarray(result).astype(self.dtype, copy=False)]
+            return [astype(result, self.dtype)]
 
     def evaluate_dims(self, *inputs: Array) -> Array | None:
         rule: Callable[..., Dim | None] | None

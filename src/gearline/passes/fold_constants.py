@@ -9,6 +9,7 @@ from gearline.errors import InvalidInput
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dtypes import Array
+from gearline.ops.check import Checked
 from gearline.ops.movement import Pad
 from gearline.passes.rewrite import Settings, rewrite
 
@@ -39,7 +40,7 @@ def fold_constants(graph: Graph, settings: Settings) -> None:
 def _fold(node: Node, unfolded: dict[Value, _Unfolded]) -> list[Value] | None:
     op = node.op
     known = all(x.data is not None or x in unfolded for x in node.inputs)
-    if not known or not op.pure or not node.outputs or not op.is_static:
+    if not known or not (op.pure or isinstance(op, Checked)) or not node.outputs or not op.is_static:
         return None
     earlier = [unfolded[x] for x in node.inputs if x in unfolded]
     sources = frozenset(x for x in node.inputs if x.data is not None).union(*(step.sources for step in earlier))
@@ -51,7 +52,7 @@ def _fold(node: Node, unfolded: dict[Value, _Unfolded]) -> list[Value] | None:
         return None
     try:
         return [constant(data, y.name) for data, y in zip(_evaluate(node, unfolded), node.outputs, strict=True)]
-    except InvalidInput:  # an index out of range, which is an error only if this node ever runs
+    except InvalidInput:  # such as an index out of range, which is an error only if this node ever runs
         return None
 
 

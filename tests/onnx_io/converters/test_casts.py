@@ -74,3 +74,15 @@ def test_narrow_integers_wrap():
 def test_bitcast_needs_equal_widths():
     with pytest.raises(gearline.InvalidModel, match="uint8 has 8 bits, but int4 has 4"):
         imported(one_node("BitCast", np.zeros(2, np.uint8), opset=26, to=22)[0])
+
+
+@pytest.mark.parametrize(
+    ("x", "want"),
+    [
+        (np.float64([1 + 2**-8 + 2**-40, -1 - 2**-8 - 2**-40, 1 + 2**-8]), [1 + 2**-7, -1 - 2**-7, 1]),
+        (np.int32([2**30 + 2**22 + 1, 2**30 + 2**22]), [2**30 + 2**23, 2**30]),
+        (np.int64([2**62 + 2**54 + 1, -(2**62) - 2**54 - 1, 2**62 + 2**54]), [2**62 + 2**55, -(2**62) - 2**55, 2**62]),
+    ],
+)
+def test_a_cast_to_bfloat16_rounds_once(x, want):
+    check_cast(x, np.array(want, np.float32).astype(ml_dtypes.bfloat16))

@@ -3,7 +3,7 @@ import pytest
 
 import gearline
 from gearline.ops.elementwise import Map
-from tests.support import check, imported, one_node
+from tests.support import check, imported, one_node, parse, run
 
 X = np.array([-np.inf, -1000, -20, -1, -1e-9, 0, 1e-9, 0.3, 20, 1000, np.nan])
 
@@ -50,3 +50,35 @@ def test_the_mean_of_halves_does_not_overflow():
 def test_a_slope_does_not_enlarge_the_input():
     with pytest.raises(gearline.InvalidModel, match="broadcast"):
         imported(one_node("PRelu", np.float32([1]), np.float32([[1], [2]]))[0])
+
+
+@pytest.mark.parametrize("engine", ["native", "host"])
+@pytest.mark.parametrize(
+    ("op_type", "dtype", "attributes"), [("Div", "int64", {}), ("Mod", "uint8", {}), ("Mod", "int32", {"fmod": 1})]
+)
+def test_integer_division_by_zero_names_the_node(op_type, dtype, attributes, engine):
+    x, y = np.full((3, 21), 7, dtype), np.arange(1, 22, dtype=dtype)
+    model, feeds = one_node(op_type, x, y, symbolic=True, **attributes)
+    with gearline.compile(model, engines=[engine]) as compiled:
+        np.testing.assert_array_equal(compiled.run(feeds)["y0"], x // y if op_type == "Div" else x % y)
+        y[-1] = 0
+        with pytest.raises(gearline.InvalidInput, match=r"'node'.*divided by zero"):
+            compiled.run(feeds)
+        assert compiled.run({"x0": x[:0], "x1": y})["y0"].shape == (0, 21)
+    with pytest.raises(gearline.InvalidInput, match=r"'node'.*divided by zero"):
+        run(*one_node(op_type, x, y, constants=[0, 1], **attributes), engines=[engine])
+
+
+def test_division_by_an_empty_length_is_an_error():
+    model = parse("""g (float[n] x) => (y) <int64[1] c = {12}> {
+        s = Shape(x)  [ratio] q = Div(c, s)  y = ConstantOfShape(q) }""")
+    check(model, {"x": np.zeros(5, np.float32)})
+    with pytest.raises(gearline.InvalidInput, match=r"'ratio'.*divided by zero"):
+        run(model, {"x": np.zeros(0, np.float32)})
+
+
+def test_division_by_zero_in_a_branch_that_is_not_taken_does_no_harm():
+    model = parse("""g (bool c, int64[2] x) => (y) <int64 zero = {0}> {
+        y = If(c) <then_branch = a () => (q) { q = Div(x, zero) }, else_branch = b () => (r) { r = Neg(x) }> }""")
+    x = np.array([1, 2])
+    check(model, {"c": np.array(False), "x": x}, [-x])

@@ -95,3 +95,28 @@ def test_a_sequence_longer_than_the_total_is_an_error():
     inputs[5] = int32(9)
     with pytest.raises(gearline.InvalidInput, match="9 is out of range"):
         run(*one_node("GroupQueryAttention", *inputs, domain="com.microsoft", **HEADS))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_lone_causal_query_sees_all_keys(symbolic):
+    keys = floats(1, 2, 5, 8)
+    agrees("MultiHeadAttention", floats(1, 1, 16), keys, -keys, num_heads=2, unidirectional=1, symbolic=symbolic)
+
+
+def test_rotary_embedding_ignores_its_scale():
+    agrees("RotaryEmbedding", floats(2, 3, 32), ints(4), COS, SIN, constants=[2, 3], scale=0.5)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("RotaryEmbedding", (floats(1, 2, 32), ints([-1, 0]), COS, SIN), {}),
+        ("RotaryEmbedding", (floats(1, 2, 32), ints(-1), COS, SIN), {}),
+        ("RotaryEmbedding", (floats(1, 1, 2, 16), COS, SIN, ints([0, -1])), {"domain": "", "opset": 23}),
+        ("GroupQueryAttention", grouped(2, 1, 5, [6, 0]), HEADS),
+        ("EmbedLayerNormalization", (int32([0, -1]), None, X[0], X[1], None, VECTOR, VECTOR), {}),
+    ],
+)
+def test_negative_positions_do_not_count_from_the_end(op_type, inputs, attributes):
+    with pytest.raises(gearline.InvalidInput, match=r"'node'.* -1 is negative"):
+        run(*one_node(op_type, *inputs, **{"domain": "com.microsoft", **attributes}))

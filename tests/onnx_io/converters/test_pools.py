@@ -55,3 +55,24 @@ def test_bad_pools():
     refused("as many axes", "MaxPool", floats(1, 1, 4, 4), kernel_shape=[2])
     refused("must be positive", "AveragePool", floats(1, 1, 4), kernel_shape=[0])
     refused("does not fit", "MaxPool", floats(1, 1, 2), kernel_shape=[5])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("MaxPool", {"outputs": 2}),
+        ("LpPool", {}),
+        ("AveragePool", {"pads": [0, 1, 0, 0]}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 11}),
+        ("AveragePool", {"count_include_pad": 1, "auto_pad": "VALID"}),
+    ],
+)
+def test_an_image_shorter_than_the_window_gets_one(op_type, attributes, symbolic):
+    y, *_ = agrees(op_type, floats(1, 4, 2, 8), kernel_shape=[3, 2], strides=[3, 2], symbolic=symbolic, **attributes)
+    assert y.shape == (1, 4, 1, 4)
+
+
+def test_an_image_that_falls_short_by_a_whole_stride_gets_no_window():
+    (y,) = agrees("MaxPool", floats(1, 4, 2, 8), kernel_shape=[5, 2], strides=[3, 2])
+    assert y.shape == (1, 4, 0, 4)

@@ -70,3 +70,19 @@ def test_bad_resizes():
     refused("must be positive", "Resize", IMAGE, None, scales(0, 2), constants=[2])
     refused("a length of scales", "Resize", IMAGE, None, scales(2))
     refused("not distinct", "Resize", IMAGE, None, np.float32([2, 2]), axes=[3, -1])
+
+
+@pytest.mark.parametrize(("symbolic", "constants"), [(False, [2]), (True, [2]), (False, [])])
+@pytest.mark.parametrize(("scale", "image"), [(0.7, (21, 42)), (0.9, (27, 54)), (1.3, (39, 78)), (1 / 3, (10, 20))])
+def test_a_scale_that_float32_cannot_hold_loses_no_pixel(scale, image, symbolic, constants):
+    inputs = floats(1, 1, 30, 60), None, scales(scale, scale)
+    (y,) = agrees("Resize", *inputs, mode="linear", constants=constants, symbolic=symbolic, tolerance=1e-4)
+    assert y.shape[2:] == image
+
+
+@pytest.mark.parametrize("scale", [0.1, 0.7, 1.3, 1.5, 2.3])
+def test_lengths_are_those_of_onnxruntime(scale):
+    model, _ = one_node("Resize", floats(1), None, np.float32([scale]), constants=[2], symbolic=True)
+    with gearline.compile(model) as compiled:
+        lengths = [len(compiled.run({"x0": np.zeros(n, np.float32)})["y0"]) for n in range(500)]
+    assert lengths == (np.arange(500, dtype=np.float32) * np.float32(scale)).astype(int).tolist()

@@ -46,11 +46,22 @@ def test_reshape_is_not_fooled_by_a_size_that_wraps_around():
         run(*one_node("Reshape", counting(1), asked))
 
 
-def test_reshape_does_not_mistake_a_computed_zero():
+def test_a_computed_zero_copies_the_old_length():
     model = parse("g (float[a, b] x, float[c, d] like) => (y) { s = Shape(like) y = Reshape(x, s) }")
     check(model, {"x": counting(2, 3), "like": counting(3, 2)})
+    check(model, {"x": counting(3, 0), "like": counting(0, 0)})
+    check(model, {"x": counting(2, 3), "like": counting(0, 3)})
+    model = parse("""g (float[a, b] x, float[c] like) => (y) <int64[1] rest = {-1}> {
+        s = Shape(like)  to = Concat<axis = 0>(s, rest)  y = Reshape(x, to) }""")
+    for length in 0, 3:
+        check(model, {"x": counting(2, 3), "like": counting(length)})
+
+
+def test_reshape_does_not_mistake_the_zero_of_an_empty_tensor():
+    model = parse("""g (float[a, b] x) => (y) <int64[1] rest = {-1}> {
+        s = Shape<start = 1>(x)  to = Concat<axis = 0>(s, rest)  y = Reshape(x, to) }""")
     with pytest.raises(gearline.InvalidInput, match="without allowzero"):
-        run(model, {"x": counting(3, 0), "like": counting(0, 0)})
+        run(model, {"x": counting(3, 0)})
 
 
 def test_splitting_heads_keeps_the_symbols():

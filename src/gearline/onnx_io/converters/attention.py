@@ -17,6 +17,7 @@ from gearline.onnx_io.converters.operands import (
     pad_axis,
     quotient,
     repeat,
+    rows_at,
     shaped,
     split_axis,
     stack,
@@ -191,7 +192,7 @@ def rotate(b: Context, x: Value, cos: Value, sin: Value, *, interleaved: bool) -
 def angles_at(b: Context, positions: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
     check_rank("cos_cache", cos, 2)
     check_rank("sin_cache", sin, 2)
-    return b.gather(cos, positions, 0), b.gather(sin, positions, 0)
+    return rows_at(b, cos, positions, "the position"), rows_at(b, sin, positions, "the position")
 
 
 @converts("RotaryEmbedding")

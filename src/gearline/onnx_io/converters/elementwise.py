@@ -8,16 +8,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F32, F64, I64, DType, is_arithmetic, is_float, working
 from gearline.onnx_io.converters.casts import convert, widened
 from gearline.onnx_io.converters.operands import wide_floats
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.build import Operand
+from gearline.ops.symbols import Sizes
 
+_BY_ZERO = "an integer is divided by zero"
 _MAPS = {
     **{name: name.lower() for name in (
-        "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "And", "Or", "Xor", "Not", "Equal", "Less", "Floor", "Ceil",
+        "Add", "Sub", "Mul", "Neg", "Abs", "Sign", "And", "Or", "Xor", "Not", "Equal", "Less", "Floor", "Ceil",
         "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan",
         "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh",
     )},
@@ -46,10 +49,29 @@ def total(b: Context, *operands: Value) -> Value:
     return b.cast(b.div(result, len(operands)) if b.op_type == "Mean" else result, operands[0].dtype)
 
 
+def _divided(b: Context, function: str, x: Value, y: Value) -> Value:
+    """A quotient or a remainder. Integers have none for a divisor of 0, so that is an error."""
+    size = dims.product(b.broadcast_shape(x.shape, y.shape))
+    if is_float(y.dtype) or size == 0:
+        return b.map(function, x, y)
+    if sizes := y.made_by(Sizes):  # guards leave the result an expression of dims
+        for item in sizes[0].items:
+            b.require(dims.maximum(item - 1, -1 - item, -size), _BY_ZERO)
+    elif y.data is None or not y.data.all():
+        holds = b.map("not", b.equal(y, 0))
+        y = b.checked(y, holds if size == y.size else b.map("or", holds, b.equal(b.sizes(size), 0)), _BY_ZERO)
+    return b.map(function, x, y)
+
+
+@converts("Div")
+def divide(b: Context, x: Value, y: Value) -> Value:
+    return _divided(b, "div", x, y)
+
+
 @converts("Mod")
 def mod(b: Context, x: Value, y: Value, *, fmod: int = 0) -> Value:
     b.choice("fmod", fmod, 0, 1)
-    return b.map("fmod" if fmod else "mod", x, y)
+    return _divided(b, "fmod" if fmod else "mod", x, y)
 
 
 @converts("BitShift")

@@ -16,6 +16,7 @@ from gearline.onnx_io.converters.operands import (
     check_rank,
     merge_axes,
     resized_axis,
+    rows_at,
     shaped,
     swap_last,
     wide_floats,
@@ -203,7 +204,7 @@ def embed_layer_norm(
     def embedded(table: Value, rows: Value) -> Value:
         check_rank("an embedding", table, 2)
         table = shaped(b, "an embedding", table, (table.shape[0], words.shape[-1]))
-        return wide_floats(b, b.gather(table, b.broadcastable(rows, ids.shape), 0))
+        return wide_floats(b, rows_at(b, table, b.broadcastable(rows, ids.shape), "the id"))
 
     total = b.add(embedded(words, ids), embedded(positions, position_ids or b.iota(ids.shape[1])))
     if segments is not None and segment_ids is not None:

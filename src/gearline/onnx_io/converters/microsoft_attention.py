@@ -26,6 +26,7 @@ from gearline.onnx_io.converters.operands import (
     part,
     quotient,
     resized_axis,
+    rows_at,
     shaped,
     split_axis,
     stack,
@@ -146,7 +147,9 @@ def multi_head_attention(
         for i, x in enumerate((q, k, v))
     )
     k, v = with_past(b, past_key, k), with_past(b, past_value, v)
-    earlier = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
+    past = 0 if past_key is None else past_key.shape[2]
+    # A lone query sees all the keys, however many are new.
+    earlier = dims.select(q.shape[2] - 2, past, k.shape[2] - q.shape[2]) if unidirectional else None
     result = attend(b, q, k, v, _masks(b, q, k, mask, score_bias, earlier, mask_filter_value), scale=scale or None)
     return [b.cast(join_heads(b, result.output), q.dtype), k, v, b.cast(result.biased, q.dtype)]
 
@@ -163,10 +166,10 @@ def rotary_embedding(
     is_packed_batching: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1,
+    scale: float = 1,  # ONNX Runtime ignores it
 ) -> Value:
-    if is_packed_batching or scale != 1:
-        raise NotNative("is_packed_batching and scale are not supported")
+    if is_packed_batching:
+        raise NotNative("is_packed_batching is not supported")
     check_rank("the input", x, 3, 4)
     check_rank("position_ids", positions, 0, 1, 2)
     check_rank("cos_cache", cos, 2)
@@ -258,7 +261,7 @@ def group_query_attention(
     capacity = dims.maximum(total, *(past.shape[2] for past in pasts))
 
     # Looking the last positions up checks that they lie within the total length.
-    ends = b.add(b.gather(b.iota(total), b.reshape(last_positions, (batch, 1, 1, 1)), 0), 1)
+    ends = b.add(rows_at(b, b.iota(total), b.reshape(last_positions, (batch, 1, 1, 1)), "seqlens_k"), 1)
     counted = queries if query_lengths is None else b.cast(b.reshape(query_lengths, ends.shape), I64)
     starts = b.map("max", b.sub(ends, counted), 0)  # a first prompt may be padded on the right
     if do_rotary:

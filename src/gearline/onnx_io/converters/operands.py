@@ -49,6 +49,11 @@ def one_length(b: Context, name: str, x: Value, least: int = 0) -> Dim:
     return dims.maximum(length, least)
 
 
+def rows_at(b: Context, table: Value, rows: Value, what: str) -> Value:
+    """Looks rows up by numbers that, unlike Gather's, do not count from the end."""
+    return b.gather(table, b.checked(rows, b.map("less_equal", 0, rows), f"{what} ", None, " is negative"), 0)
+
+
 def wide_floats(b: Context, x: Value) -> Value:
     """`widened`, for an operator that takes only floats."""
     if not is_float(x.dtype):

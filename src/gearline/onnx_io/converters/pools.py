@@ -17,7 +17,7 @@ from gearline.ops.scatter import Scatter
 
 def _place(b: Context, x: Value, kernel_shape: Sequence[int], placement: dict[str, Any]) -> list[Window]:
     check_min_rank("the input", x, 3)
-    return place_windows(b, x.shape[2:], kernel_shape, **placement)
+    return place_windows(b, x.shape[2:], kernel_shape, partial=True, **placement)
 
 
 def _taps(unfolded: Value) -> range:
@@ -73,7 +73,9 @@ def average_pool(
         # The padding counts, but what ceil_mode adds beyond it never does.
         counted = tuple(w.before + length + w.after for w, length in zip(windows, counted, strict=True))
         windows = [dataclasses.replace(w, before=0, after=0) for w in windows]
-    if all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
+    # Before opset 19, ONNX Runtime counts what a short image lacks of its one window as padding.
+    whole = count_include_pad and b.opset < 19 and not placement.get("ceil_mode")
+    if whole or all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
         mean = b.div(total, dims.product(kernel_shape))
     else:
         mean = b.div(total, _window_sums(b, b.full((1, *counted, 1), 1, total.dtype), windows))

@@ -20,6 +20,8 @@ _CROP = "tf_crop_and_resize"
 _CENTRED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 _FROM_CORNER = "asymmetric", "tf_half_pixel_for_nn"
 _ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+_FLOAT32_BITS = 24
+_EXACT_DENOMINATOR = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,25 @@ def _floors(b: Context, numbers: Sequence[Value]) -> list[Dim]:
     return [b.length(length, "a length of the result") for length in b.dims(floors)]
 
 
+def _scaled_length(b: Context, length: Dim, over: int, under: int) -> Dim:
+    """The whole part of `length * over / under`, after that is rounded to float32 as ONNX Runtime rounds it.
+
+    The float32 nearest to 0.7, times 30, is 20.9999996 and stands for 21. Rounding reaches the next whole number just
+    where adding half a unit in the last place does. A scale of few bits gives exact products, and needs none.
+    """
+    b.require((1 << 62) // over - length, "a length of ", length, " is too great to be resized")
+    if under <= _EXACT_DENOMINATOR:
+        return length * over // under
+    powers = [under << n >> 1 for n in range(_FLOAT32_BITS)]  # 0.5, 1, 2 and so on, times `under`
+    halves = [dims.select(length - dims.ceildiv(power, over), power >> _FLOAT32_BITS, 0) for power in powers]
+    return (length * over + dims.maximum(*halves)) // under
+
+
+def _as_float32(b: Context, x: Value, limit: int) -> Value:
+    """A float64, rounded to float32 where it is below `limit`."""
+    return b.where(b.less(x, limit), b.cast(b.cast(x, F32), F64), x)
+
+
 def _scaled_axes(
     b: Context, lengths: Sequence[Dim], scales: Value, crops: Sequence[tuple[Value, Value] | None]
 ) -> list[_Axis]:
@@ -118,12 +139,11 @@ def _scaled_axes(
     # A float is a fraction, so the new length is an exact expression of the old one, as long as that fits int64.
     ratios = [scale.as_integer_ratio() for scale in known or ()]
     if ratios and not any(crops) and all(max(ratio) < 1 << 40 for ratio in ratios):
-        for length, (over, _) in zip(lengths, ratios, strict=True):
-            b.require((1 << 62) // over - length, "a length of ", length, " is too great to be resized")
-        news = [length * over // under for length, (over, under) in zip(lengths, ratios, strict=True)]
+        news = [_scaled_length(b, length, *ratio) for length, ratio in zip(lengths, ratios, strict=True)]
     else:
         extents = [b.mul(scale, length) for scale, length in zip(each, lengths, strict=True)]
-        news = _floors(b, [b.mul(n, b.sub(c[1], c[0])) if c else n for n, c in zip(extents, crops, strict=True)])
+        extents = [b.mul(n, b.sub(c[1], c[0])) if c else n for n, c in zip(extents, crops, strict=True)]
+        news = _floors(b, [_as_float32(b, extent, 1 << _FLOAT32_BITS - 1) for extent in extents])
     factors = [int(scale) if scale.is_integer() else None for scale in known] if known else [None] * len(lengths)
     one = b.constant(1, F64)
     return [_Axis(lengths[i], news[i], each[i], one, factors[i], crops[i]) for i in range(len(lengths))]
@@ -200,7 +220,7 @@ def _sources(b: Context, axis: _Axis, method: _Method) -> Value:
     source = b.div(b.mul(i if method.coordinates == "asymmetric" else b.add(i, 0.5), axis.under), axis.over)
     if method.mode == "nearest":
         # Scales are float32. More digits than they have would turn 1 / (1/3) into 2.9999999, and pick another pixel.
-        source = b.where(b.less(source, 1 << 20), b.cast(b.cast(source, F32), F64), source)
+        source = _as_float32(b, source, 1 << 20)
     if method.coordinates in _FROM_CORNER:
         return source
     source = b.sub(source, 0.5)

@@ -28,17 +28,20 @@ def _is_free(length: Dim) -> bool:
     return not dims.at_most(0, length) and any(atom.low < 0 for term in dims.terms_of(length) for atom in term)
 
 
-def _without_zero(b: Context, length: Dim, old: Dim) -> Dim:
-    """A requested length, in which 0 stands for the old one."""
-    if length == 0 or _is_free(length):
-        return dims.select(dims.equality(length, 0), old, length)
-    # Arithmetic on lengths is meant as it stands. A guard, where a case distinction would do, keeps shapes simple.
-    if not dims.is_static(length) and dims.exact_quotient(old, length) is None:
-        b.require(
-            dims.maximum(length - 1, -old),
-            "a computed length is ", length, ", which without allowzero does not replace the length ", old,
-        )  # fmt: skip
-    return length
+def _without_zero(b: Context, length: Dim, old: Dim, size: Dim) -> Dim:
+    """A requested length, in which 0 stands for the old one. `size` is the number of elements."""
+    if length != 0 and not _is_free(length):
+        if dims.is_static(length) or b.proves(length - 1) or dims.exact_quotient(old, length) is not None:
+            return length
+        if dims.exact_quotient(size, length) is not None:
+            # Only an empty tensor can have a 0 here, and then it is meant as it stands. Transformers are full of such
+            # lengths, and a case distinction in each would hide which are equal.
+            b.require(
+                dims.maximum(length - 1, -old),
+                "a computed length is ", length, ", which without allowzero does not replace the length ", old,
+            )  # fmt: skip
+            return length
+    return dims.select(dims.equality(length, 0), old, length)
 
 
 def _inferred(b: Context, old: dims.Shape, lengths: list[Dim]) -> list[Dim]:
@@ -69,7 +72,7 @@ def reshape(b: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     if not allowzero:
         if 0 in lengths[x.rank :]:
             raise ShapeError(f"a 0 in {lengths} copies a length that {list(x.shape)} does not have")
-        lengths[: x.rank] = [_without_zero(b, length, old) for length, old in zip(lengths, x.shape, strict=False)]
+        lengths[: x.rank] = [_without_zero(b, new, old, x.size) for new, old in zip(lengths, x.shape, strict=False)]
     return b.reshape(x, _inferred(b, x.shape, lengths))
 
 

@@ -24,7 +24,7 @@ class Window:
     before: Dim  # padding
     after: Dim
     count: Dim
-    overhang: int = 0  # how far the last window may reach beyond the padding
+    overhang: Dim = 0  # how far the last window may reach beyond the padding
 
 
 def per_axis(name: str, values: Sequence[int], count: int, least: int) -> list[int]:
@@ -49,13 +49,18 @@ def place_windows(
     image: Sequence[Dim],
     kernel: Sequence[Dim],
     *,
+    partial: bool = False,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> list[Window]:
-    """Takes the attributes that ONNX's windowed operators have in common."""
+    """Takes the attributes that ONNX's windowed operators have in common.
+
+    With `partial`, an image that falls short of one window by less than a stride still gets that window, as it does in
+    ONNX Runtime's pools.
+    """
     rank = len(image)
     if len(kernel) != rank:
         raise ShapeError(f"the kernel {list(kernel)} must have as many axes as the image {list(image)}")
@@ -73,8 +78,11 @@ def place_windows(
             before = leading_share(total, auto_pad)
             after = total - before
         # With auto_pad, the specification's formulas for the two modes give the same count.
-        overhang = stride - 1 if ceil_mode and auto_pad in ("NOTSET", "") else 0
+        overhang: Dim = stride - 1 if ceil_mode and auto_pad in ("NOTSET", "") else 0
         padded = before + length + after
+        always_fits = auto_pad.startswith("SAME") or dims.at_most(covered, before + 1 + after)
+        if partial and overhang == 0 and not always_fits:
+            overhang = dims.minimum(dims.maximum(covered - padded, 0), stride - 1, length * stride)
         count = (padded + overhang - covered) // stride + 1
         b.require(count, "a kernel that covers ", covered, " does not fit in a padded length of ", padded)
         if ceil_mode:
