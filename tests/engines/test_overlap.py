@@ -174,7 +174,9 @@ def test_a_pool_gives_the_same_bits_from_memory_a_file_and_a_buffer(tmp_path, st
     compiled.save(path)
     private = mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE)
     private.write(path.read_bytes())
-    for model, lets_go in (compiled, False), (gearline.load(path), True), (gearline.load(private), False):
+    copies = [(gearline.load(given), True) for given in (path, private)]
+    in_place = (gearline.load(path, mmap=True), True), (gearline.load(private, mmap=True), False)
+    for model, lets_go in (compiled, False), *copies, *in_place:
         same_bits(model, source, {"x": X})
         assert bool(model._executor._instances[0].words[Context.RELEASE]) == lets_go
     assert compiled.info.streams == (streams or 2)
