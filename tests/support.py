@@ -12,6 +12,7 @@ from gearline.engines.host import interpret
 from gearline.engines.stored import function_for, interpreter
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
+from gearline.passes.float32_intermediates import keep_in_float32
 
 OPSET = 21
 _IR_VERSION = 10
@@ -69,8 +70,8 @@ def run(model, feeds, **options):
 
 
 def interpreted(model, feeds):
-    """The outputs by the NumPy meaning of the core operators, with no pass and no machine code."""
-    graph = imported(model)
+    """The outputs by the NumPy meaning of the core operators, with no optimisation and no machine code."""
+    keep_in_float32(graph := imported(model))
 
     def host(op, inputs):
         return function_for(op.mode, op.model, op.constants, interpreter(random.Random(0)))(inputs)

@@ -14,6 +14,7 @@ from gearline.engines.specialise import Compiler, Function, Specialiser
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
+from gearline.passes.float32_intermediates import keep_in_float32
 
 
 def function_for(mode: str, stored: bytes, constants: Collection[str], compiler: Compiler) -> Function:
@@ -25,10 +26,11 @@ def function_for(mode: str, stored: bytes, constants: Collection[str], compiler:
 
 
 def interpreter(seeds: random.Random) -> Compiler:
-    """A compiler that makes no machine code and runs no pass, in nested parts neither."""
+    """A compiler that makes no machine code and optimises nothing, in nested parts neither."""
 
     def compiler(model: onnx.ModelProto) -> Function:
         graph = import_model(read_model(model), ImportOptions()).graph
+        keep_in_float32(graph)
         ops = [node.op for part in graph.walk() for node in part.nodes if isinstance(node.op, Host)]
         functions = {id(op): function_for(op.mode, op.model, op.constants, compiler) for op in ops}
 

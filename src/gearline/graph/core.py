@@ -72,6 +72,7 @@ class Value:
     data: Array | None = None
     producer: Node | None = None
     holds: list[Alias] = field(default_factory=list)  # for diagnostics; see `passes/lineage.py`
+    unrounded: Array | None = None  # the float32 result that a 16-bit constant stands for; see `ops/halves.py`
 
     @property
     def opaque(self) -> bool:

@@ -16,9 +16,10 @@ import numpy as np
 
 from gearline.errors import InvalidInput, Unsupported
 from gearline.graph import dims
-from gearline.graph.core import MAX_RANK, Graph, Node, Op, ShapeError, Type, Value, constant
+from gearline.graph.core import MAX_RANK, Graph, Node, Op, Opaque, ShapeError, Type, Value, constant
 from gearline.graph.dims import Dim, Expr, Shape, Symbol
-from gearline.graph.dtypes import BOOL, I32, I64, Array, DType
+from gearline.graph.dtypes import BF16, BOOL, F16, F32, I32, I64, Array, DType
+from gearline.ops import halves
 from gearline.ops.base import Indexed
 from gearline.ops.check import Checked
 from gearline.ops.elementwise import FUNCTIONS, Map
@@ -53,7 +54,7 @@ class GraphBuilder:
         )
         if small and types and op.pure and op.is_static and not isinstance(op, Sizes):
             try:
-                if (folded := self._fold(op, inputs, types[0])) is not None:
+                if (folded := self._fold(op, inputs, types)) is not None:
                     return folded
             except InvalidInput as error:
                 raise ShapeError(str(error)) from None
@@ -66,9 +67,10 @@ class GraphBuilder:
         (output,) = self.emit_all(op, *inputs)
         return output
 
-    def _fold(self, op: Op, inputs: Sequence[Value], result: object) -> list[Value] | None:
+    def _fold(self, op: Op, inputs: Sequence[Value], types: Sequence[Type | Opaque]) -> list[Value] | None:
         if all(x.data is not None for x in inputs):
-            return [constant(data) for data in op.evaluate(*(x.data for x in inputs))]
+            return halves.fold(op, inputs, types)
+        result = types[0]
         assert isinstance(result, Type)
         known = [contents(x) for x in inputs]
         if not isinstance(op, Indexed | Reduce) or any(data is None for data in known):
@@ -89,7 +91,9 @@ class GraphBuilder:
         """A number or a dim as a scalar of this type. A value stays as it is."""
         if isinstance(operand, Expr):
             return self.cast(self.sizes(operand), dtype)
-        return operand if isinstance(operand, Value) else self.constant(operand, dtype)
+        if isinstance(operand, Value):
+            return operand
+        return self.cast(self.constant(operand, F32 if dtype in (F16, BF16) else dtype), dtype)
 
     # Dims
 
@@ -250,6 +254,10 @@ class GraphBuilder:
     def cast(self, x: Value, dtype: DType) -> Value:
         """Between types that are `is_arithmetic`."""
         return x if x.dtype == dtype else self.emit(Map("cast", dtype), x)
+
+    def explicit_cast(self, x: Value, dtype: DType) -> Value:
+        """A cast that the model asks for. To 16 bits it rounds even where intermediates are kept in float32."""
+        return self.emit(Map("cast", dtype, explicit=True), x) if dtype in (F16, BF16) else self.cast(x, dtype)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self.emit(Map("bitcast", dtype), x)

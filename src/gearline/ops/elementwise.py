@@ -268,6 +268,7 @@ class Map(Indexed, Differentiable):
 
     function: str
     dtype: DType
+    explicit: bool = False  # of a cast to float16 or bfloat16: whether the model asks for it
 
     @property
     def kind(self) -> str:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import I16, I32, Array, DType, is_float
+from gearline.graph.dtypes import BF16, F16, F32, I16, I32, Array, DType, is_float
 from gearline.ops import convolutions
 from gearline.ops.base import Backward, Differentiable
 from gearline.ops.elementwise import broadcast_shapes
@@ -27,8 +28,11 @@ if TYPE_CHECKING:
 
 
 def product_type(a: DType, b: DType) -> DType:
-    """Quantised operators use int16 operands, from which zero points have been taken. Their sums are int32."""
-    if a != b:
+    """Quantised operators use int16 operands, from which zero points have been taken. Their sums are int32.
+
+    Rows of float32 may meet 16-bit weights, which so need no float32 copy.
+    """
+    if a != b and not (a == F32 and b in (F16, BF16)):
         raise ShapeError(f"the operands must have one type, but are {a.name} and {b.name}")
     return I32 if a == I16 else a
 
@@ -39,7 +43,7 @@ def _summable(x: Array) -> Array:
 
 
 def _narrowed(total: Array, dtype: DType) -> Array:
-    return (total if is_float(dtype) else total.astype(np.int64)).astype(dtype)
+    return astype(total if is_float(dtype) else total.astype(np.int64), dtype)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class MatMul(Differentiable):
             x, dy = (b.reshape(each, (dims.product(each.shape[:-1]), each.shape[-1])) for each in (x, dy))
         # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
         dw = b.move_axis(b.matmul(mirrored(b, dy), x), -1, -2) if is_mirrored(w) else b.matmul(mirrored(b, x), dy)
-        return b.unsqueeze(dw, *range(w.rank - dw.rank))
+        return b.unsqueeze(b.cast(dw, w.dtype), *range(w.rank - dw.rank))
 
 
 @dataclass(frozen=True)
@@ -111,5 +115,5 @@ class Conv(Differentiable):
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         x, w = at.inputs
         if position == 0:
-            return convolutions.input_gradient(b, self, at.dy, w, x.shape[1:-1])
-        return convolutions.weight_gradient(b, self, x, at.dy, w.shape)
+            return convolutions.input_gradient(b, self, at.dy, b.cast(w, x.dtype), x.shape[1:-1])
+        return b.cast(convolutions.weight_gradient(b, self, x, at.dy, w.shape), w.dtype)

@@ -31,7 +31,7 @@ def _holds_all(wide: DType, narrow: DType) -> bool:
 
 def _simpler(b: Rewriter, op: Map, inputs: list[Value]) -> Value | None:
     x = inputs[0]
-    if op.function == "identity":
+    if op.function == "identity" or (op.function == "cast" and x.dtype == op.dtype):
         return x
     if op.function == "cast" and (inner := operands(x, "cast")) and _holds_all(x.dtype, inner[0].dtype):
         # Floats that are out of an integer type's range do not convert as integers do.

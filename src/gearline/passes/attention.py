@@ -34,7 +34,8 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
     elif found := chain_from(b, MatMul, softmax[1][0]):
         q, k = found.start.inputs
         b.absorb(*found.values, weights)
-        return b.emit(Attention(found.chain, guarded), q, b.move_axis(k, -1, -2), v, *found.extras)
+        k, v = b.cast(b.move_axis(k, -1, -2), q.dtype), b.cast(v, q.dtype)
+        return b.emit(Attention(found.chain, guarded), q, k, v, *found.extras)
     else:
         reason = obstacle(b, MatMul, softmax[1][0], "a matrix product")
     decline("attention", weights.producer, reason)

@@ -33,7 +33,7 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
     if not (made := y.made_by(Conv)):
         return None
     op, (x, w) = made
-    if scaled and w.data is not None and scaled[1].all():
+    if scaled and w.data is not None and w.dtype == F32 and scaled[1].all():
         b.absorb(y, outer[0])
         result = b.emit(op, x, constant(w.data * scaled[1]))
         return result if bias is None else b.add(result, constant(bias * scaled[1]))

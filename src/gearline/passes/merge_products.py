@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.dtypes import DType
 from gearline.graph.marks import Mark
 from gearline.ops.products import MatMul
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -14,11 +15,11 @@ _WIDEST = 4096  # beyond this the products are long enough apart, and each keeps
 
 
 def merge_products(graph: Graph, settings: Settings) -> None:
-    readers: defaultdict[tuple[Value, Mark], list[Node]] = defaultdict(list)
+    readers: defaultdict[tuple[Value, DType, Mark], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         w = node.inputs[1] if isinstance(node.op, MatMul) else None
         if w and w.data is not None and w.rank == 2 and w.shape[1] % settings.target.lanes == 0:
-            readers[node.inputs[0], settings.marks.of(node)].append(node)
+            readers[node.inputs[0], w.dtype, settings.marks.of(node)].append(node)
     siblings = {
         node: nodes
         for nodes in readers.values()

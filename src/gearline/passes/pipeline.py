@@ -12,6 +12,7 @@ from gearline.passes.attention import attention
 from gearline.passes.batch_norm import batch_norm
 from gearline.passes.defer_waits import defer_waits
 from gearline.passes.expand_depthwise import expand_depthwise
+from gearline.passes.float32_intermediates import keep_in_float32
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.gelu import gelu
 from gearline.passes.hoist import hoist_invariants
@@ -36,6 +37,10 @@ def dead_code(graph: Graph, settings: Settings) -> None:
     remove_dead_code(graph)
 
 
+def float32_intermediates(graph: Graph, settings: Settings) -> None:
+    keep_in_float32(graph)
+
+
 def hoist(graph: Graph, settings: Settings) -> None:
     hoist_invariants(graph)
 
@@ -44,6 +49,7 @@ _PIPELINE: tuple[Pass, ...] = (
     dead_code,
     defer_waits,
     quantised_products,
+    float32_intermediates,  # before any folding, which would round
     fold_constants,  # so that the weights that loops read are constants, and move into their bodies to be packed
     hoist,
     fold_constants,
@@ -77,6 +83,7 @@ BEFORE_GRADIENTS = tuple(step for step in _PIPELINE[:_CUT] if step is not quanti
 AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, *_PIPELINE[_CUT:]
 
 _ALWAYS = (lower_precision, kernel_forms)
+_RECURSIVE = (float32_intermediates,)  # these visit subgraphs themselves
 PASSES = (*dict.fromkeys(step.__name__ for step in _PIPELINE if step not in _ALWAYS), "narrow_weights")
 
 
@@ -92,7 +99,7 @@ def optimise(
     for step in passes or _PIPELINE:
         if step.__name__ not in settings.disabled:
             report(step.__name__)
-            for part in list(graph.walk()):
+            for part in [graph] if step in _RECURSIVE else list(graph.walk()):
                 step(part, settings)
             passed(step.__name__, graph)  # first, so that a graph which does not verify can be looked at
             verify(graph, step.__name__, sound)

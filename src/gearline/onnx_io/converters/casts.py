@@ -14,7 +14,21 @@ import numpy as np
 
 from gearline.casting import astype
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import F32, F64, I8, I32, I64, U8, Array, DType, is_arithmetic, is_float, is_storable
+from gearline.graph.dtypes import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    U8,
+    Array,
+    DType,
+    is_arithmetic,
+    is_float,
+    is_storable,
+)
 from gearline.onnx_io.registry import Context, NotNative, converts
 from gearline.ops.build import GraphBuilder
 
@@ -125,6 +139,8 @@ def _cast(b: Context, x: Value, dtype: DType, saturate: int, round_mode: str) ->
     if dtype in _UNSIGNED_ZERO and x.dtype != dtype and b.opset < 24:  # infinities did not yet saturate
         x = convert(b, x, F64 if x.dtype == F64 else F32)
         x = b.where(b.equal(b.map("abs", x), math.inf), math.nan, x)
+    if dtype in (F16, BF16) and x.dtype != dtype:
+        return b.explicit_cast(x if is_arithmetic(x.dtype) else _unpacked(b, x), dtype)
     return convert(b, x, dtype, saturate=bool(saturate), round_mode=round_mode)
 
 

@@ -74,7 +74,9 @@ def quantize(
     division = b.dtype(precision) if precision else scale.dtype if is_float(scale.dtype) else F32
     if not is_float(division):
         raise ShapeError(f"precision must be a float type, but is {division.name}")
-    steps = b.div(convert(b, x, division), spread(b, convert(b, scale, division), x, axis, block_size))
+    rounding = b.explicit_cast if precision else b.cast
+    x, scale = (rounding(convert(b, each, division), division) for each in (x, scale))
+    steps = rounding(b.div(x, spread(b, scale, x, axis, block_size)), division)
     zero = None if zero is None else spread(b, zero, x, axis, block_size)
     return rounded(b, b.cast(steps, F32), zero, dtype, saturate=bool(saturate))
 
