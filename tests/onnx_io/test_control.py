@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gearline
+from gearline.onnx_io.registry import Context
 from gearline.ops.control import If, Loop
 from tests.support import assert_same, check, imported, parse, run
 
@@ -159,3 +160,54 @@ def test_scan_of_opset_8_has_a_batch_and_lengths():
     check(parse(text, 8), feeds | {"lengths": np.array([3, 2])}, expected)
     with pytest.raises(gearline.InvalidInput, match="at most 3, but is 4"):
         run(parse(text, 8), feeds | {"lengths": np.array([3, 4])})
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    """Gets an item each time that a subgraph is converted."""
+    child, graphs = Context.child, []
+    monkeypatch.setattr(Context, "child", lambda b, graph: graphs.append(graph) or child(b, graph))
+    return graphs
+
+
+def nested_loops(levels, rounds):
+    """Each level appends `x` to what it carries. The loops have one name, and each body also has one that keeps `x`."""
+    inner = "o0 = Neg(q1)"
+    for d in range(1, levels + 1):
+        start = "x" if d == levels else f"q{d + 1}"
+        inner = f"""[same] o{d} = Loop(rounds, , {start}) <body = g (int64 i{d}, bool c{d}, s{d}) => (c{d}, o{d - 1}) {{
+            [same] k{d} = Loop(rounds, , x) <body = g (int64 j, bool c, t) => (c, u) {{ u = Abs(t) }}>
+            q{d} = Concat<axis = 0>(s{d}, k{d})
+            {inner} }}>"""
+    return parse(f"g (float[3] x) => (float[] o{levels}) <int64 rounds = {{{rounds}}}> {{ {inner} }}")
+
+
+def test_nested_loops_remember_just_the_lengths_that_change():
+    def expected(level, carried):
+        for _ in range(2):
+            grown = np.concatenate([carried, np.abs(X)])
+            carried = expected(level - 1, grown) if level > 1 else -grown
+        return carried
+
+    check(model := nested_loops(3, rounds=2), {"x": X}, [expected(3, X)])
+    assert sorted(len(op.binds) for op in ops(model, Loop)) == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_nested_body_is_converted_once_more_than_the_one_around_it(conversions):
+    imported(nested_loops(levels := 14, rounds=1))
+    assert len(conversions) == 2 * sum(range(2, levels + 2))
+
+
+def test_nested_branches_whose_other_sides_cannot_work_are_converted_once(conversions):
+    inner, levels = "o0 = Neg(x)", 12
+    for d in range(1, levels + 1):
+        inner = f"""c{d} = Greater(n, k{d})
+            o{d} = If(c{d}) <then_branch = t () => (o{d - 1}) {{ {inner} }},
+                             else_branch = e () => (b) {{ [sum] b = Add(x, w) }}>"""
+    limits = ", ".join(f"int64 k{d} = {{{d}}}" for d in range(1, levels + 1))
+    model = parse(f"g (float[3] x, float[2] w, int64 n) => (float[] o{levels}) <{limits}> {{ {inner} }}")
+    imported(model)
+    assert len(conversions) == 2 * levels
+    check(model, {"x": X, "w": X[:2], "n": np.array(99)}, [-X])
+    with pytest.raises(gearline.InvalidInput, match="'sum'"):
+        run(model, {"x": X, "w": X[:2], "n": np.array(levels)})

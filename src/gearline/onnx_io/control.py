@@ -61,7 +61,10 @@ def if_(
                 graph.outputs = inline(inner, side, [])
             except BadShapes as error:
                 b.require(other_taken, f"the branch that was taken cannot run. {str(error).rstrip('.')}")
-                return Taken(other)
+                if graph is graphs[0]:
+                    return Taken(other)
+                b.graph.nodes += graphs[0].nodes  # to convert it again would double the work with each level of nesting
+                return graphs[0].outputs
         return branch(b, test, *graphs)
     except (NeedsValue, NotNative):  # once the condition is known, the branch is part of the graph around it
         raise NeedsValue(condition) from None

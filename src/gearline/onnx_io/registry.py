@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -52,6 +53,19 @@ class NotNative(Exception):
     reason: str
 
 
+@dataclass
+class LoopMemo:
+    """What earlier conversions of a loop have found out about it, and about the loops in its body."""
+
+    changing: dict[tuple[int, int], int] = field(default_factory=dict)  # a group for each (carried value, axis)
+    inner: dict[tuple[tuple[str, ...], int], LoopMemo] = field(default_factory=dict)
+    met: Counter[tuple[str, ...]] = field(default_factory=Counter)  # in the present conversion, as names may repeat
+
+    def next_inner(self, origin: tuple[str, ...]) -> LoopMemo:
+        self.met[origin] += 1
+        return self.inner.setdefault((origin, self.met[origin]), LoopMemo())
+
+
 class Context(GraphBuilder):
     """A graph builder that knows which ONNX node it is converting."""
 
@@ -61,6 +75,7 @@ class Context(GraphBuilder):
         self.opset = 0  # the version of the node's domain
         self.wanted: tuple[bool, ...] = ()  # for each output of the node, whether it has a name
         self.rounds: tuple[Dim, ...] = ()  # the index of each loop around this graph
+        self.memo = LoopMemo()  # of the innermost of those
         self._random_nodes = itertools.count()
 
     def random_key(self) -> tuple[Dim, ...]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, ShapeError, Type, Value
 from gearline.graph.dims import Dim, Symbol
-from gearline.onnx_io.registry import Context, NotNative
+from gearline.onnx_io.registry import Context, LoopMemo, NotNative
 from gearline.ops.control import Control, If, Loop
 from gearline.ops.symbols import Bind, Sizes
 
@@ -32,22 +32,28 @@ def loop(b: Context, trips: Dim, initial: Sequence[Value], body: Body) -> tuple[
     """Runs `body(inner, index, carried)` at most `trips` times. Gives the last carried values, and the stacked ones.
 
     `body` is called again whenever a carried length turns out to change, so it must only add nodes to `inner`.
+    A loop within it then starts from the lengths that it found to change, or the calls would double with each level.
     """
     _require_plain(initial, "carries")
     trips = dims.minimum(dims.maximum(trips, 0), dims.LONGEST)
     index = Symbol("round", below=trips)
-    types = [x.tensor for x in initial]
-    changing: list[Symbol] = []
+    memo = b.memo.next_inner(b.origin)
+    types, changing = _recalled(b, [x.tensor for x in initial], memo)
     while True:
         graph = Graph([Value(type_) for type_ in types])
         inner = b.child(graph)
-        inner.rounds = (*b.rounds, index.dim)
+        inner.rounds, inner.memo = (*b.rounds, index.dim), memo
+        memo.met.clear()
         result = body(inner, index.dim, list(graph.inputs))
         graph.outputs = [*result.carried, *result.stacked]
         _require_plain(graph.outputs, "carries or stacks")
         if (wider := _widened(b, types, [x.tensor for x in result.carried], changing)) is None:
             break
         types, changing = wider
+        groups: dict[Dim, int] = {symbol.dim: group for group, symbol in enumerate(changing)}
+        memo.changing = {
+            (i, axis): groups[n] for i, x in enumerate(types) for axis, n in enumerate(x.shape) if n in groups
+        }
 
     local = {index, *changing, *_bound_in(graph)}
     lengths = {n: _fresh(b) for x in result.stacked for n in x.shape if dims.symbols_of(n) & local}
@@ -60,6 +66,19 @@ def loop(b: Context, trips: Dim, initial: Sequence[Value], body: Body) -> tuple[
     op = Loop(tuple(types), binds, index, trips, result.again, len(initial), graph)
     outputs = b.emit_all(op, *initial, *_close(graph))
     return outputs[: len(initial)], outputs[len(initial) :]
+
+
+def _recalled(b: Context, initial: Sequence[Type], memo: LoopMemo) -> tuple[list[Type], list[Symbol]]:
+    """Gives new symbols to the lengths that are known to change. Axes of a group that start equal share one."""
+    symbols: dict[tuple[int, Dim], Symbol] = {}
+
+    def length(place: tuple[int, int], start: Dim) -> Dim:
+        return symbols.setdefault((memo.changing[place], start), _fresh(b)).dim if place in memo.changing else start
+
+    types = [
+        Type(x.dtype, tuple(length((i, axis), n) for axis, n in enumerate(x.shape))) for i, x in enumerate(initial)
+    ]
+    return types, list(symbols.values())
 
 
 def _widened(
