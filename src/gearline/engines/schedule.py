@@ -179,11 +179,13 @@ class _Scheduler:
             self.steps.append(Call(node, inputs, tuple(map(self.given, node.outputs))))
             return
         result = node.outputs[0]
-        if isinstance(node.op, Movement) and node not in fusion.assembled and result not in fusion.inside:
+        if isinstance(node.op, Movement) and node not in fusion.assembled:
             view = (source := self._view(node.inputs[0])) and source.through(node.op, result.tensor)
-            if view and (result not in fusion.stored or _serves_as_stored(view)):
+            if view and result not in fusion.inside and (result not in fusion.stored or _serves_as_stored(view)):
                 self._views[result] = view
                 return
+            if view and isinstance(node.op, Slice):  # copied from its view, so that all parts of a split share a kernel
+                self._views[result] = view
         if node in fusion.assembled:
             for position in range(len(node.inputs)):
                 self._fill(node, position)

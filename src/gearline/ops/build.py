@@ -7,8 +7,8 @@ equal only at run time, and the guards that keep every access in range.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ import numpy as np
 from gearline.errors import InvalidInput, Unsupported
 from gearline.graph import dims
 from gearline.graph.core import MAX_RANK, Graph, Node, Op, Opaque, ShapeError, Type, Value, constant
-from gearline.graph.dims import Dim, Expr, Shape, Symbol
+from gearline.graph.dims import Dim, Expr, Monomial, Shape, Symbol
 from gearline.graph.dtypes import BF16, BOOL, F16, F32, I32, I64, Array, DType
 from gearline.ops import halves
 from gearline.ops.base import Indexed
@@ -33,6 +33,7 @@ Operand: TypeAlias = "Value | Expr | float"
 
 SMALL = 256  # elements: a result up to this size may be part of a shape, so it is folded at once
 _DEEPEST = 64  # functions of functions, in one length
+_MOST_TERMS = 32  # in the start of a split's part
 
 
 class GraphBuilder:
@@ -300,9 +301,20 @@ class GraphBuilder:
 
     def split(self, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
         """The lengths must not be negative."""
-        *starts, total = itertools.accumulate(lengths, initial=0)
-        self.same(total, x.shape[self.axis(axis, x.rank)], "the sum of the parts and the whole")
-        return [self.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
+        terms = Counter[Monomial]()
+        for length in lengths:
+            terms.update(dims.terms_of(length))
+        self.same(dims.from_terms(terms), x.shape[self.axis(axis, x.rank)], "the sum of the parts and the whole")
+        parts: list[Value] = []
+        start: Dim = 0
+        for length in lengths:
+            if len(dims.terms_of(start)) > _MOST_TERMS:  # or the starts together would grow with the square
+                symbol = Symbol("start", 0, dims.LONGEST, typical=dims.typical(start))
+                self.emit_all(Bind((symbol,)), self.sizes([start]))
+                start = symbol.dim
+            parts.append(self.slice(x, axis, start, length))
+            start += length
+        return parts
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len({x.rank for x in parts}) > 1:
