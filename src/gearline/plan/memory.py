@@ -4,11 +4,16 @@ Sizes are symbolic, so the plan is an order and not a list of offsets. Buffers a
 each remembers those that lie directly beneath it while it lives. At any other sizes, a buffer starts where the highest
 of those ends, which can never overlap. On several streams, two buffers share bytes only if events put all uses of one
 before all uses of the other.
+
+Packing compares each buffer with all others. So of very many buffers only the largest are packed, and the others go on
+*shelves* above them. A shelf holds buffers of about one size, one after another in time.
 """
 
 from __future__ import annotations
 
 import functools
+import heapq
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -27,12 +32,14 @@ Number = TypeVar("Number")
 _HUGE = 1 << 44  # larger buffers are packed as if they had this size, so that sums stay within 64 bits
 _CLOSE_ENOUGH = 1.02
 _MOST_RETRIES, _MOST_PLACINGS = 30, 5000  # so that a search takes about a tenth of a second at most
+_MOST_PACKED = 4096
 
 
 @dataclass(frozen=True)
 class Layout:
     beneath: dict[Buffer, tuple[Buffer, ...]]  # from the bottom up
     heirs: dict[Buffer, Buffer]  # buffers that take over the place of another
+    shelves: Sequence[Sequence[Buffer]] = ()  # from the bottom up
 
     def offsets(
         self,
@@ -46,7 +53,11 @@ class Layout:
         for buffer, beneath in self.beneath.items():
             starts[buffer] = largest(ends[other] for other in beneath)
             ends[buffer] = add(starts[buffer], size(buffer.padded))
-        return starts | {heir: starts[first] for heir, first in self.heirs.items()}, largest(ends.values())
+        top = largest(ends.values())
+        for shelf in self.shelves:
+            starts |= dict.fromkeys(shelf, top)
+            top = add(top, largest(size(buffer.padded) for buffer in shelf))
+        return starts | {heir: starts[first] for heir, first in self.heirs.items()}, top
 
 
 def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | None = None) -> Layout:
@@ -59,7 +70,10 @@ def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | Non
         return Layout({}, heirs)
     typical = functools.cache(dims.typical)
     sizes = np.array([min(max(typical(buffer.padded), 1), _HUGE) for buffer in lives.buffers])
-    return Layout(_beneath(lives.reordered(np.argsort(_best_packing(lives, sizes), kind="stable"))), heirs)
+    large, small = map(np.sort, np.split(np.argsort(-sizes, kind="stable"), [_MOST_PACKED]))
+    packed = lives.reordered(large)
+    beneath = _beneath(packed.reordered(np.argsort(_best_packing(packed, sizes[large]), kind="stable")))
+    return Layout(beneath, heirs, _shelves(lives.reordered(small), sizes[small]))
 
 
 @dataclass(frozen=True)
@@ -134,6 +148,26 @@ def _pack(lives: _Lives, sizes: Array, sequence: Array) -> Array:
         gaps = np.flatnonzero(floors[:-1] + sizes[n] <= starts[rivals])
         starts[n] = floors[gaps[0] if gaps.size else -1]
     return starts[np.argsort(sequence)]
+
+
+def _shelves(lives: _Lives, sizes: Array) -> list[list[Buffer]]:
+    """Puts each buffer, in the order of first uses, on the shelf of a dead one of about its size, or on a new one."""
+    shelves: list[list[Buffer]] = []
+    last, ended = lives.last.T.tolist(), lives.ended.T.tolist()
+    # For each magnitude, and each stream that a shelf's latest buffer is last used on: a heap of (step, buffer, shelf).
+    waiting: defaultdict[int, dict[int, list[tuple[int, int, int]]]] = defaultdict(dict)
+    for n in np.argsort(lives.born, kind="stable").tolist():
+        heaps = waiting[int(sizes[n]).bit_length()]
+        free = (heap for heap in heaps.values() if heap and all(map(operator.le, last[heap[0][1]], ended[n])))
+        if heap := next(free, None):
+            shelf = heapq.heappop(heap)[2]
+        else:
+            shelf = len(shelves)
+            shelves.append([])
+        shelves[shelf].append(lives.buffers[n])
+        step = max(last[n])
+        heapq.heappush(heaps.setdefault(last[n].index(step), []), (step, n, shelf))
+    return shelves
 
 
 def _beneath(lives: _Lives) -> dict[Buffer, tuple[Buffer, ...]]:

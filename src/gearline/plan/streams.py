@@ -46,13 +46,16 @@ class Order:
 def dependencies(uses: Sequence[Use]) -> list[set[int]]:
     """Reads follow writes, and writes follow all else. Only writes to parts of a buffer may overlap each other."""
     writers: defaultdict[Buffer, list[int]] = defaultdict(list)
+    whole_writers: defaultdict[Buffer, list[int]] = defaultdict(list)
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
     needs = []
     for step, use in enumerate(uses):
         earlier = {writer for buffer in use.reads for writer in writers[buffer]}
         for buffer in use.writes:
-            earlier.update(readers[buffer], (w for w in writers[buffer] if not (use.in_part and uses[w].in_part)))
+            earlier.update(readers[buffer], (whole_writers if use.in_part else writers)[buffer])
             writers[buffer].append(step)
+            if not use.in_part:
+                whole_writers[buffer].append(step)
         for buffer in use.reads:
             readers[buffer].append(step)
         needs.append(earlier - {step})
