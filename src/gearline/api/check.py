@@ -17,6 +17,7 @@ from gearline.onnx_io.labels import with_numbered_classes
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.placement import Placement
 from gearline.onnx_io.source import Source, read_model
+from gearline.program import budget
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ def check(
 ) -> Report:
     """Each node's engine, or why it has none. The options are those of `compile`. Raises for a malformed model."""
     options = Options(shapes=shapes, dims=dims, outputs=outputs, engines=engines, freeze=freeze).for_import
-    model = read_model(source)
-    found = survey(model, options)
+    with budget.reported("The check"):
+        model = read_model(source)
+        found = survey(model, options)
     nodes = []
     for node in walk(list(with_numbered_classes(model.model.graph.node))):
         if (placed := found.placements.by_name.get(node_name(node))) is not None:

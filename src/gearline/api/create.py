@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program import file
+from gearline.program import budget, file
 from gearline.program.cpus import usable_cpus
 from gearline.program.reading import PathOrBuffer
 from gearline.program.record import Program
@@ -91,6 +91,7 @@ def compile(
     """
     options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
 
+    budget.require_addresses(0)  # the reserve is enough to import ONNX
     from gearline.api.calibration import Calibration
     from gearline.images import read_option
     from gearline.onnx_io import hub
@@ -124,7 +125,8 @@ def compile(
     from gearline.compiler.model_cache import cached_program
 
     key = options | {"tune": bool(tune), "keep_source": bool(keep_source), "calibration": samples and samples.digest()}
-    return Model(cached_program(cache, source, key, compiled), threads)
+    with budget.reported("The compile"):
+        return Model(cached_program(cache, source, key, compiled), threads)
 
 
 def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False) -> Model:
@@ -140,7 +142,8 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
     if mmap not in (True, False):
         raise InvalidOption(f"mmap must be True or False, not {mmap!r}.")
     cpus = usable_cpus()
-    program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
+    with budget.reported("Loading the model"):
+        program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
     try:
         check_processor(program)
     except InvalidFile as misfit:

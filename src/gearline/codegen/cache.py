@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from gearline.codegen.llvm import WORKERS, compile_module, recipe
 from gearline.errors import InvalidFile
+from gearline.program import budget
 from gearline.program.cpus import unpinned, usable_cpus
 from gearline.program.disk_cache import kernel_cache
 from gearline.target import Target
@@ -23,12 +24,13 @@ def cached_objects(
     keys = [hashlib.sha256(f"{prefix}\n{text}".encode()).hexdigest() for text in modules]
     known, objects, written = {key: cache.read(key) for key in keys}, [], 0
     missing = {key: text for key, text in zip(keys, modules, strict=True) if known[key] is None}
-    pool = ThreadPoolExecutor(min(WORKERS, usable_cpus()))
+    threads = budget.affordable_threads(min(WORKERS, usable_cpus()))
+    pool = ThreadPoolExecutor(max(threads, 1))
     try:
         build = functools.partial(compile_module, target=target)
         try:
             with unpinned():
-                compiled = pool.map(build, missing.values())
+                compiled = (pool.map if threads else map)(build, missing.values())
         except RuntimeError:  # the system refuses a thread, or Python does because the main thread has ended
             compiled = map(build, missing.values())
         for key in keys:

@@ -11,17 +11,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import llvmlite
-from llvmlite import binding
-from llvmlite.binding import ffi
-
 from gearline.errors import InternalError
+from gearline.program import budget
 from gearline.target import Target
+
+budget.require_addresses(176 << 20)  # for LLVM's library, which may abort if it finds no memory as it loads
+
+import llvmlite  # noqa: E402
+from llvmlite import binding  # noqa: E402
+from llvmlite.binding import ffi  # noqa: E402
 
 # Kernels arrive vectorised and unrolled, so all that is left is to put variables into registers and tidy the loops.
 # instcombine is left out: it rewrites calls such as pow(2, x) into C functions that an image may not import.
 _PASSES = ("sroa", "simplify_cfg", "loop_rotate")
 _CODEGEN_LEVEL = 2
+_LEAST_MEMORY, _MEMORY_PER_CHARACTER = 16 << 20, 100  # a generous bound on what LLVM needs for a module
 
 _INLINE_ASSEMBLY = re.compile(r' asm [a-z ]*"[^"]+"')  # an empty one, which is only a barrier, needs no parser
 
@@ -72,6 +76,7 @@ def _optimised(ir_text: str, target: Target) -> Iterator[tuple[binding.TargetMac
     if target.architecture != platform.machine() and (found := _INLINE_ASSEMBLY.search(ir_text)):
         # llvmlite exposes only this machine's assembly parser, and LLVM ends the process when it lacks one.
         raise InternalError(f"Inline assembly cannot be compiled for another architecture: {found[0]}")
+    budget.expect(_LEAST_MEMORY + _MEMORY_PER_CHARACTER * len(ir_text))  # LLVM ends the process if it runs out
     # A context never frees its types and constants, so each module gets its own.
     workplace = min(_workplaces(), key=lambda place: place.lock.locked())
     with workplace.lock, binding.create_context() as context:

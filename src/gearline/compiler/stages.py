@@ -20,13 +20,13 @@ from gearline.engines.contents import layers_of
 from gearline.engines.gears import Gearing
 from gearline.engines.native import Emitter
 from gearline.engines.overlap import Overlap
-from gearline.errors import OutOfMemory
 from gearline.images import to_records
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.source import Source, read_model
 from gearline.passes.pipeline import Settings, optimise
+from gearline.program import budget
 from gearline.program.contents import Layer
 from gearline.program.record import CompiledWith, Default, Image, Program
 from gearline.program.variables import StatePlan
@@ -47,10 +47,8 @@ class _Optimised:
 
 def build(source: Given, options: Options, passes: Passes | None = None) -> Program:
     """`passes` takes the place of the pipeline, for a caller that makes another graph of the imported one."""
-    try:
+    with budget.reported("The compile"):
         return _build(source, options, passes)
-    except MemoryError as error:
-        raise OutOfMemory(f"The compile needs more memory than there is. {error}") from None
 
 
 def _build(given: Given, options: Options, passes: Passes | None) -> Program:

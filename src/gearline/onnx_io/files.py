@@ -11,6 +11,7 @@ from pathlib import Path
 from gearline.errors import InvalidModel
 from gearline.onnx_io.hub import HubFile
 from gearline.onnx_io.wire import OWN_BYTES
+from gearline.program import budget
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -80,7 +81,9 @@ def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
         if path.is_dir():
             models = ", ".join(sorted(model.name for model in path.glob("*.onnx")))
             raise InvalidModel(f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."))
-        with path.open("rb") as file:
+        with path.open("rb") as file, budget.reported(f"{role} {path}"):
+            if copy:
+                budget.require(path.stat().st_size)
             if copy or not path.stat().st_size:  # an empty file or a pipe cannot be mapped
                 data = memoryview(file.read())
             else:  # privately, since some file systems refuse to share

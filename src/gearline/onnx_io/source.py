@@ -19,6 +19,7 @@ from gearline.errors import InvalidModel
 from gearline.onnx_io import hub
 from gearline.onnx_io.files import ModelFiles, file_bytes, refuse_lfs_pointer
 from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
+from gearline.program import budget
 
 _COMPILED = b"GEARLINE"  # how a .gear file starts
 
@@ -72,6 +73,8 @@ class Source:
 
         packed_bits = _PACKED_BITS.get(onnx.TensorProto.DataType.Name(tensor.data_type))
         size = (math.prod(shape) * (packed_bits or 8 * dtype.itemsize) + 7) // 8
+        if tensor.data_location != onnx.TensorProto.EXTERNAL or packed_bits:
+            budget.expect(math.prod(shape) * dtype.itemsize)  # these values are copied
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external(tensor, size)
         elif tensor.HasField("raw_data"):

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
+from gearline.program import budget
+
 # A tensor that was cut out is external data at this location, which stands for the serialised model itself.
 # To ONNX's checker, a leading "#" means data that is held in memory.
 OWN_BYTES = "#model"
@@ -43,8 +45,9 @@ def parse_without_weights(data: memoryview) -> ModelProto:
         initializer = GraphProto.INITIALIZER_FIELD_NUMBER
         return _rewrite(data, field.payload, field.end, initializer, lambda tensor: _cut(data, tensor))
 
-    model = ModelProto()
-    model.ParseFromString(_rewrite(data, 0, len(data), ModelProto.GRAPH_FIELD_NUMBER, graph))
+    model, rest = ModelProto(), _rewrite(data, 0, len(data), ModelProto.GRAPH_FIELD_NUMBER, graph)
+    budget.require(len(rest))  # out of memory, protobuf would call the file damaged
+    model.ParseFromString(rest)
     return model
 
 
@@ -57,7 +60,9 @@ def _rewrite(data: memoryview, start: int, end: int, number: int, change: Callab
             payload = change(field)
             pieces += data[copied : field.start], _encode(number << 3 | _DELIMITED), _encode(len(payload)), payload
             copied = field.end
-    return b"".join([*pieces, data[copied:end]])
+    pieces.append(data[copied:end])
+    budget.require(sum(map(len, pieces)))
+    return b"".join(pieces)
 
 
 def _cut(data: memoryview, tensor: _Field) -> bytes:

@@ -19,7 +19,9 @@ from gearline.passes.factors import byte_type
 from gearline.passes.lineage import hand_codes
 from gearline.passes.precision import Layer
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
+from gearline.program import budget
 
+_MOST_COPIES = 3  # of one layer's weights in float32, while they are rounded
 _SHORTEST_SUM = 16  # a shorter one, as in a depthwise convolution, costs less than its rounding
 _LONGEST_SUM = (1 << 31) // (255 * 127)  # that is sure to fit int32
 
@@ -111,4 +113,5 @@ def _weights(node: Node) -> Array | None:
     depthwise = isinstance(node.op, Conv) and node.op.groups > 1 and w.shape[-2] == 1
     if depthwise or w.data.size == 0 or w.data[..., 0].size < _SHORTEST_SUM or not np.isfinite(w.data).all():
         return None
+    budget.expect(_MOST_COPIES * w.data.size * F32.itemsize)
     return w.data.astype(F32, copy=False)

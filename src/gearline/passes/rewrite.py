@@ -13,7 +13,10 @@ from gearline.ops.elementwise import Map
 from gearline.passes.choices import Choices
 from gearline.passes.lineage import hand_back, hand_over
 from gearline.passes.precision import Precision
+from gearline.program import budget
 from gearline.target import Target
+
+_MOST_TEMPORARIES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     for node in nodes:
         node.inputs = [replacements.get(value, value) for value in node.inputs]
         b.origin = node.origin
+        _expect_memory(node)
         if (result := rule(b, node)) is None:
             graph.nodes.append(node)
             continue
@@ -75,6 +79,16 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
     if replacements:
         remove_dead_code(graph)
     return bool(replacements)
+
+
+def _expect_memory(node: Node) -> None:
+    """A rule may copy a node's constants, with temporaries of a few times their size unless it works in blocks."""
+    size = 0
+    for value in node.inputs:
+        if value.data is not None:
+            size += value.data.nbytes
+    if size:
+        budget.expect(size + min(3 * size, _MOST_TEMPORARIES))
 
 
 def remove_dead_code(graph: Graph) -> None:

@@ -8,11 +8,27 @@ from pathlib import Path
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
 
+# The files that hold a limit, and how much of it is used. Version 2 limits swap alone, and version 1 with memory.
+_MEMORY = ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")
+_SWAP = "memory.swap.max", "memory.swap.current"
+_MEMORY_AND_SWAP = "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"
+_NO_LIMIT = 1 << 62  # version 1 writes a number above this, and version 2 "max"
 
-def memory_limit() -> int | None:
-    """In bytes, or None without a limit."""
-    limits = [_read(group / name) for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
-    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+
+def memory_left(free_swap: int = 0) -> int | None:
+    """The bytes that the process can still fill before one of its groups is out of memory, or None without a limit.
+
+    What a group uses includes its cache of files, which Linux gives up before it kills anything.
+    """
+    groups, rooms = list(_groups("memory")), []
+    swap = min([free_swap, *(room for group in groups if (room := _room(group, *_SWAP)) is not None)])
+    for group in groups:
+        found = [room + swap for names in _MEMORY if (room := _room(group, *names)) is not None]
+        if found:
+            if (both := _room(group, *_MEMORY_AND_SWAP)) is not None:
+                found.append(both)
+            rooms.append(max(min(found) + _file_cache(group), 0))
+    return min(rooms, default=None)
 
 
 def cpu_quota() -> float | None:
@@ -41,6 +57,19 @@ def _groups(controller: str) -> Iterator[Path]:
             mount = _ROOT / controller if controllers else _ROOT
             relative = Path(group.lstrip("/"))
             yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def _room(group: Path, limit_name: str, use_name: str) -> int | None:
+    limit = _read(group / limit_name)
+    if not limit.isdigit() or int(limit) > _NO_LIMIT:
+        return None
+    return int(limit) - int(_read(group / use_name) or 0)
+
+
+def _file_cache(group: Path) -> int:
+    """Version 1 counts the groups below this one only in the fields that start with "total_"."""
+    fields = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    return sum(int(fields.get(f"total_{name}", fields.get(name, 0))) for name in ("active_file", "inactive_file"))
 
 
 def _read(path: Path) -> str:

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
+from gearline.program.budget import affordable_threads
 from gearline.program.cpus import unpinned
 from gearline.program.memory import HUGE_PAGE
 
@@ -41,7 +42,7 @@ def crc32_in_pieces(size: int, piece: Callable[[int, int], bytes | memoryview], 
 
     helpers = []
     with unpinned(), suppress(RuntimeError):  # the system may refuse a thread, and the caller can finish alone
-        for _ in range(min(threads, _MOST_THREADS, len(spans) // _PIECES_FOR_A_THREAD) - 1):
+        for _ in range(affordable_threads(min(threads, _MOST_THREADS, len(spans) // _PIECES_FOR_A_THREAD) - 1)):
             (helper := threading.Thread(target=work, name="gearline-checksum")).start()
             helpers.append(helper)
     work()

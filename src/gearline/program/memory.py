@@ -6,24 +6,20 @@ import ctypes
 import mmap
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from gearline.errors import OutOfMemory
-from gearline.program import cgroup
+from gearline.program import budget
 
 HUGE_PAGE = 2 << 20
 
-# Asking what is free takes a fraction of a millisecond, which is nothing beside touching this many bytes.
-_LEAST_CHECKED = 32 << 20
 _MAP_FIXED = 0x10
 
 
 def allocate(size: int) -> memoryview:
     """Zeroed, private, page-aligned memory, which is freed with the last view of it."""
-    require(size)
-    return _reserve(size, mmap.PROT_READ | mmap.PROT_WRITE)
+    return budget.granted(size, lambda: _reserve(size, mmap.PROT_READ | mmap.PROT_WRITE))
 
 
 def map_read_only(descriptor: int, size: int) -> memoryview:
@@ -40,17 +36,6 @@ def map_read_only(descriptor: int, size: int) -> memoryview:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     _advise_huge_pages(view)
     return view
-
-
-def require(size: int) -> None:
-    """Refuses a size that cannot be backed. Linux would grant it, and kill the process once it is touched."""
-    if size < 0:
-        raise OutOfMemory("The memory needed is more than a 64-bit number can count. Use smaller inputs.")
-    if size >= _LEAST_CHECKED and size > (available := _available()):
-        raise OutOfMemory(
-            f"{size:,} bytes of memory are needed, but only {available:,} are available. "
-            "Use smaller inputs, or give the process more memory."
-        )
 
 
 def buffer_address(buffer: memoryview | bytes) -> int:
@@ -74,13 +59,3 @@ def _advise_huge_pages(view: memoryview) -> None:
     if isinstance(view.obj, mmap.mmap):
         with suppress(OSError):  # a kernel without transparent huge pages
             view.obj.madvise(mmap.MADV_HUGEPAGE)
-
-
-def _available() -> int:
-    try:
-        lines = Path("/proc/meminfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    free = [int(line.split()[1]) << 10 for line in lines if line.startswith(("MemAvailable:", "SwapFree:"))]
-    machine = sum(free) or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    return min(machine, cgroup.memory_limit() or machine)

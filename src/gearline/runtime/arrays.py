@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gearline.errors import OutOfMemory
-from gearline.program import memory
+from gearline.program import budget
 from gearline.program.dtypes import dtype_named as dtype_named
 
 Array: TypeAlias = NDArray[Any]
@@ -31,9 +31,8 @@ def address_of(array: Array) -> int:
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """`np.empty`, for a shape that may be more than the machine can hold."""
-    memory.require(math.prod(shape) * dtype.itemsize)
     try:
-        return np.empty(shape, dtype)
+        return budget.granted(math.prod(shape) * dtype.itemsize, lambda: np.empty(shape, dtype))
     except MemoryError as error:
         raise OutOfMemory(f"An array needs more memory than there is. {error}") from None
 

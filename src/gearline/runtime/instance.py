@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gearline.errors import InternalError, OutOfMemory
-from gearline.program import deadline
+from gearline.program import budget, deadline
 from gearline.program.abi import Context, Status
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
@@ -57,6 +57,7 @@ class _Shortcut:
     position: int
     outputs: list[_Output]
     has_all_outputs: bool  # and in the graph's order
+    empty: Callable[[Shape, DType], Array]  # NumPy's own, which is quicker, if the outputs are too small to count
 
 
 @dataclass(slots=True)
@@ -123,7 +124,7 @@ class Instance:
             if shortcut is not None and shortcut.shapes == shapes and workspace is None:
                 words[_POSITION] = shortcut.position
                 for name, shape, dtype, register in shortcut.outputs:
-                    array = callers_array(out, name, shape) if out and name in out else np.empty(shape, dtype)
+                    array = callers_array(out, name, shape) if out and name in out else shortcut.empty(shape, dtype)
                     words[register] = DATA_POINTERS[id(array) >> 3] or address_of(array)
                     results[name] = array
             else:
@@ -222,7 +223,9 @@ class Instance:
             run.results[slot.name] = array
             outputs.append(_Output(slot.name, shape, dtype, slot.address))
         if request.at_entry:
-            run.shortcut = _Shortcut(run.shapes, words[_POSITION], outputs, len(outputs) == len(slots))
+            small = all(run.results[output.name].nbytes < budget.LEAST_COUNTED for output in outputs)
+            has_all = len(outputs) == len(slots)
+            run.shortcut = _Shortcut(run.shapes, words[_POSITION], outputs, has_all, np.empty if small else empty)
 
     def _collect(self, run: _Run) -> dict[str, Any]:
         return {

@@ -134,12 +134,14 @@ def _leave_before_finalize() -> None:
     from mpi4py import MPI
 
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), True)
-    atexit.register(lambda: MPI.Is_finalized() or _leave_all())
+    atexit.register(_leave_all)
 
 
 def _leave_all() -> None:
     from mpi4py import MPI
 
+    if MPI.Is_finalized():
+        return
     if _abandoned:  # a rank that does not answer will not finalise either
         MPI.COMM_WORLD.Abort(1)
     for link in _links.copy():
