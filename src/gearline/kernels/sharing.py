@@ -4,10 +4,15 @@ A task's chunks are dealt out to the seats in runs, so that a thread works on ne
 from the front of its own run, and then from the back of the others'. The task ends when its chunks are done, whoever
 did them, so one thread can finish alone. While a thread holds a chunk the task cannot end, which is why it may read
 the task's arguments without a lock.
+
+A run pauses between tasks, unless one is so long that the pause is overdue. Then the first thread to notice *freezes*
+the ranges: it swaps the ends of each, which makes it look empty, and counts its chunks as done. The task stops once the
+chunks in hand have ended. To carry on, the ends are swapped back.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gearline.codegen.builder import Argument
@@ -21,6 +26,8 @@ from gearline.target import Target
 
 TAKE = "gearline_take"
 _HALF = 1 << 32
+_FROZEN = -1
+_GRACE = 4  # slices for which a pause waits for the end of a task, since stopping inside one leaves threads idle
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,49 @@ class Post:
         self.lane[Lane.TASK] = step[TaskField.NUMBER].to(I64)
         return register(TaskField.CHUNKS)
 
+    def work(self, chunks: Val, worth_sharing: Callable[[], Val] | None = None) -> None:
+        """Does the task's chunks, or those left at its last pause. Unless `is_paused` then, it has ended."""
+        k, start = self.k, self.traced_time()
+        chunk = k.variable(self.lane[Lane.RESUME])
+        self.lane[Lane.RESUME] = 0
+        with k.forever() as stop:
+            first = chunk.get()
+            with k.when(first >= chunks):
+                stop()
+            shares = self._can_share(first, chunks)
+            with k.when(first.eq(_FROZEN) | (shares & worth_sharing() if worth_sharing else shares)):
+                self._share(first, chunks)
+                stop()
+            self.do_chunk(first)
+            chunk += 1
+            with k.when(first + 1 < chunks), k.when(self.is_overdue()):
+                self.lane[Lane.RESUME] = first + 1
+                stop()
+        with k.when((chunk.get() > 0) | (chunks < 1)):
+            self.trace(start)
+
+    def is_paused(self) -> Val:
+        return self.lane[Lane.RESUME].ne(0)
+
+    def is_overdue(self) -> Val:
+        """A traced run never pauses inside a task, so that each task has one event for each thread."""
+        late = self.k.now() - self.context[Context.SLICE] * _GRACE > self.context[Private.DEADLINE]
+        return late & self.context[Context.TRACE].eq(0)
+
+    def freeze(self) -> Val:
+        """Withdraws the chunks that nobody has taken, and gives their number."""
+        k = self.k
+        frozen = k.variable(k.constant(0, I64))
+        for number in k.loop(k.index(self.context[Context.THREADS])):
+            with k.forever() as stop:
+                front, end = _ends(run := k.acquire(self.range_of(number)))
+                with k.when(front >= end):
+                    stop()
+                with k.when(k.replace(self.range_of(number), run, end | front << 32)):
+                    k.release(self.lane + Lane.RESUME, _FROZEN)
+                    frozen += end - front
+        return frozen.get()
+
     def do_chunk(self, chunk: Val) -> None:
         scratch = self.k.words(self.context[Private.SCRATCH] + self.seat * self.context[Private.SCRATCH_STRIDE])
         self.k.call_address(self.lane[Lane.KERNEL], [self.lane + Lane.ARGUMENTS, chunk, scratch])
@@ -73,22 +123,30 @@ class Post:
         with self.k.when((address := self.context[Context.TRACE]).ne(0)):
             self.k.words(address)[Trace.FAILED] = self.lane[Lane.TASK] + 1
 
-    def can_share(self, first: Val, chunks: Val) -> Val:
+    def _can_share(self, first: Val, chunks: Val) -> Val:
         return (chunks - first > 1) & (chunks < _HALF // 2) & has_team(self.k, self.context)
 
-    def share(self, first: Val, chunks: Val) -> None:
-        """Returns when the chunks from `first` on are done."""
-        k, context, left = self.k, self.context, chunks - first
-        seats = k.smaller(context[Context.THREADS], left)
-        self.lane[Lane.DONE] = 0
-        for number in k.loop(k.index(seats)):
-            front, end = (first + k.integer(n) * left / seats for n in (number, number + 1))
-            k.release(self.range_of(number), front | end << 32)
-        invite(k, context, seats)
+    def _share(self, first: Val, chunks: Val) -> None:
+        """Returns when the chunks from `first` on, or else the frozen ones, are done or frozen."""
+        k, context, lane = self.k, self.context, self.lane
+        left = k.variable(k.constant(0, I64))
+        lane[Lane.DONE] = 0
+        with k.when(first.ne(_FROZEN)):
+            left.set(count := chunks - first)
+            lane[Lane.SEATS] = seats = k.smaller(context[Context.THREADS], count)
+            for number in k.loop(k.index(seats)):
+                front, end = (first + k.integer(n) * count / seats for n in (number, number + 1))
+                k.release(self.range_of(number), front | end << 32)
+        with k.when(first.eq(_FROZEN)):  # other seats may still have the frozen ranges of a run that was abandoned
+            for number in k.loop(k.index(lane[Lane.SEATS])):
+                end, front = _ends(k.acquire(self.range_of(number)))
+                left += end - front
+                k.release(self.range_of(number), front | end << 32)
+        invite(k, context, lane[Lane.SEATS])
         k.call(TAKE, I64, context, self.seat, self.lane, self.lane_number)
         spins = k.variable(k.constant(0, I64))
         with k.forever() as stop:
-            with k.when(k.acquire(self.lane + Lane.DONE).eq(left)):
+            with k.when(k.acquire(self.lane + Lane.DONE).eq(left.get())):
                 stop()
             spins += 1
             k.spin(spins.get())
@@ -111,6 +169,10 @@ class Post:
             with k.when(count < trace[Trace.CAPACITY]):
                 for field, value in enumerate([self.lane[Lane.TASK], self.seat, start, k.now()]):
                     trace[Trace.EVENTS + k.index(count) * Trace.EVENT_WORDS + field] = value
+
+
+def _ends(run: Val) -> tuple[Val, Val]:
+    return run & (_HALF - 1), run >> 32
 
 
 def task_length(step: Pointer) -> Val:
@@ -146,8 +208,7 @@ def take(target: Target) -> str:
         other, own = seat + k.integer(distance), k.integer(distance).eq(0)
         word = post.range_of(k.index(k.select(other < threads, other, other - threads)))
         with k.forever() as stop:
-            run = k.acquire(word)
-            front, end = run & (_HALF - 1), run >> 32
+            front, end = _ends(run := k.acquire(word))
             with k.when(front >= end):
                 stop()
             with k.when(k.replace(word, run, k.select(own, run + 1, run - _HALF))):
@@ -156,6 +217,8 @@ def take(target: Target) -> str:
                     post.adopt_float_mode()
                 post.do_chunk(k.select(own, front, end - 1))
                 done += 1
+                with k.when(front + 1 < end), k.when(post.is_overdue()):
+                    done += post.freeze()
     with k.when(done.get() > 0):
         post.trace(start.get())
         k.fetch_add(lane + Lane.DONE, done)

@@ -53,6 +53,7 @@ def fork(k: System, context: Pointer, step: Pointer) -> None:
     for number, lane in _lanes(k, context, step[ForkField.LANES].to(I64)):
         lane[Lane.SAVED] = step[ForkField.STARTS + k.index(number)].to(I64)
         lane[Lane.EVENT] = lane[Lane.TASK] = -1
+        lane[Lane.RESUME] = 0
 
 
 def help_lanes(k: System, context: Pointer, seat: Val) -> None:
@@ -72,8 +73,8 @@ def _wake(k: System, context: Pointer) -> None:
 def _join(target: Target) -> str:
     """Opens the lanes and works until all have retired. Gives DONE, SLICE_OVER, or FAULT with its DETAIL set."""
     k = System(target)
-    context, count, deadline = Pointer(k, "%context", I64), Val(k, "%count", I64), Val(k, "%deadline", I64)
-    context[Private.LIMIT], context[Private.DEADLINE] = context[Private.FAULTED], deadline
+    context, count = Pointer(k, "%context", I64), Val(k, "%count", I64)
+    context[Private.LIMIT] = context[Private.FAULTED]
     context[Private.OPEN] = 0
     for _, lane in _lanes(k, context, count):
         context[Private.OPEN] += lane[Lane.SAVED].ne(0).to(I64)
@@ -99,7 +100,7 @@ def _join(target: Target) -> str:
             context[Lane.ARGUMENTS + Argument.VALUE] = lane[Lane.ARGUMENTS + Argument.VALUE]  # where messages look
             k.leave(Status.FAULT)
     k.leave(Status.DONE)
-    return k.text(JOIN, [str(context), str(count), str(deadline)], returns=True)
+    return k.text(JOIN, [str(context), str(count)], returns=True)
 
 
 class _Advance:
@@ -157,7 +158,7 @@ class _Advance:
                 with k.when(self.post.lacks_permit(step)):
                     k.lower(context + Private.LIMIT, _PAUSED)
                     self.retire(position)
-                self.task(step)
+                self.task(step, position.get())
             with k.when(code.eq(Step.SIGNAL)):
                 k.release(lane + Lane.EVENT, step[EventField.NUMBER].to(I64))
                 _wake(k, context)
@@ -168,23 +169,10 @@ class _Advance:
             _ADVANCE, [str(context), str(self.post.seat), str(lane), str(self.post.lane_number)], returns=True
         )
 
-    def task(self, step: Pointer) -> None:
+    def task(self, step: Pointer, position: Val) -> None:
         """Sharing costs more than a small task, so it starts only when some thread has no lane to follow."""
         k, context, post = self.k, self.context, self.post
-        chunks, start, chunk = post.load(step), post.traced_time(), k.variable(k.constant(0, I64))
-        with k.forever() as stop:
-            first = chunk.get()
-            with k.when(first >= chunks):
-                stop()
-            with k.when(
-                post.can_share(first, chunks) & (k.acquire(context + Private.CLAIMED) < context[Context.THREADS])
-            ):
-                post.share(first, chunks)
-                stop()
-            post.do_chunk(first)
-            chunk += 1
-        with k.when((chunk.get() > 0) | (chunks < 1)):
-            post.trace(start)
+        post.work(post.load(step), lambda: k.acquire(context + Private.CLAIMED) < context[Context.THREADS])
         with k.when((check := post.failed_check()).ne(0)):
             post.trace_failure()
             self.lane[Lane.FAULT] = step[TaskField.FIRST_FAULT].to(I64) + check - 1
@@ -193,3 +181,6 @@ class _Advance:
             self.retire(0)
         with k.when(k.now() > context[Private.DEADLINE]):
             k.lower(context + Private.LIMIT, _PAUSED)
+        with k.when(post.is_paused()):
+            k.lower(context + Private.LIMIT, _PAUSED)
+            self.retire(position)

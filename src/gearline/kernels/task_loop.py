@@ -13,7 +13,7 @@ from gearline.graph.dtypes import I32, I64
 from gearline.kernels import sharing, stream_loop, team
 from gearline.program import abi
 from gearline.program.abi import Context, Status
-from gearline.program.steps import TOO_LARGE, ForkField, Private, Step, TaskField
+from gearline.program.steps import TOO_LARGE, ForkField, Lane, Private, Step, TaskField
 from gearline.target import Target
 
 _STEPS = "gearline_steps"
@@ -57,10 +57,14 @@ class _Steps:
     def __init__(self, target: Target) -> None:
         self.k = k = System(target)
         self.context = Pointer(k, "%context", I64)
-        self.position = k.variable(self.context[Context.POSITION])
+        # A run that pauses inside a step negates its position. Any other position cannot be carrying on with a task.
+        given = self.context[Context.POSITION]
+        self.position = k.variable(k.larger(given, 0 - given))
+        with k.when(given >= 0):
+            self.context[Lane.RESUME] = 0
         self.plan = k.pointer(self.context[Context.PLAN], I32)
         self.slice_end = k.now() + self.context[Context.SLICE]
-        self.deadline = k.variable(self.slice_end)
+        self.context[Private.DEADLINE] = self.slice_end
         self.step = self.plan
 
     def number(self, field: Dim) -> Val:
@@ -69,13 +73,13 @@ class _Steps:
     def register(self, field: Dim) -> Pointer:
         return self.context + self.k.index(self.number(field))
 
-    def pause(self, status: Operand, detail: Operand = 0) -> None:
-        self.context[Context.POSITION] = self.position
+    def pause(self, status: Operand, detail: Operand = 0, *, inside: bool = False) -> None:
+        self.context[Context.POSITION] = 0 - self.position.get() if inside else self.position.get()
         self.context[Context.DETAIL] = detail
         self.k.leave(self.k.value(status, I64))
 
     def pause_if_late(self) -> None:
-        with self.k.when(self.k.now() > self.deadline.get()):
+        with self.k.when(self.k.now() > self.context[Private.DEADLINE]):
             self.pause(Status.SLICE_OVER)
 
     @contextmanager
@@ -118,7 +122,8 @@ class _Steps:
                 backward = self.number(2) < self.position.get()
                 self.position.set(self.number(2))
                 with k.when(backward):
-                    self.deadline.set(self.slice_end)  # a loop's round that commits is whole when it ends
+                    with k.when(self.context[Private.DEADLINE].eq(_NEVER)):  # a round that commits is whole at its end
+                        self.context[Private.DEADLINE] = self.slice_end
                     self.pause_if_late()
             with self.case(code, Step.REQUIRE, 3), k.when(register(1)[0] < 0):
                 self.pause(Status.FAULT, self.number(2))
@@ -127,7 +132,7 @@ class _Steps:
             with self.case(code, Step.PAUSE, 3):
                 self.pause(self.number(1), self.number(2))
             with self.case(code, Step.COMMIT, 1):
-                self.deadline.set(_NEVER)
+                self.context[Private.DEADLINE] = _NEVER
             if forks:
                 with self.case(code, Step.FORK, ForkField.STARTS):
                     self.position += self.number(ForkField.LANES)
@@ -141,24 +146,18 @@ class _Steps:
         post = sharing.Post(k, self.context, zero, self.context, zero)
         with k.when(post.lacks_permit(self.step)):
             self.pause(Status.SLICE_OVER)
-        self.position += sharing.task_length(self.step)
-        chunks = post.load(self.step)
-        shared = post.can_share(zero, chunks)
-        with k.when(shared):
-            post.share(zero, chunks)
-        with k.when(~shared):
-            start = post.traced_time()
-            for chunk in k.loop(k.index(chunks)):
-                post.do_chunk(k.integer(chunk))
-            post.trace(start)
+        post.work(post.load(self.step))
         with k.when((check := post.failed_check()).ne(0)):
             post.trace_failure()
             self.pause(Status.FAULT, self.number(TaskField.FIRST_FAULT) + check - 1)
+        with k.when(post.is_paused()):
+            self.pause(Status.SLICE_OVER, inside=True)
+        self.position += sharing.task_length(self.step)
         self.pause_if_late()
 
     def join(self) -> None:
         """A run that pauses among its lanes comes back to this step."""
-        status = self.k.call(stream_loop.JOIN, I64, self.context, self.number(1), self.deadline.get())
+        status = self.k.call(stream_loop.JOIN, I64, self.context, self.number(1))
         with self.k.when(status.ne(Status.DONE)):
-            self.pause(status, self.context[Context.DETAIL])
+            self.pause(status, self.context[Context.DETAIL], inside=True)
         self.position.set(self.number(2))

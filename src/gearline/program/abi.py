@@ -39,7 +39,7 @@ class Context(IntEnum):
 
     POSITION = 0  # where to carry on; 0 starts a run
     DETAIL = 1
-    SLICE = 2  # nanoseconds after which `run` returns at the next end of a task
+    SLICE = 2  # nanoseconds after which `run` returns at the next end of a task, or later of a chunk
     PLAN = 3  # the addresses of the plan, the image and the weights
     IMAGE = 4
     WEIGHTS = 5

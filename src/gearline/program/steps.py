@@ -72,7 +72,7 @@ class Private(IntEnum):
     LANES = 20  # how many are open; 0 outside a fork
     MORE_LANES = 21  # the register at which lane 1 starts
     LIMIT = 22  # no task with a higher number may start
-    DEADLINE = 23
+    DEADLINE = 23  # the time after which the run pauses
     CLAIMED = 24  # lanes that a thread is following
     OPEN = 25  # lanes that have not retired
     FAULTED = 26  # the lowest number of a task that has failed
@@ -82,6 +82,8 @@ class Lane(IntEnum):
     """The words of a stream that is running. Lane 0 starts where the context does, so none uses its first words."""
 
     DONE = 32  # chunks of the current task
+    RESUME = 33  # in a paused task: the next chunk, or -1 if the seats' ranges are frozen. Otherwise 0
+    SEATS = 34  # how many seats the current task has dealt ranges to
     NEXT = 48  # the position of its next step, if it is open and no thread has claimed it; else 0
     SAVED = 49  # where it carries on when it is opened again; 0 if nowhere
     FAULT = 50

@@ -14,7 +14,7 @@ from gearline.runtime.image import LoadedImage, libc
 from gearline.runtime.mapping import releasable
 from gearline.runtime.team import keep_for_ever, team
 
-SLICE_NANOSECONDS = 20_000_000  # how long Ctrl-C and a timeout may have to wait, beyond the task in hand
+SLICE_NANOSECONDS = 20_000_000  # Ctrl-C and a timeout wait this long, or five times as long inside a long task
 
 _SEAT_BYTES = Seat.WORDS * WORD
 _ERRORS = {kind.code: kind for kind in errors.Error.__subclasses__()}

@@ -1,0 +1,87 @@
+"""Runs that pause inside a task. A slice of 1 ns makes each pause overdue at once."""
+
+import numpy as np
+import pytest
+
+import gearline
+from gearline.program.abi import Context, Status
+from gearline.runtime import context, instance
+from tests.support import parse
+
+ONE_TASK = "g (float[n] x) => (y) { y = Tanh(x) }"
+# In place, so that a chunk which ran twice would show as well as one that never ran.
+BRANCHES = """g (float[n, 64] x) => (y) {
+    a = Softmax(x)  b = LogSoftmax(a)  c = Softmax<axis = 0>(x)  d = LogSoftmax(c)  y = Add(b, d)
+}"""
+X = np.linspace(-3, 3, 1 << 18, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def short_slices(monkeypatch):
+    for module in context, instance:
+        monkeypatch.setattr(module, "SLICE_NANOSECONDS", 1)
+
+
+def watch(model, after_each):
+    """Calls `after_each(status, words)` whenever the machine code returns."""
+    with model._executor.borrowed() as running:
+        native = running.resume
+
+    def resume(pointer):
+        status = native(pointer)
+        after_each(status, running.words)
+        return status
+
+    running.resume = resume
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_long_task_returns_to_python_between_chunks(threads):
+    model, statuses = gearline.compile(parse(ONE_TASK), threads=threads), []
+    watch(model, lambda status, words: statuses.append(status))
+    np.testing.assert_allclose(model.run({"x": X})["y"], np.tanh(X), atol=1e-6)
+    assert len(model.info.tasks) == 1
+    assert statuses.count(Status.SLICE_OVER) > 4
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("streams", [1, 2])
+def test_pauses_and_abandoned_runs_change_no_result(threads, streams, monkeypatch):
+    source = parse(BRANCHES)
+    for number, node in enumerate(source.graph.node):
+        node.name = f"n{number}"
+    marks = {f"n{number}": {"stream": "ab"[number // 2]} for number in range(4)} if streams > 1 else None
+    model, x = gearline.compile(source, threads=threads, streams=streams, marks=marks), X.reshape(-1, 64)
+    assert model.info.streams == streams
+    with monkeypatch.context() as patch:
+        for module in context, instance:
+            patch.setattr(module, "SLICE_NANOSECONDS", 1 << 50)
+        whole = gearline.compile(source, threads=1, streams=1)
+        wanted = {rows: whole.run({"x": x[:rows]})["y"] for rows in (300, len(x))}
+    pauses_left = None
+
+    def interrupt(status, words):
+        nonlocal pauses_left
+        if pauses_left is not None and words[Context.POSITION] < 0:
+            pauses_left -= 1
+            if not pauses_left:
+                raise KeyboardInterrupt
+
+    watch(model, interrupt)
+    for stop_at in range(1, 20):
+        pauses_left = stop_at
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"x": x})
+        pauses_left = None
+        for rows, want in wanted.items():
+            np.testing.assert_array_equal(model.run({"x": x[:rows]})["y"], want)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_fault_in_an_early_chunk_is_not_lost_in_a_pause(threads):
+    model = gearline.compile(parse("g (float[n] x, int64[m] i) => (y) { y = Gather(x, i) }"), threads=threads)
+    indices = np.zeros(1 << 18, np.int64)
+    indices[0] = 7
+    with pytest.raises(gearline.InvalidInput, match="7"):
+        model.run({"x": X[:3], "i": indices})
+    assert (model.run({"x": X[:8], "i": indices})["y"][1:] == X[0]).all()
