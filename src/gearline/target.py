@@ -28,6 +28,7 @@ class Target:
     l2_bytes: int = 1 << 20
     dots: frozenset[str] = frozenset()  # the types, besides int16, in whose dot products it has an advantage
     matrices: bool = False  # whether those use matrix registers
+    flush_denormals: bool = True  # whether the sums of products may count denormal numbers as zero
 
     @property
     def fuses(self) -> bool:

@@ -30,7 +30,7 @@ def samples(dtype):
         low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, 8 * dtype.itemsize
         numbers = [0, 1, 2, 3, 7, 100, bits - 1, bits, high, high - 1, high // 3, -1, -2, -7, low, low + 1]
         return np.array([n for n in numbers if n >= low], dtype)
-    numbers = [0.0, 1, 0.5, 1.5, 2.5, 3, 0.3, 1e-3, 7.7, 60, 2049, 65504, np.inf]
+    numbers = [0.0, 1, 0.5, 1.5, 2.5, 3, 0.3, 1e-3, 7.7, 60, 2049, 65504, 1e-40, np.inf]
     return np.array([np.nan, *numbers, *(-n for n in numbers)]).astype(dtype)
 
 
@@ -58,8 +58,8 @@ def compare(monkeypatch):
                 if want.dtype not in FLOATS:
                     np.testing.assert_array_equal(got, want, name)
                     continue
-                # Denormals are flushed, and GELU's bound is looser where its result is tiny.
-                rtol, atol = (0, 0) if exact else (TOLERANCES[want.dtype], 1e-6 if name == "gelu" else 1e-37)
+                # GELU's bound is looser where its result is tiny.
+                rtol, atol = (0, 0) if exact else (TOLERANCES[want.dtype], 1e-6 if name == "gelu" else 2e-45)
                 np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol, err_msg=name)
 
     return compare
@@ -93,7 +93,7 @@ def test_casts(compare, dtype, target):
 @pytest.mark.parametrize("dtype", [dtypes.F16, dtypes.BF16], ids=str)
 def test_narrow_floats_round_to_even(dtype, target):
     last = int(np.array(np.inf, dtype).view(np.uint16))
-    every = np.arange(1 if dtype == dtypes.F16 else 0x80, last, dtype=np.uint16).view(dtype).astype(np.float32)
+    every = np.arange(1, last, dtype=np.uint16).view(dtype).astype(np.float32)
     ties = every[:-1] + np.diff(every) / 2
     x = np.concatenate([every, -ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, np.float32(np.inf))])
     (got,) = run(*one_node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype)), target=target)

@@ -11,13 +11,29 @@ from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.target import Target
 
 _PATIENCE = 512  # spins after which a waiting thread starts to offer its core to others
+_IEEE_MXCSR = 0x1FBF  # with the exception flags already raised, so that a switch changes no other bit
+_FLUSH = 0x8040  # flush-to-zero and denormals-are-zero
 
 
-def float_mode(target: Target, *, flush_denormals: bool) -> int:
-    """The control register's value for rounding to nearest without traps: MXCSR on x86-64, FPCR on AArch64."""
-    if target.architecture == "x86_64":
-        return 0x1F80 | 0x8040 * flush_denormals
-    return flush_denormals << 24
+def ieee_mode(target: Target) -> int:
+    """The control register's value while kernels run: rounding to nearest, with denormals and without traps."""
+    return _IEEE_MXCSR if target.architecture == "x86_64" else 0  # AArch64's FPCR
+
+
+def set_flushing(k: Memory, *, on: bool) -> None:
+    """Has denormal operands and results count as zero, or returns to `ieee_mode`.
+
+    LLVM may move arithmetic across the switch, so only a routine that does nothing but sum products should use it.
+    It does nothing on AArch64, where denormal numbers take no longer.
+    """
+    if k.target.flush_denormals and k.target.architecture == "x86_64":
+        _set_mxcsr(k, k.constant(_IEEE_MXCSR | _FLUSH * on, I32))
+
+
+def _set_mxcsr(k: Memory, mode: Val) -> None:
+    word = k.local(I32, 1)
+    word[0] = mode
+    k.call_void("llvm.x86.sse.ldmxcsr", word)
 
 
 class System(Memory):
@@ -86,6 +102,4 @@ class System(Memory):
         if self.target.architecture != "x86_64":
             self.call_void("llvm.aarch64.set.fpcr", mode)
         else:
-            word = self.local(I32, 1)
-            word[0] = mode.to(I32)
-            self.call_void("llvm.x86.sse.ldmxcsr", word)
+            _set_mxcsr(self, mode.to(I32))

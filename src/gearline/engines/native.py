@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from gearline.codegen.builder import THREAD_COUNT
-from gearline.codegen.system import float_mode
+from gearline.codegen.system import ieee_mode
 from gearline.engines.contents import Recorder
 from gearline.engines.control import Calls
 from gearline.engines.gears import Gearbox, Gearing
@@ -58,7 +59,7 @@ class Emitter:
         self.input_symbols = _input_symbols(graph)
         self._places = places = Places(asm, weights)
         self.recorder = Recorder(asm, places)
-        self._tasks = Tasks(asm, places, target)
+        self._tasks = Tasks(asm, places, replace(target, flush_denormals="flush_denormals" not in disabled))
         self._calls = Calls(asm, places, self._block)
         self._arranger = Arranger(overlap, self._tasks.cost, places.offset_in_weights)
         self._arena = asm.region()
@@ -69,7 +70,7 @@ class Emitter:
         self._gearbox = Gearbox(asm, graph, gearing) if gearing else None
         self._own_regions: defaultdict[int, Region] = defaultdict(asm.region)  # gears use the same ones
 
-        asm.context[Private.FLOAT_MODE] = float_mode(target, flush_denormals="flush_denormals" not in disabled)
+        asm.context[Private.FLOAT_MODE] = ieee_mode(target)
         asm.symbols[RUN_SEED] = Register(Context.SEED)
         asm.symbols[THREAD_COUNT] = asm.set(asm.fresh(), Register(Context.THREADS))
         for symbol in self.input_symbols:

@@ -40,6 +40,7 @@ _WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
 _PI_HIGH = math.floor(math.pi * 2**26) / 2**26  # its products with up to 25 bits are exact in float64
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` lacks
 _SINE_RANGE = 2.0**24
+LIFT = 32  # bits, by which `exp_nonpositive` can raise its results clear of the denormal numbers
 
 
 def library(name: str, *operands: Val) -> Val:
@@ -104,13 +105,16 @@ def exp(x: Val) -> Val:
     return polynomial(r, _EXP) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
-def exp_nonpositive(x: Val) -> Val:
-    """A cheaper `exp` for softmax. It is 0 below -87.7."""
+def exp_nonpositive(x: Val, lift: int = 0) -> Val:
+    """A cheaper `exp(x) * 2**lift`, for softmax. It is 0 where that would be below about `2**-126`.
+
+    A lift of `LIFT` keeps all that `exp` gives as denormal numbers. A quotient cancels it, and so it costs nothing.
+    """
     if x.dtype != F32:
-        return library("exp", x)
-    k, x = x.k, x.k.larger(-88, x)
-    shifted = k.fma(x, 1 / math.log(2), _BIASED_ROUNDER)
-    n = shifted - _BIASED_ROUNDER
+        return library("exp", x) * 2.0**lift
+    k, x = x.k, x.k.larger(-(127 + lift) * math.log(2), x)
+    shifted = k.fma(x, 1 / math.log(2), _BIASED_ROUNDER + lift)
+    n = shifted - (_BIASED_ROUNDER + lift)
     # A fused product is exact, so float32's own error in log(2) is all that a single step adds.
     r = k.fma(n, -math.log(2), x) if k.target.fuses else k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))
     return polynomial(r, _EXP) * (shifted.view(I32) << 23).view(F32)
@@ -230,8 +234,8 @@ def erf(x: Val) -> Val:
 
 
 def sigmoid(x: Val) -> Val:
-    small = exp_nonpositive(-x.k.intrinsic("fabs", x))
-    return x.k.select(x > 0, 1, small) / (1 + small)
+    small, one = exp_nonpositive(-x.k.intrinsic("fabs", x), LIFT), 2.0**LIFT
+    return x.k.select(x > 0, one, small) / (one + small)
 
 
 def gelu(x: Val) -> Val:

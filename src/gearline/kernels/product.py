@@ -15,7 +15,7 @@ from gearline.kernels.operands import Blocks
 from gearline.kernels.tensors import Index, Sink
 from gearline.kernels.tiles import FEW_ROWS, Ahead, Rows, RowTiles, Tile, multiply, run_tile, widening_routine
 
-_SHORT_SUM = 128
+SHORT_SUM = 128
 _MANY_TILES = 64
 _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
 
@@ -110,7 +110,7 @@ class _Chunk:
                 self._table[(row - self._first_row) * p.taps + tap] = address
 
         self._sliced, narrow = self.slices.count != 1, tile.widened != tile
-        short = dims.at_most(p.taps * p.depth, _SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
+        short = dims.at_most(p.taps * p.depth, SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
         self._inline = short and not (narrow or tile.in_matrices or self._sliced)
         if self._sliced:
             self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)

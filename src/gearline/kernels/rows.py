@@ -66,12 +66,12 @@ def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointe
         yield index, row, fetch
 
 
-def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
-    """Replaces each element `e` of a padded row by `exp(e - peak)`, and gives their sum in each lane."""
+def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val, lift: int = 0) -> Val:
+    """Replaces each element `e` of a padded row by `exp(e - peak) * 2**lift`, and gives their sum in each lane."""
 
     def term(i: Dim) -> Val:
         with k.unmasked():
-            row[i] = value = maths.exp_nonpositive(row[i] - peak)
+            row[i] = value = maths.exp_nonpositive(row[i] - peak, lift)
         return value
 
     return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1)
@@ -82,10 +82,10 @@ def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
 
     def lesser(i: Dim) -> Val:
         gap = row[i] - peak
-        return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap))
+        return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap, maths.LIFT))
 
     peaks = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: row[i].eq(peak).to(row.dtype))
-    return maths.log1p(fold_row(k, length, row.dtype, 0, Val.__add__, lesser) + (peaks - 1))
+    return maths.log1p(fold_row(k, length, row.dtype, 0, Val.__add__, lesser) * 2.0**-maths.LIFT + (peaks - 1))
 
 
 def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
@@ -95,7 +95,7 @@ def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
         if log:
             shift = _log_total(k, row, length, peak)
         else:
-            scale = 1 / k.across(exponentials(k, row, length, peak), Val.__add__)
+            scale = 1 / k.across(exponentials(k, row, length, peak, maths.LIFT), Val.__add__)
         for i in k.vectors(length):
             y.store((*index, i), row[i] - peak - shift if log else row[i] * scale)
 

@@ -16,6 +16,7 @@ from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
 from gearline.codegen.dot import dot, halves
 from gearline.codegen.matrices import matrices
 from gearline.codegen.memory import Memory
+from gearline.codegen.system import set_flushing
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
@@ -74,6 +75,11 @@ class Tile:
     def unit(self) -> int:
         """The elements of which a row must have a multiple."""
         return self.operands.group * (self.lanes if self.in_matrices else 1)
+
+    @property
+    def flushes(self) -> bool:
+        """Whether its routine flushes denormals. `multiply` does not, and tiles `in_order` must agree with that."""
+        return self.operands.sums == F32 and not self.in_order
 
     @property
     def widened(self) -> Tile:
@@ -215,6 +221,14 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
         if tile.in_matrices:
             _multiply_matrices(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
             return
+
+        def leave() -> None:
+            if tile.flushes:
+                set_flushing(k, on=False)
+            k.leave()
+
+        if tile.flushes:
+            set_flushing(k, on=True)
         for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
             with k.when(k.integer(height).eq(n)):
                 sums = multiply(k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Ahead(ahead, pace))
@@ -222,10 +236,11 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
                 with k.when(k.integer(onto).ne(0)):
                     for place, total in results.items():
                         out[place] = out[place] + total
-                    k.leave()
+                    leave()
                 for place, total in results.items():
                     out[place] = total
-                k.leave()
+                leave()
+        leave()
 
     operands = tile.operands
     parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)

@@ -9,11 +9,23 @@ from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, I32, U32, Array
 from gearline.kernels.operands import BF16_PAIRS, FLOATS, Blocks, Operands
+from gearline.kernels.product import SHORT_SUM
 from gearline.kernels.tiles import Tile
 from gearline.ops.build import GraphBuilder
 from gearline.ops.mirror import Mirror
 
-__all__ = ["BF16_PAIRS", "FLOATS", "Blocks", "Operands", "Tile", "pack", "pack_blocks", "padded", "unpacked"]
+__all__ = [
+    "BF16_PAIRS",
+    "FLOATS",
+    "SHORT_SUM",
+    "Blocks",
+    "Operands",
+    "Tile",
+    "pack",
+    "pack_blocks",
+    "padded",
+    "unpacked",
+]
 
 
 def padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:

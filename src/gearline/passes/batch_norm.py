@@ -9,6 +9,8 @@ from gearline.graph.dtypes import F32, Array
 from gearline.ops.products import Conv
 from gearline.passes.rewrite import Rewriter, Settings, either_way, rewrite
 
+_FAINT = 2.0**-64  # a smaller scale could make denormal numbers of the product's terms, which may be flushed
+
 
 def batch_norm(graph: Graph, settings: Settings) -> None:
     rewrite(graph, _rule)
@@ -33,7 +35,7 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
     if not (made := y.made_by(Conv)):
         return None
     op, (x, w) = made
-    if scaled and w.data is not None and w.dtype == F32 and scaled[1].all():
+    if scaled and w.data is not None and w.dtype == F32 and (np.abs(scaled[1]) >= _FAINT).all():
         b.absorb(y, outer[0])
         result = b.emit(op, x, constant(w.data * scaled[1]))
         return result if bias is None else b.add(result, constant(bias * scaled[1]))

@@ -9,11 +9,13 @@ from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32
+from gearline.ops.mirror import Mirror
 from gearline.ops.movement import Windows, numbers
 from gearline.ops.packed import Depthwise, PackedConv, PackedMatMul, unpadded
-from gearline.ops.panels import Operands, Tile, pack, padded
+from gearline.ops.panels import SHORT_SUM, Operands, Tile, pack, padded
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Reduce
+from gearline.passes.denormals import flushed
 from gearline.passes.factors import MANY_ROWS, Factors, factors
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
@@ -42,6 +44,8 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
         if not isinstance(node.op, MatMul | Conv):
             return None
         x, w = node.inputs
+        if _may_not_flush(node):
+            w = flushed(b, w, settings)
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif x.dtype in _TILED:
@@ -53,6 +57,14 @@ def kernel_forms(graph: Graph, settings: Settings) -> None:
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
+
+
+def _may_not_flush(node: Node) -> bool:
+    """Whether a product has weights, and may be summed outside the shared register tile."""
+    x, w = node.inputs
+    if isinstance(node.op, Conv) or x.dtype not in _TILED:
+        return True
+    return w.rank == 2 and dims.at_most(x.shape[-1], SHORT_SUM) and not w.made_by(Mirror)
 
 
 def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:

@@ -8,6 +8,7 @@ from gearline.graph.dtypes import F32
 from gearline.ops.panels import Tile, pack
 from gearline.ops.products import Conv
 from gearline.ops.winograd import Patches, WinogradInput, WinogradProduct, suitable, transformed_weights
+from gearline.passes.denormals import has_denormals
 from gearline.passes.factors import as_bfloat16
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
@@ -24,7 +25,7 @@ def winograd(graph: Graph, settings: Settings) -> None:
         (x, w), y = node.inputs, node.output
         if w.data is None or w.dtype != F32 or w.shape[:2] != (3, 3):
             return None
-        if as_bfloat16(x, settings):
+        if as_bfloat16(x, settings) or ("flush_denormals" in settings.disabled and has_denormals(w.data)):
             return None
         (channels, outputs), reading = w.data.shape[2:], _READING_A_WEIGHT * settings.target.lanes
         image, tile = y.shape[1:3], Tile.choose(settings.target, outputs)
