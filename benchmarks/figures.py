@@ -15,8 +15,14 @@ def cases_in(results: Record, *groups: str) -> dict[str, Record]:
     return {name: results["cases"][name] for name in CASES if name in results["cases"] and CASES[name].group in groups}
 
 
+def cost(case: Record, engine: str, key: str) -> float:
+    """The lower of an engine's figures with and without a cache of its own, where both were measured."""
+    plain = case["engines"][engine][key]
+    return min(plain, case.get("cached", {}).get(engine, {}).get(key, plain))
+
+
 def best_peer(case: Record, key: str) -> float:
-    return min(case["engines"][peer][key] for peer in PEERS)
+    return min(cost(case, peer, key) for peer in PEERS)
 
 
 def gain(case: Record, key: str) -> float:

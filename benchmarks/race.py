@@ -83,6 +83,23 @@ class Race:
             result["error"] = checks.relative_error(outputs[engine], outputs["ort"])
         return best
 
+    def cached_starts(self, folder: Path, threads: int) -> dict[str, Record]:
+        """Each peer's start from a cache of its own, which is to it what a .gear file is to Gearline."""
+        best: dict[str, Record] = {}
+        for peer in PEERS:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as cache:
+                files = {"model": folder / "model.onnx", "inputs": folder / "inputs.npz", "cache": cache}
+                job = files | {"engine": peer, "threads": threads, "seconds": 0, "outputs": self.scratch / "cached.npz"}
+                try:
+                    self.work("time_runs", **job)  # fills the cache
+                    os.sync()
+                    starts = [self.work("time_runs", **job) for _ in range(self.rounds)]
+                except WorkerFailed as error:
+                    print(f"{folder.name}: {peer} cannot start from its cache: {error}", file=sys.stderr)
+                    continue
+            best[peer] = {key: min(start[key] for start in starts) for key in ("first_s", "peak_mb")}
+        return best
+
     def case(self, case: Case) -> Record:
         folder, threads = case.folder(self.root), case.threads or self.threads
         inputs = folder / "inputs.npz"
@@ -90,7 +107,7 @@ class Race:
         record = {"threads": threads, "rounds": self.rounds, "engines": self.time_engines(folder, PEERS, threads)}
         record["demand"] = limits.demand(folder / "model.onnx", dict(np.load(inputs)))
         if not case.base:
-            record["compile"] = cost
+            record["compile"], record["cached"] = cost, self.cached_starts(folder, threads)
         if not case.threads:
             record["thread_check"] = self.work("compare_threads", gear=gear, inputs=inputs, counts=THREAD_COUNTS)
         return record

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.catalogue import CASES, DEFAULT_RESULTS, GROUPS, PEERS
-from benchmarks.figures import ENGINE_NAMES, GROUP_NAMES, Record, cases_in, gain, limit_of
+from benchmarks.figures import ENGINE_NAMES, GROUP_NAMES, Record, cases_in, cost, gain, limit_of
 from benchmarks.harness import DOCS, figure, table, with_section
 
 
@@ -36,9 +36,9 @@ def compile_allowance_mb(case: Record) -> float:
 def summary(results: Record) -> str:
     rows = []
 
-    def add(label: str, ratios: dict[str, float], group: str, worst: Any = min) -> None:
+    def add(label: str, ratios: dict[str, float], group: str, worst: Any = min, left_out: int = 0) -> None:
         if ratios:
-            total = sum(case.group == group for case in CASES.values())
+            total = sum(case.group == group for case in CASES.values()) - left_out
             label += "" if len(ratios) == total else f" (only {len(ratios)} of {total})"
             name = worst(ratios, key=ratios.get)
             rows.append((label, f"{statistics.geometric_mean(ratios.values()):.2f}", f"{ratios[name]:.2f} ({name})"))
@@ -47,10 +47,12 @@ def summary(results: Record) -> str:
         speeds = {name: gain(case, "ms") for name, case in cases_in(results, group).items()}
         add(f"{GROUP_NAMES[group]}: times as fast as the faster peer", speeds, group)
     zoo = cases_in(results, "zoo")
+    floats = {name: gain(case, "ms") for name, case in zoo.items() if limit_of(results, case) is not None}
+    add("Zoo in float32: times as fast as the faster peer", floats, "zoo", left_out=len(zoo) - len(floats))
     for label, key in (("first result, times as soon", "first_s"), ("peak memory, times as low", "peak_mb")):
         add(f"Zoo: {label} as the better peer's", {name: gain(case, key) for name, case in zoo.items()}, "zoo")
     times = {name: compile_ratio(case) for name, case in zoo.items()}
-    add("Zoo: cold compile over OpenVINO's time to its first result (lower is better)", times, "zoo", max)
+    add("Zoo: cold compile over OpenVINO's uncached time to its first result (lower is better)", times, "zoo", max)
     peaks = {name: case["compile"]["peak_mb"] / compile_allowance_mb(case) for name, case in zoo.items()}
     add("Zoo: compile's peak memory over twice the weights plus 400 MB (lower is better)", peaks, "zoo", max)
     return table(("Ratio", "Geometric mean", "Worst"), rows)
@@ -76,12 +78,18 @@ def start(results: Record) -> str:
     rows = [
         (
             name,
-            *(figure(case["engines"][engine]["first_s"]) for engine in ENGINE_NAMES),
-            *(f"{case['engines'][engine]['peak_mb']:.0f}" for engine in ENGINE_NAMES),
+            *(figure(cost(case, engine, "first_s")) for engine in ENGINE_NAMES),
+            *(f"{cost(case, engine, 'peak_mb'):.0f}" for engine in ENGINE_NAMES),
         )
         for name, case in cases_in(results, "zoo", "heldout").items()
     ]
-    return table(("Model", *(f"{name} {unit}" for unit in ("s", "MB") for name in ENGINE_NAMES.values())), rows)
+    text = table(("Model", *(f"{name} {unit}" for unit in ("s", "MB") for name in ENGINE_NAMES.values())), rows)
+    for peer in PEERS:
+        lacking = [name for name, *_ in rows if peer not in results["cases"][name].get("cached", {})]
+        if lacking:
+            which = "any model" if len(lacking) == len(rows) else ", ".join(lacking)
+            text += f"\n\nThis run has no start of {ENGINE_NAMES[peer]} from its cache for {which}."
+    return text
 
 
 def compiling(results: Record) -> str:

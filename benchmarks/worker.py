@@ -18,21 +18,31 @@ Runner = Callable[[Feeds], list[np.ndarray]]
 FEWEST_CALLS = 3
 
 
-def open_ort(path: str, threads: int) -> Runner:
+def open_ort(path: str, threads: int, cache: str | None = None) -> Runner:
+    """With a folder for `cache`, the first call saves the optimised model there, and later ones open that."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if cache and (saved := Path(cache, "optimised.onnx")).exists():
+        path, options.graph_optimization_level = str(saved), onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif cache:
+        options.optimized_model_filepath = str(saved)
+        # Weights that are external and packed already are mapped, and neither parsed nor copied.
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(None, feeds)
 
 
-def open_openvino(path: str, threads: int) -> Runner:
+def open_openvino(path: str, threads: int, cache: str | None = None) -> Runner:
     sys.modules["openvino_telemetry"] = None  # importing it would report usage
     import openvino
 
     # Unless told, OpenVINO computes in bfloat16 on processors that have it.
     config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    if cache:
+        config["CACHE_DIR"] = cache
     request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 
@@ -47,7 +57,7 @@ def open_gearline(path: str, threads: int) -> Runner:
 ENGINES = {"gearline": open_gearline, "ort": open_ort, "openvino": open_openvino}
 
 
-def read_through(path: str) -> None:
+def read_through(path: str | Path) -> None:
     """So that no engine pays for a cold disk."""
     with Path(path).open("rb") as file:
         while file.read(1 << 20):
@@ -60,11 +70,14 @@ def memory_mb(field: str = "VmHWM") -> float:
     return int(line.split()[1]) / 1024
 
 
-def time_runs(engine: str, model: str, inputs: str, threads: int, seconds: float, outputs: str) -> dict[str, Any]:
+def time_runs(
+    engine: str, model: str, inputs: str, threads: int, seconds: float, outputs: str, cache: str | None = None
+) -> dict[str, Any]:
     feeds = dict(np.load(inputs))
-    read_through(model)
+    for path in model, *(Path(cache).iterdir() if cache else ()):
+        read_through(path)
     start = time.perf_counter()
-    run = ENGINES[engine](model, threads)
+    run = ENGINES[engine](model, threads, cache) if cache else ENGINES[engine](model, threads)
     first = run(feeds)
     first_s = time.perf_counter() - start
     first = [array.copy() for array in first]  # OpenVINO's are views of its own memory

@@ -113,13 +113,19 @@ def test_map_is_lazy_bounded_and_in_order(model):
         assert len(taken) == n + 3
 
 
-def test_map_copies_a_buffer_that_is_refilled(model):
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda array: np.broadcast_to(array, array.shape), Foreign])
+def test_map_copies_a_buffer_that_is_refilled(model, wrap):
     given = feeds(1)
 
     def refilled():
         for n in range(50):
             given["a"][0] = n
-            yield given
+            yield given | {"a": wrap(given["a"])}
 
     assert [results["y"][0] for results in model.map(refilled())] == list(range(1, 51))
 

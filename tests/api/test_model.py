@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gearline
+from tests.api.models import with_host_node
 from tests.runtime.toy import feeds, in_new_process, toy_program
 
 
@@ -57,6 +58,15 @@ print(*sys.modules)
 """
     heavy = {"onnx", "llvmlite", "ml_dtypes", "gearline.compiler", "gearline.codegen", "gearline.graph"}
     assert heavy.isdisjoint(in_new_process(script).split())
+
+
+def test_nodes_on_the_host_engine_need_no_llvm(tmp_path):
+    gearline.compile(with_host_node()).save(path := tmp_path / "host.gear")
+    script = f"""
+import sys, gearline
+print(*gearline.load({str(path)!r}).run(dict(a=["ab"], x=[1]))["twice"], "llvmlite" in sys.modules)
+"""
+    assert in_new_process(script) == "abab False"
 
 
 def test_every_exported_name_exists():

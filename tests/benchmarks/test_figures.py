@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from benchmarks import checks, limits, report
-from benchmarks.figures import limit_of
+from benchmarks.figures import gain, limit_of
 
 
 def test_counts_multiply_adds_and_the_weights_that_are_read(tmp_path):
@@ -70,3 +70,15 @@ def test_fills_the_page_and_says_when_models_are_missing():
     assert "(only 2 of 9) | 2.00 | 1.00 (minilm) |" in page
     assert "| resnet50 | 224 px | 10.0 | 40.0 | 50.0 | 20.0 | **4.00** |" in page
     assert report.fill(page, RESULTS) == page
+
+
+def test_a_peer_starts_from_its_cache_where_that_is_better():
+    record = case(10, 40, 50, 10**9) | {"cached": {"openvino": {"first_s": 0.5, "peak_mb": 150}}}
+    assert [gain(record, key) for key in ("first_s", "peak_mb", "ms")] == [0.5, 1, 4]
+    assert report.compile_ratio(record) == 2
+
+
+def test_the_mean_in_float32_leaves_the_integer_model_out():
+    results = RESULTS | {"cases": RESULTS["cases"] | {"minilm-int8": case(1, 16, 16, None)}}
+    assert "faster peer (only 3 of 9) | 4.00 |" in report.summary(results)
+    assert "in float32: times as fast as the faster peer (only 2 of 8) | 2.00 |" in report.summary(results)

@@ -48,6 +48,12 @@ int main(void) {
     weights[LOOKUP_WEIGHT_BYTES - 1] ^= 1;
     assert(lookup_open(&lookup, weights, LOOKUP_WEIGHT_BYTES, 1) == GEARLINE_INVALID_WEIGHTS);
     weights[LOOKUP_WEIGHT_BYTES - 1] ^= 1;
+    assert(LOOKUP_WEIGHT_BYTES > 32);  // more than the stamp
+    for (size_t place = 0; place < LOOKUP_WEIGHT_BYTES; place++) {
+        weights[place] ^= 1 << place % 8;
+        assert(lookup_open(&lookup, weights, LOOKUP_WEIGHT_BYTES, 1) == GEARLINE_INVALID_WEIGHTS);
+        weights[place] ^= 1 << place % 8;
+    }
     assert(lookup_open(&lookup, weights, LOOKUP_WEIGHT_BYTES, -1) == GEARLINE_INVALID_ARGUMENT);
     assert(lookup_run(NULL, in, out, NULL, 0) == GEARLINE_INVALID_ARGUMENT);
     lookup_close(NULL);

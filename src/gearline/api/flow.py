@@ -18,6 +18,7 @@ import numpy as np
 from gearline.errors import Error, InvalidInput, InvalidOption, Timeout
 from gearline.program.deadline import timed_out
 from gearline.runtime.arrays import copy_of
+from gearline.runtime.feeds import from_other_library
 from gearline.runtime.limits import check_timeout, checked_count, stop_if_abandoned
 from gearline.runtime.queueing import Request, RunQueue
 from gearline.runtime.stages import Pipeline
@@ -105,11 +106,16 @@ def _snapshot(value: Any) -> Any:
     """The feeds as they are now. Callers refill their buffers, and a run that starts later must not see that."""
     if isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_snapshot(item) for item in value]
-    if isinstance(value, np.ndarray) and value.flags.writeable:
+    if isinstance(value, np.ndarray):  # a read-only one may be a view of a buffer that changes
         return copy_of(value)
-    return value
+    if isinstance(value, np.generic | str | bytes | int | float):
+        return value
+    try:
+        return copy_of(from_other_library("", value))
+    except InvalidInput:  # it is no tensor in this memory; if that is a mistake, the run says so
+        return value
 
 
 class Line:

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import onnx
 
 from gearline.compiler.options import Options, still_known
-from gearline.compiler.stages import build
 from gearline.engines.specialise import Function
 from gearline.engines.stored import function_for, interpreter
 from gearline.passes.precision import Precision
@@ -30,6 +29,8 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
     seeds = random.Random(None if program.seed is None else f"{program.seed} {call.model}")
 
     def compiler(model: onnx.ModelProto) -> Function:
+        from gearline.compiler.stages import build  # most host calls never need LLVM
+
         seed = None if program.seed is None else seeds.getrandbits(63)
         runnable = start(build(model, _options_for_part(program.options, seed)))
         inputs, outputs = ([value.name for value in values] for values in (model.graph.input, model.graph.output))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gearline.codegen.values import Pointer, Val
+from gearline.export import checksum
 from gearline.export.builder import Common, Runtime
 from gearline.export.interface import MOST_THREADS, Code
 from gearline.export.processor import require_processor
@@ -29,6 +30,7 @@ def _open(common: Common, stamp: bytes) -> str:
     k.leave_if(weights.eq(0) | (weights % ALIGNMENT).ne(0) | size.ne(end + len(stamp)), Code.INVALID_WEIGHTS)
     k.leave_if(k.c("memcmp", weights + end, k.stored(stamp), len(stamp)).to(I32).ne(0), Code.INVALID_WEIGHTS)
     require_processor(k)
+    k.leave_if(checksum.computed(k, k.words(weights), end).ne(checksum.of(program.weights)), Code.INVALID_WEIGHTS)
 
     count = k.index(threads)
     total = k.integer(WORD * (common.seats + Team.DESKS + count * (Seat.WORDS + 2 * Desk.WORDS)))

@@ -118,7 +118,7 @@ def as_tensor(slot: Slot, value: Any) -> Array:
     elif isinstance(value, list | tuple | range | int | float | complex):
         array = _from_python(slot.name, value, dtype)
     else:
-        array = _from_other_library(slot.name, value)
+        array = from_other_library(slot.name, value)
     if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
         raise InvalidInput(
             f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. {_advice(array, dtype)}"
@@ -133,7 +133,7 @@ def _advice(array: Array, dtype: DType) -> str:
     return "Pass whole numbers" + (": pixels as they are, from 0 to 255." if dtype == np.uint8 else ".")
 
 
-def _from_other_library(name: str, value: Any) -> Array:
+def from_other_library(name: str, value: Any) -> Array:
     try:
         if hasattr(value, "__dlpack__"):
             return from_dlpack(value)
