@@ -30,7 +30,7 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 | Case | What happens |
 |---|---|
 | Numeric tensors of known rank | Machine code. Lengths may be symbolic or depend on values |
-| An axis or a rank depends on a value, or an input's rank is unknown | The node and those that depend on it are compiled on first use, for the values and ranks at hand. The last {MOST_VERSIONS} versions are kept. This counts as `native`, but needs the compiler at run time |
+| An axis or a rank depends on a value, or an input's rank is unknown | The node and those that depend on it are compiled on first use, for the values and ranks at hand. The last {MOST_VERSIONS} versions are kept. A Squeeze without axes is such a node if a length may be 1: it is compiled for each choice of lengths that are 1. This counts as `native`, but needs the compiler at run time |
 | Sequences and optionals whose contents are known at compile time | They dissolve into their tensors. Only one that is a model's output is built on the host engine |
 | Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node, mostly with `onnx.reference`. Its numeric results return to machine code |
 | If, Loop and Scan on numeric tensors | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |

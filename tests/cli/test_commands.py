@@ -196,3 +196,7 @@ def test_progress_goes_to_a_terminal_and_results_to_the_pipe():
         os.close(screen)
         assert json.load(child.stdout)["path"] == "dense.gear"
     assert b"Compiling" in shown
+
+
+def test_a_missing_argument_is_named(cli):
+    assert "MODEL" in cli("inspect --tasks", 2)

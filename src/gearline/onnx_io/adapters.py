@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.graph import dims, dtypes
 from gearline.graph.array_moves import ArrayMoves
@@ -88,7 +89,7 @@ class _ConvertedInput:
         self.defaults: dict[str, Array] = {}
         if default is not None:
             conversion = side.outside(x.name, Type(default.dtype, default.shape))[1]
-            self.defaults[x.name] = np.array(conversion.forward(ArrayMoves(), default), dtype, order="C")
+            self.defaults[x.name] = np.array(astype(conversion.forward(ArrayMoves(), default), dtype), order="C")
 
     def enter(self, b: GraphBuilder, *, convolutional: bool) -> Value:
         (x,) = self.inputs

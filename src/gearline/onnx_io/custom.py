@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from gearline.casting import astype
 from gearline.errors import InvalidInput, InvalidOption, Unsupported
 from gearline.graph.core import Graph, ShapeError, Value
 from gearline.graph.dims import Dim, Expr
@@ -103,7 +104,7 @@ def _call_kernel(
         assert function is not None
         try:
             results = as_results(function(*with_gaps(arrays), **attributes))
-            return [x.astype(dtype) for x, (dtype, _) in zip(results, declared, strict=True)]
+            return [astype(x, dtype).copy() for x, (dtype, _) in zip(results, declared, strict=True)]
         except Exception as error:
             raise InvalidInput(f"the function of {name} failed: {error!r}") from error
 

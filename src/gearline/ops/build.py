@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.errors import InvalidInput, Unsupported
 from gearline.graph import dims
 from gearline.graph.core import MAX_RANK, Graph, Node, Op, Opaque, ShapeError, Type, Value, constant
@@ -86,7 +87,7 @@ class GraphBuilder:
 
     def constant(self, data: object, dtype: DType | None = None) -> Value:
         with np.errstate(over="ignore"):
-            return constant(np.asarray(data, dtype))
+            return constant(astype(data, dtype) if dtype == BF16 else np.asarray(data, dtype))
 
     def value(self, operand: Operand, dtype: DType) -> Value:
         """A number or a dim as a scalar of this type. A value stays as it is."""
@@ -103,7 +104,7 @@ class GraphBuilder:
         array = np.asarray(items, object)
         if dims.is_static(*array.flat):
             wrapped = [(int(item) + (1 << 63)) % (1 << 64) - (1 << 63) for item in array.flat]
-            return constant(np.array(wrapped, I64).astype(dtype).reshape(array.shape))
+            return constant(astype(np.array(wrapped, I64), dtype).reshape(array.shape))
         for item in array.flat if dtype == I32 else ():
             self.require(dims.minimum((1 << 31) - 1 - item, item + (1 << 31)), "the size ", item, " must fit int32")
         return self.emit(Sizes(tuple(array.flat), array.shape, dtype))

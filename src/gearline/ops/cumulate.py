@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.codegen.builder import Builder
 from gearline.codegen.narrow import rounded_to
 from gearline.graph.core import ShapeError, Type, Value
@@ -44,7 +45,7 @@ class Cumulate(Anchor, Differentiable):
     def evaluate(self, x: Array) -> Sequence[Array]:
         ufunc: Any = FUNCTIONS[self.function].array
         with np.errstate(all="ignore"):
-            return [ufunc.accumulate(x.astype(_wide(x.dtype)), self.axis).astype(x.dtype)]
+            return [astype(ufunc.accumulate(x.astype(_wide(x.dtype)), self.axis), x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         (x,), (y,), function = inputs, outputs, FUNCTIONS[self.function]

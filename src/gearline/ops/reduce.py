@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.codegen.builder import Builder
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
@@ -79,7 +80,7 @@ class Reduce(Anchor, Differentiable):
         ufunc: Any = FUNCTIONS[self.function].array
         with np.errstate(all="ignore"):
             result = ufunc.reduce(_widened(x), self.axes, keepdims=True, initial=neutral(self.function, x.dtype))
-            return [np.asarray(result).astype(x.dtype)]
+            return [astype(result, x.dtype)]
 
     def evaluate_dims(self, x: Array) -> Array | None:
         if x.ndim != 1 or not x.size:
@@ -126,7 +127,7 @@ class Softmax(Anchor, Differentiable):
             shifted = _widened(x) - _widened(x).max(-1, keepdims=True, initial=-np.inf)
             powers, peaks = np.exp(shifted), shifted == 0
             rest = np.where(peaks, 0, powers).sum(-1, keepdims=True) + (peaks.sum(-1, keepdims=True) - 1)
-            return [(shifted - np.log1p(rest) if self.log else powers / (1 + rest)).astype(x.dtype)]
+            return [astype(shifted - np.log1p(rest) if self.log else powers / (1 + rest), x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         rows.softmax(k, inputs[0], outputs[0], log=self.log)
@@ -155,7 +156,7 @@ class SoftmaxGradient(Anchor, Differentiable):
         dtype, p, g = p.dtype, _widened(p), _widened(g)
         with np.errstate(all="ignore"):
             total = (g if self.log else g * p).sum(-1, keepdims=True)
-            return [(g - np.exp(p) * total if self.log else p * (g - total)).astype(dtype)]
+            return [astype(g - np.exp(p) * total if self.log else p * (g - total), dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         row_gradients.softmax_gradient(k, inputs[0], inputs[1], outputs[0], log=self.log)
@@ -190,7 +191,7 @@ class Norm(Anchor, Differentiable):
     def evaluate(self, x: Array) -> Sequence[Array]:
         with np.errstate(all="ignore"):
             deviation = _widened(x) - _mean(_widened(x)) if self.centred else _widened(x)
-            return [(deviation / np.sqrt(_mean(deviation**2) + self.epsilon)).astype(x.dtype)]
+            return [astype(deviation / np.sqrt(_mean(deviation**2) + self.epsilon), x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         rows.normalise(k, inputs[0], outputs[0], self.epsilon, centred=self.centred)
@@ -219,7 +220,7 @@ class NormGradient(Anchor, Differentiable):
         with np.errstate(all="ignore"):
             d, g = (each - _mean(each) if self.norm.centred else each for each in (_widened(x), _widened(g)))
             square = _mean(d**2) + self.norm.epsilon
-            return [((g - d * _mean(g * d) / square) / np.sqrt(square)).astype(x.dtype)]
+            return [astype((g - d * _mean(g * d) / square) / np.sqrt(square), x.dtype)]
 
     def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
         row_gradients.norm_gradient(k, inputs[0], inputs[1], outputs[0], self.norm.epsilon, centred=self.norm.centred)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.codegen.builder import Builder
 from gearline.codegen.values import Val
 from gearline.errors import InvalidInput
@@ -32,7 +33,7 @@ class Sizes(Indexed):
         return [Type(self.dtype, self.shape)]
 
     def evaluate(self) -> Sequence[Array]:
-        return [np.array(self.items, I64).astype(self.dtype).reshape(self.shape)]
+        return [astype(np.array(self.items, I64), self.dtype).reshape(self.shape)]
 
     def element(self, k: Builder, result: Type, index: Index) -> Val:
         position = k.integer(dims.dot(index, dims.dense_strides(self.shape)))
