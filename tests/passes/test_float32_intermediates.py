@@ -105,3 +105,20 @@ def test_a_cache_stays_in_16_bits_and_its_attention_is_fused():
     assert "attention" in nodes
     feeds = {"x": noise(1, 8), "past": noise(5, 8)}
     assert_same(run(model, feeds), run(model, feeds, engines=["host"]), rtol=2**-10)
+
+
+def test_a_state_is_rounded_as_the_output_that_it_stands_for():
+    model = with_weights("""g (float16[new] x, float16[seen] past) => (y, present) {
+        s = Sin(x)  present = Concat<axis = 0>(past, s)  c = Mul(present, present)  y = ReduceSum(c) }""")
+    past = np.zeros(0, F16)
+    with gearline.compile(model, state={"past": "present"}) as stateful, gearline.compile(model) as plain:
+        for x in noise(4, 3):
+            y, past = plain.run({"x": x, "past": past}).values()
+            assert_same([stateful.run({"x": x})["y"], stateful.variables["past"]], [y, past], rtol=0, atol=0)
+
+
+def test_an_intermediate_is_dumped_as_float32(tmp_path):
+    model = with_weights("g (float16[2] x) => (y) { [square] s = Mul(x, x)  y = Div(s, x) }")
+    with gearline.compile(model, disable=["fusion"]) as compiled, compiled.dump(tmp_path, layers=["square"]) as dump:
+        compiled.run({"x": np.float16([300, 3])})
+    assert_same(np.load(dump.files[0].path), np.float32([90000, 9]))
