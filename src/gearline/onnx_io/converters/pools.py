@@ -74,9 +74,10 @@ def average_pool(
         counted = tuple(w.before + length + w.after for w, length in zip(windows, counted, strict=True))
         windows = [dataclasses.replace(w, before=0, after=0) for w in windows]
     # Before opset 19, ONNX Runtime counts what a short image lacks of its one window as padding.
-    whole = count_include_pad and b.opset < 19 and not placement.get("ceil_mode")
-    if whole or all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
+    if count_include_pad and b.opset < 19 and not placement.get("ceil_mode"):
         mean = b.div(total, dims.product(kernel_shape))
+    elif all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
+        mean = b.div(total, dims.product(w.size for w in windows))
     else:
         mean = b.div(total, _window_sums(b, b.full((1, *counted, 1), 1, total.dtype), windows))
     return b.move_axis(b.cast(mean, x.dtype), -1, 1)

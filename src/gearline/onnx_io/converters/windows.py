@@ -24,7 +24,7 @@ class Window:
     before: Dim  # padding
     after: Dim
     count: Dim
-    overhang: Dim = 0  # how far the last window may reach beyond the padding
+    overhang: int = 0  # how far the last window may reach beyond the padding
 
 
 def per_axis(name: str, values: Sequence[int], count: int, least: int) -> list[int]:
@@ -58,8 +58,8 @@ def place_windows(
 ) -> list[Window]:
     """Takes the attributes that ONNX's windowed operators have in common.
 
-    With `partial`, an image that falls short of one window by less than a stride still gets that window, as it does in
-    ONNX Runtime's pools.
+    With `partial`, an image that falls short of one window by less than a stride still gets that window, cut to its
+    length, as in ONNX Runtime's pools.
     """
     rank = len(image)
     if len(kernel) != rank:
@@ -78,16 +78,19 @@ def place_windows(
             before = leading_share(total, auto_pad)
             after = total - before
         # With auto_pad, the specification's formulas for the two modes give the same count.
-        overhang: Dim = stride - 1 if ceil_mode and auto_pad in ("NOTSET", "") else 0
+        overhang = stride - 1 if ceil_mode and auto_pad in ("NOTSET", "") else 0
         padded = before + length + after
         always_fits = auto_pad.startswith("SAME") or dims.at_most(covered, before + 1 + after)
-        if partial and overhang == 0 and not always_fits:
-            overhang = dims.minimum(dims.maximum(covered - padded, 0), stride - 1, length * stride)
-        count = (padded + overhang - covered) // stride + 1
+        taps: Dim = size
+        excess: Dim = overhang
+        if partial and stride > 1 and not overhang and not always_fits:
+            taps = dims.minimum(size, dims.maximum(dims.ceildiv(padded, dilation), 1))
+            excess = dims.minimum(dims.maximum(covered - padded, 0), stride - 1, length * stride)
+        count = (padded + excess - covered) // stride + 1
         b.require(count, "a kernel that covers ", covered, " does not fit in a padded length of ", padded)
         if ceil_mode:
             count = dims.minimum(count, dims.ceildiv(before + length, stride))
-        windows.append(Window(size, stride, dilation, before, after, dims.maximum(count, 0), overhang))
+        windows.append(Window(taps, stride, dilation, before, after, dims.maximum(count, 0), overhang))
     return windows
 
 
