@@ -5,7 +5,7 @@ import pytest
 
 import gearline
 from tests.onnx_io.converters import neural
-from tests.onnx_io.converters.neural import codes, floats, ints
+from tests.onnx_io.converters.neural import floats, ints
 from tests.support import one_node, run
 
 agrees = functools.partial(neural.agrees, domain="com.microsoft")
@@ -28,14 +28,6 @@ def test_fused_products():
     agrees("FusedMatMul", floats(4, 2, 3), floats(2, 5, 4), transA=1, transBatchA=1, transB=1, alpha=0.5)
     inputs = floats(1, 2, 4, 4), floats(3, 2, 2, 2), floats(3), floats(1, 3, 3, 3)
     agrees("FusedConv", *inputs, constants=[1, 2], activation="Clip", activation_params=[-1.0, 2.0])
-
-
-@pytest.mark.parametrize(
-    ("bits", "zeros"), [(4, None), (4, codes(5, 2)), (4, floats(5, 3)), (8, codes(5, 3)), (2, None)]
-)
-def test_matmul_n_bits(bits, zeros):
-    inputs = floats(2, 3, 40), codes(5, 3, 2 * bits), floats(5, 3, scale=0.02), zeros, None, floats(5)
-    agrees("MatMulNBits", *inputs, constants=range(1, 6), K=40, N=5, bits=bits, block_size=16, tolerance=1e-4)
 
 
 def test_norms():

@@ -3,7 +3,7 @@ import onnx.defs
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from gearline.onnx_io.converters.gguf import _FORMATS
+from gearline.onnx_io.converters.gguf import FORMATS
 from tests.onnx_io.converters.neural import agrees, codes, refused
 from tests.support import assert_same, interpreted, one_node, run
 
@@ -26,9 +26,9 @@ def test_packing_and_back(coding, radix, storage):
     agrees("Unpack", words, np.int64(43), expected=[x], **node)
 
 
-@pytest.mark.parametrize("name", _FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_block_formats(name):
-    elements, size, _ = _FORMATS[name]
+    elements, size, _ = FORMATS[name]
     model, feeds = one_node("DequantizePacked", codes(40 * size), format=f"gguf:{name}", shape=[40, elements], opset=29)
     expected = reference(model, feeds)
     assert_same(interpreted(model, feeds), expected, rtol=0, atol=0)

@@ -65,3 +65,23 @@ def test_large_blocked_weights_are_dequantised_at_compile_time():
     fold_constants(graph, Settings(find_target("host")))
     assert not graph.nodes
     np.testing.assert_array_equal(graph.outputs[0].data, x * scales.repeat(32, 1))
+
+
+@pytest.mark.parametrize(
+    "scales", [(SCALES, np.float32(0.1)), (np.float32(0.1), SCALES[:, None]), (SCALES[:, None], SCALES)]
+)
+def test_the_scales_of_an_integer_product_broadcast_in_either_order(scales):
+    agrees("MatMulIntegerToFloat", codes(3, 5), codes(5, 3), *scales, domain="com.microsoft", symbolic=False)
+
+
+@pytest.mark.parametrize("w", [codes(5, 3), codes(2, 5, 3, dtype=np.int8) // 2])
+@pytest.mark.parametrize("optional", [False, True])
+def test_dynamic_products_with_one_scale(w, optional):
+    rest = (w.dtype.type(7), floats(3)) * optional
+    agrees("DynamicQuantizeMatMul", floats(2, 4, 5), w, np.float32(0.01), *rest, domain="com.microsoft", constants=[1])
+
+
+@pytest.mark.parametrize("constants", [(), (1,)])
+def test_products_of_int16_wrap_around(constants):
+    x, y = codes(2, 3, 18).view(np.int16), codes(9, 10).view(np.int16)
+    agrees("MatMulInteger16", x, y, domain="com.microsoft", constants=constants)

@@ -207,7 +207,7 @@ def _fp4(x: _Blocks, halved_scales: Sequence[float], groups: int) -> Value:
 
 
 # The elements and the bytes of a block, and its decoder.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
     "q1_0": (128, 18, lambda x: x.times(x.half(0), x.look_up([-1, 1], x.codes(2, 16, 1)))),
     "q2_0": (64, 18, lambda x: x.times(x.half(0), x.plus(x.codes(2, 16, 2), -1))),
     "q4_0": (32, 18, lambda x: x.times(x.half(0), x.plus(x.codes(2, 16, 4, 16), -8))),
@@ -238,14 +238,19 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
 }
 
 
+def decode_blocks(b: Context, name: str, blocks: Value) -> Value:
+    """Bytes `[blocks, size]` in one of the `FORMATS`, as float32 `[blocks, elements]`."""
+    return FORMATS[name][2](_Blocks(b, blocks))
+
+
 @converts("DequantizePacked")
 def dequantize_packed(b: Context, x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
-    b.choice("format", format, *(f"gguf:{name}" for name in _FORMATS))
-    elements, size, decode = _FORMATS[format.removeprefix("gguf:")]
+    b.choice("format", format, *(f"gguf:{name}" for name in FORMATS))
+    elements, size, _ = FORMATS[name := format.removeprefix("gguf:")]
     if not shape or min(shape) < 0 or shape[-1] % elements:
         raise ShapeError(f"shape must be lengths of which the last is a multiple of {elements}, but is {list(shape)}")
     if x.dtype != U8 or not is_float(dtype := b.dtype(output_dtype)):
         raise ShapeError(f"uint8 must become floats, but {x.dtype.name} is to become {b.dtype(output_dtype).name}")
     count = math.prod(shape) // elements
     blocks = b.reshape(shaped(b, "the input", x, [count * size]), (count, size))
-    return b.cast(b.reshape(decode(_Blocks(b, blocks)), shape), dtype)
+    return b.cast(b.reshape(decode_blocks(b, name, blocks), shape), dtype)

@@ -5,25 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import I32, U8
+from gearline.graph.dtypes import I32
 from gearline.onnx_io.converters.convolutions import conv
 from gearline.onnx_io.converters.elementwise import gelu
 from gearline.onnx_io.converters.operands import (
     check_min_rank,
-    check_positive,
     check_rank,
     merge_axes,
-    resized_axis,
     rows_at,
     shaped,
     swap_last,
     wide_floats,
 )
-from gearline.onnx_io.converters.packing import unpack_bits
 from gearline.onnx_io.converters.quantisation import MICROSOFT
-from gearline.onnx_io.registry import Context, NotNative, converts
+from gearline.onnx_io.registry import Context, converts
 from gearline.ops.reduce import Norm
 
 
@@ -87,50 +83,6 @@ def fused_conv(
         case "HardSigmoid":
             return b.clip(b.add(b.mul(y, numbers[0]), numbers[1]), 0, 1)
     return y
-
-
-@converts("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    b: Context,
-    x: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,  # noqa: N803
-    N: int,  # noqa: N803
-    block_size: int,
-    accuracy_level: int = 0,  # allows less precision, and so may be ignored
-    bits: int = 4,
-    weight_prepacked: int = 0,
-) -> Value:
-    b.choice("bits", bits, *range(2, 9))
-    check_positive(K=K, N=N, block_size=block_size)
-    check_min_rank("A", x, 1)
-    if weight_prepacked:
-        raise NotNative("its weights are packed for one of ONNX Runtime's execution providers")
-    if packed.dtype != U8:
-        raise ShapeError(f"B must be uint8, but is {packed.type}")
-    if packed.size == 0:  # a projection that is left out
-        return _biased(b, b.full((*x.shape[:-1], N), 0, x.dtype), bias)
-    blocks = dims.ceildiv(K, block_size)
-    codes = unpack_bits(b, b.reshape(packed, (N, blocks, dims.ceildiv(block_size * bits, 8))), bits, block_size)
-    scales = wide_floats(b, b.reshape(scales, (N, blocks)))
-    if zeros is None:
-        zeros = b.full((N, blocks), 1 << (bits - 1), U8)
-    elif zeros.dtype == U8:
-        zeros = unpack_bits(b, b.reshape(zeros, (N, dims.ceildiv(blocks * bits, 8))), bits, blocks)
-    parameters = scales, b.cast(b.reshape(zeros, (N, blocks)), scales.dtype)
-    if groups is None:
-        scales, zeros = (b.unsqueeze(parameter, 2) for parameter in parameters)
-    else:
-        check_rank("g_idx", groups, 1)
-        groups = b.reshape(resized_axis(b, groups, 0, blocks * block_size), (blocks, block_size))
-        scales, zeros = (b.gather(parameter, groups, 1) for parameter in parameters)
-    weights = b.slice(merge_axes(b, b.mul(b.sub(b.cast(codes, scales.dtype), zeros), scales), 1), 1, 0, K)
-    return _biased(b, b.matmul(x, swap_last(b, b.cast(weights, x.dtype))), bias)
 
 
 def _normalised(b: Context, x: Value, gamma: Value, beta: Value | None, norm: Norm) -> Value:

@@ -95,13 +95,33 @@ def projected_attention(
     projected = b.matmul(x, weights)
     if bias is not None:
         projected = b.add(projected, shaped(b, "the bias", bias, weights.shape[1:]))
-    parts = b.split(projected, 2, widths or [quotient(b, weights.shape[1], 3, "the width of the weights")] * 3)
-    q, k, v = (split_heads(b, "a projection", y, num_heads) for y in parts)
+    return attend_to_projections(
+        b, projected, mask, past, score_bias, widths,
+        heads=num_heads, penalty=mask_filter_value, scale=scale, causal=bool(unidirectional),
+    )  # fmt: skip
+
+
+def attend_to_projections(
+    b: Context,
+    x: Value,
+    mask: Value | None,
+    past: Value | None,
+    score_bias: Value | None = None,
+    widths: Sequence[int] | None = None,
+    *,
+    heads: int,
+    penalty: float,
+    scale: float,
+    causal: bool,
+) -> list[Value | None]:
+    """The outputs of Attention, from the queries, keys and values that lie side by side in `x`."""
+    parts = b.split(x, 2, widths or [quotient(b, x.shape[2], 3, "the width of the weights")] * 3)
+    q, k, v = (split_heads(b, "a projection", y, heads) for y in parts)
     if past is not None:
         check_rank("past", past, 5)
         past = shaped(b, "past", past, (2, *past.shape[1:]))
         k, v = with_past(b, part(b, past, 0, 0), k), with_past(b, part(b, past, 0, 1), v)
-    masks = _masks(b, q, k, mask, score_bias, k.shape[2] - q.shape[2] if unidirectional else None, mask_filter_value)
+    masks = _masks(b, q, k, mask, score_bias, k.shape[2] - q.shape[2] if causal else None, penalty)
     y = attend(b, q, k, v, masks, scale=scale or None).output
     return [b.cast(join_heads(b, y), x.dtype), stack(b, [k, v], 0) if b.wants(1) else None]
 

@@ -24,7 +24,7 @@ def _taps(unfolded: Value) -> range:
     return range(2, unfolded.rank - 1, 2)
 
 
-def _window_sums(b: Context, x: Value, windows: Sequence[Window]) -> Value:
+def window_sums(b: Context, x: Value, windows: Sequence[Window]) -> Value:
     unfolded = unfold(b, x, windows, 0)
     return b.reduce("add", unfolded, _taps(unfolded), keep=False)
 
@@ -67,7 +67,7 @@ def average_pool(
     b: Context, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **placement: Any
 ) -> Value:
     windows = _place(b, x, kernel_shape, placement)
-    total = _window_sums(b, b.move_axis(wide_floats(b, x), 1, -1), windows)
+    total = window_sums(b, b.move_axis(wide_floats(b, x), 1, -1), windows)
     counted = x.shape[2:]
     if count_include_pad:
         # The padding counts, but what ceil_mode adds beyond it never does.
@@ -79,7 +79,7 @@ def average_pool(
     elif all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
         mean = b.div(total, dims.product(w.size for w in windows))
     else:
-        mean = b.div(total, _window_sums(b, b.full((1, *counted, 1), 1, total.dtype), windows))
+        mean = b.div(total, window_sums(b, b.full((1, *counted, 1), 1, total.dtype), windows))
     return b.move_axis(b.cast(mean, x.dtype), -1, 1)
 
 
@@ -97,7 +97,7 @@ def _root(b: Context, x: Value, p: float) -> Value:
 @converts("LpPool")
 def lp_pool(b: Context, x: Value, *, kernel_shape: Sequence[int], p: float = 2, **placement: Any) -> Value:
     windows = _place(b, x, kernel_shape, placement)
-    total = _window_sums(b, _powers(b, b.move_axis(x, 1, -1), p), windows)
+    total = window_sums(b, _powers(b, b.move_axis(x, 1, -1), p), windows)
     return b.move_axis(b.cast(_root(b, total, p), x.dtype), -1, 1)
 
 

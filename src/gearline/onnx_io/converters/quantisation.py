@@ -141,6 +141,13 @@ def matmul_integer(b: Context, x: Value, y: Value, x_zero: Value | None = None, 
     return b.matmul(x, y) if x.dtype == y.dtype else b.matmul(b.cast(x, F32), b.cast(y, F32))
 
 
+@converts("MatMulInteger16", domain=MICROSOFT)
+def matmul_integer16(b: Context, x: Value, y: Value) -> Value:
+    if (x.dtype, y.dtype) != (I16, I16):
+        raise ShapeError(f"the operands must be int16, but are {x.type} and {y.type}")
+    return b.matmul(x, y)
+
+
 @converts("QLinearMatMul")
 def qlinear_matmul(
     b: Context,
@@ -171,7 +178,8 @@ def matmul_integer_to_float(
     bias: Value | None = None,
 ) -> Value:
     total = b.cast(matmul_integer(b, x, y, x_zero, y_zero), F32)
-    unit = b.mul(_per_row(b, b.cast(x_scale, F32)), _per_column(b, b.cast(y_scale, F32)))
+    # ONNX Runtime's optimiser takes the scales from a Mul, in either order. So both simply broadcast.
+    unit = b.mul(_per_column(b, b.cast(x_scale, F32)), _per_column(b, b.cast(y_scale, F32)))
     total = b.mul(total, b.broadcastable(unit, total.shape))
     if bias is not None:
         total = b.add(total, b.broadcastable(b.cast(bias, F32), total.shape))

@@ -1,0 +1,85 @@
+"""The quantised forms of com.microsoft's Attention and EmbedLayerNormalization. Both give floats."""
+
+from __future__ import annotations
+
+from gearline.graph.core import ShapeError, Value
+from gearline.graph.dtypes import I32
+from gearline.onnx_io.converters.microsoft_attention import attend_to_projections
+from gearline.onnx_io.converters.operands import check_rank, rows_at, shaped
+from gearline.onnx_io.converters.qlinear import Grid
+from gearline.onnx_io.converters.quantisation import MICROSOFT, matmul_integer_to_float
+from gearline.onnx_io.registry import Context, NotNative, converts
+from gearline.ops.reduce import Norm
+
+
+@converts("QAttention", domain=MICROSOFT)
+def quantised_attention(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000,
+    past_present_share_buffer: int = 0,
+    scale: float = 0,
+    unidirectional: int = 0,
+) -> list[Value | None]:
+    if do_rotary or past_present_share_buffer:
+        raise NotNative("do_rotary and past_present_share_buffer are not supported")
+    check_rank("the input", x, 3)
+    check_rank("the weights", weights, 2)
+    bias = shaped(b, "the bias", bias, weights.shape[1:])
+    x_scale, x_zero = b.scalar(x_scale), x_zero and b.scalar(x_zero)
+    projected = matmul_integer_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return attend_to_projections(
+        b, projected, mask, past, heads=num_heads, penalty=mask_filter_value, scale=scale, causal=bool(unidirectional)
+    )
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantised_embed_layer_norm(
+    b: Context,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    *parameters: Value | None,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    """The `parameters` are five scales and then five zero points, each for the inputs from `words` to `beta`."""
+    check_rank("input_ids", ids, 2)
+    if len(parameters) != 10:
+        raise ShapeError(f"it must have 18 inputs, but has {8 + len(parameters)}")
+    width = words.shape[-1]
+
+    def decoded(position: int, codes: Value) -> Value:
+        if (scale := parameters[position]) is None:
+            raise ShapeError(f"input {2 + position} has no scale")
+        return Grid.of(b, codes, scale, parameters[5 + position]).decoded(b, codes)
+
+    def embedded(position: int, table: Value, rows: Value) -> Value:
+        check_rank("an embedding", table, 2)
+        table = shaped(b, "an embedding", table, (table.shape[0], width))
+        return decoded(position, rows_at(b, table, b.broadcastable(rows, ids.shape), "the id"))
+
+    total = b.add(embedded(0, words, ids), embedded(1, positions, b.iota(ids.shape[1])))
+    if segments is not None and segment_ids is not None:
+        total = b.add(total, embedded(2, segments, segment_ids))
+    gamma, beta = decoded(3, shaped(b, "gamma", gamma, [width])), decoded(4, shaped(b, "beta", beta, [width]))
+    if mask is None:
+        counts = b.full(ids.shape[:1], 0, I32)
+    else:
+        counts = b.reduce("add", b.cast(b.equal(shaped(b, "the mask", mask, ids.shape), 1), I32), [1], keep=False)
+    return [b.add(b.mul(b.emit(Norm(epsilon), total), gamma), beta), counts]
