@@ -4,6 +4,7 @@ import math
 import platform
 
 import numpy as np
+import onnx.defs
 import pytest
 
 from gearline.kernels.maths import ERROR_BOUNDS, GELU_BOUNDS
@@ -30,7 +31,10 @@ TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 def both(name, target, *operands):
     """The compiled result, and the exact one as float64."""
     operands = [np.asarray(x, np.float32) for x in operands]
-    (got,) = run(*one_node(name.capitalize(), *operands, opset=29, symbolic=True), target=target)
+    if not onnx.defs.has(name.capitalize()):
+        pytest.skip("this release of onnx lacks the operator")
+    opset = min(29, onnx.defs.onnx_opset_version())
+    (got,) = run(*one_node(name.capitalize(), *operands, opset=opset, symbolic=True), target=target)
     with np.errstate(all="ignore"):
         return got, EXACT[name](*(x.astype(np.float64) for x in operands))
 
