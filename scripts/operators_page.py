@@ -10,8 +10,9 @@ import onnx
 from gearline.engines.specialise import MOST_VERSIONS
 from gearline.graph.core import MAX_RANK
 from gearline.onnx_io import converters
-from gearline.onnx_io.containers import CONTAINER_CONVERTERS
+from gearline.onnx_io.containers import CONTAINER_CONVERTERS, UNPACK
 from gearline.onnx_io.control import CONTROL_CONVERTERS
+from gearline.onnx_io.host_operators import OPERATORS
 from gearline.onnx_io.order import MAX_NESTING
 from gearline.onnx_io.placement import lacks_native_form
 from gearline.onnx_io.registry import CONVERTERS
@@ -32,8 +33,9 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 | Numeric tensors of known rank | Machine code. Lengths may be symbolic or depend on values |
 | An axis or a rank depends on a value, or an input's rank is unknown | The node and those that depend on it are compiled on first use, for the values and ranks at hand. The last {MOST_VERSIONS} versions are kept. A Squeeze without axes is such a node if a length may be 1: it is compiled for each choice of lengths that are 1. This counts as `native`, but needs the compiler at run time |
 | Sequences and optionals whose contents are known at compile time | They dissolve into their tensors. Only one that is a model's output is built on the host engine |
-| Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node, mostly with `onnx.reference`. Its numeric results return to machine code |
-| If, Loop and Scan on numeric tensors | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |
+| Other sequences of numeric tensors of one rank | Machine code, unless the sequence is a model's input. In a loop an append costs only the new item, also under an If. An inner loop copies the sequence that it starts from, and so does any other change |
+| Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node in Python. Its numeric results return to machine code |
+| If, Loop and Scan on numeric tensors, If and Loop on such sequences | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |
 | An If whose branches differ in rank, or pass other values | The branch is compiled when it is first taken |
 | A Loop or Scan that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
 
@@ -42,6 +44,28 @@ NonMaxSuppression drops a box whose score equals `score_threshold`, as `onnx.ref
 As in ONNX Runtime, Resize multiplies a length by its scale in float32, and a pool gives one window to an image that
 falls short of it by less than a stride. Div and Mod of integers by 0 raise `InvalidInput`. So does a Reshape without
 `allowzero` that is given a 0 computed from the empty tensor's own lengths, at an axis whose old length is not 0.
+
+## What is accepted beyond the specification
+
+ONNX Runtime accepts these, and real files rely on them.
+
+| Case | Meaning |
+|---|---|
+| `ai.onnx`, `ai.onnx.ml` or `com.microsoft` is used but not imported | Its newest version |
+| A subgraph lists its initializers among its inputs | They are constants |
+| The shape [1] where a scalar is due, in a feed or in the graph | The scalar |
+| A part of a Concat is empty along the axis, and its other lengths differ | It adds nothing. Lengths that are numbers above 1, or that belong to a computed part, must still be the result's. With `state=`, all must fit |
+| Squeeze with an empty list of axes | All axes of length 1 |
+| A slope of PRelu that is larger than the input | They broadcast |
+| None or NaN among strings, or anything in an array of objects | Its text, such as "nan" |
+
+## Strings
+
+Results are ONNX Runtime's. Patterns have [RE2's syntax](https://github.com/google/re2/wiki/Syntax), and Tokenizer takes
+the longest match. Cast writes 8 significant digits, so 1.0 becomes "1", and reads a number up to the first character
+that is no part of it. StringSplit without a delimiter splits at spaces only. StringNormalizer changes case one
+character at a time, and needs no locale installed: "C" and "POSIX" change only ASCII, and Turkish and Azeri keep the
+dot of an i.
 
 ## Classical models
 
@@ -75,7 +99,7 @@ def _kind(domain: str, op_type: str) -> str:
     if (domain, op_type) in CONVERTERS or (not domain and op_type in {"Identity", *CONTROL_CONVERTERS}):
         return "Native"
     if not domain and op_type in CONTAINER_CONVERTERS:
-        return "Native where the contents are known at compile time"
+        return "Native on the sequences and optionals that machine code can hold"
     if lacks_native_form((domain, op_type), rules_for(domain, op_type, onnx.defs.onnx_opset_version())):
         return "Host engine"
     return "Through ONNX's definition, native where all of that is"
@@ -83,6 +107,7 @@ def _kind(domain: str, op_type: str) -> str:
 
 def page() -> str:
     built_in = {key for key, converter in CONVERTERS.items() if converter.__module__.startswith(converters.__name__)}
+    built_in |= OPERATORS.keys() - {UNPACK}
     groups: dict[str, dict[str, list[str]]] = {}
     for domain, op_type in sorted(built_in | {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}):
         groups.setdefault(domain or "ai.onnx", {}).setdefault(_kind(domain, op_type), []).append(op_type)

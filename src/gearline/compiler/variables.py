@@ -54,7 +54,8 @@ def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, s
 
 
 def with_next_values(options: ImportOptions, model: onnx.ModelProto, pairs: Mapping[str, str]) -> ImportOptions:
-    """Makes sure that the graph is not cut off before them."""
+    """Makes sure that the graph is not cut off before them, and that its guards say which lengths a variable has."""
+    options = dataclasses.replace(options, strict_concat=bool(pairs))
     outputs = options.outputs or [value.name for value in model.graph.output]
     missing = [name for name in dict.fromkeys(pairs.values()) if name not in outputs]
     return dataclasses.replace(options, outputs=[*outputs, *missing]) if missing else options

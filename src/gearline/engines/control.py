@@ -12,6 +12,7 @@ from gearline.graph import dims
 from gearline.graph.core import Graph, Type, Value
 from gearline.graph.dims import Dim, Symbol
 from gearline.ops.control import Control, Host, If, Loop
+from gearline.ops.movement import Concat
 from gearline.ops.symbols import Bind
 from gearline.plan.assembler import Assembler, Register
 from gearline.program.abi import WORD, Status
@@ -62,6 +63,12 @@ class Calls:
         self._asm.emit(Step.COPY, address := self._asm.reserve(region, size), self._places.handle(value, view), size)
         self._asm.set(result, address)
 
+    def _append(self, region: Region, used: Dim, source: Register, size: Dim) -> None:
+        """Copies `size` bytes to the end of the `used` ones, in a region that keeps its contents as it grows."""
+        asm = self._asm
+        end = asm.set(asm.fresh(), asm.reserve(region, asm.dim(used + size)), asm.dim(used))
+        asm.emit(Step.COPY, end, source, asm.dim(size))
+
     def _branch(self, op: If, call: Call, inputs: list[Register], outputs: list[Register]) -> None:
         regions = [self._asm.region() for _ in outputs]
         for test, graph in ((op.test, op.then), (-1 - op.test, op.otherwise)):
@@ -81,8 +88,11 @@ class Calls:
         lengths = {symbol: length for symbol, length in lengths.items() if symbol not in first}
         trips = asm.dim(op.trips)
         self._bind({op.index: 0} | dict.fromkeys(lengths, 0) | first)
-        for result, start in zip(outputs, inputs[:n], strict=False):
-            asm.set(result, start)
+        for i in sorted(set(range(n)) - dict(op.appended).keys()):
+            asm.set(outputs[i], inputs[i])
+        growing = {i: asm.region(keep=True, address=outputs[i]) for i, _ in op.appended}
+        for i, region in growing.items():
+            self._append(region, 0, inputs[i], _bytes(call.node.inputs[i]))
         stack_regions = [asm.region(keep=True, address=result) for result in outputs[n:]]
 
         go = asm.set(asm.fresh(), trips, asm.constant(-1))
@@ -94,20 +104,21 @@ class Calls:
                 message = f"Node {call.node.origin[0]!r}: a stacked output must have one shape in all rounds."
                 asm.require(test, InvalidInput.code, [message])
             for value, view, region in zip(body.outputs[n:], views[n:], stack_regions, strict=True):
-                base = asm.reserve(region, asm.dim(_bytes(value) * (op.index.dim + 1)))
-                end = asm.set(asm.fresh(), base, asm.dim(_bytes(value) * op.index.dim))
-                asm.emit(Step.COPY, end, self._places.handle(value, view), asm.dim(_bytes(value)))
+                self._append(region, _bytes(value) * op.index.dim, self._places.handle(value, view), _bytes(value))
             # The next values may be views of the present ones, so rounds write to two places in turn.
             following = [asm.fresh() for _ in range(n)]
             for turn in (op.index.dim % 2 - 1, -(op.index.dim % 2)):
                 with asm.when(asm.dim(turn)):
                     for value, view, result in zip(body.outputs, views, following, strict=False):
                         self._keep(value, view, asm.region(), result)
-            for result, address in zip(outputs, following, strict=False):
-                asm.set(result, address)
+            for i, (result, address) in enumerate(zip(outputs, following, strict=False)):
+                if i in growing:  # last, since its memory may move
+                    self._append(growing[i], _bytes(body.inputs[i]), address, _bytes(body.outputs[i]))
+                else:
+                    asm.set(result, address)
             left = asm.add(trips, asm.dim(-2 - op.index.dim))
             asm.emit(Step.MIN, go, left, asm.dim(op.again))
-            self._bind(lengths | _bindings(op, body.inputs[:n], body.outputs[:n]) | {op.index: op.index.dim + 1})
+            self._bind(lengths | _bindings(op, body.inputs[:n], _next_values(op)) | {op.index: op.index.dim + 1})
             asm.emit(Step.JUMP, asm.constant(-1), top)
         for stack in stacks:
             if isinstance(count := dims.as_atom(stack.shape[0]), Symbol) and count in op.binds:
@@ -130,6 +141,14 @@ def _bindings(op: Control, declared: Sequence[Value], actual: Sequence[Value]) -
     """The values that the operator's symbols take from tensors' lengths."""
     pairs = (pair for a, b in zip(declared, actual, strict=True) for pair in zip(a.shape, b.shape, strict=True))
     return {atom: length for dim, length in pairs if isinstance(atom := dims.as_atom(dim), Symbol) and atom in op.binds}
+
+
+def _next_values(op: Loop) -> list[Value]:
+    """Values with the shapes that the carried ones have after a round."""
+    values = op.body.outputs[: op.carried]
+    for i, axis in op.appended:
+        values[i] = Value(Concat(axis).infer(op.body.inputs[i], values[i])[0])
+    return values
 
 
 def _bytes(value: Value) -> Dim:

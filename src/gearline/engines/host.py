@@ -104,6 +104,8 @@ class _Interpreter:
             self.symbols[op.index] = index
             self.bind(op.body.inputs[: op.carried], carried, op.binds)
             results = self.run(op.body, [*carried, *inputs[op.carried :]])
+            for position, axis in op.appended:
+                results[position] = np.concatenate([carried[position], results[position]], axis)
             carried = results[: op.carried]
             if results[op.carried :]:
                 rounds.append(results[op.carried :])

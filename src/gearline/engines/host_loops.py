@@ -1,4 +1,4 @@
-"""Loops and scans that machine code cannot drive, such as one that builds a sequence. Their bodies are compiled."""
+"""Loops and scans that machine code cannot drive, such as one that carries strings. Their bodies are compiled."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from gearline.engines.specialise import Compiler, Specialiser
-from gearline.onnx_io.boundary import declared_shape, element_type
+from gearline.onnx_io.boundary import declared_shape, element_type, fed_inputs
 from gearline.onnx_io.constants import attributes
 from gearline.onnx_io.fallback import without_shapes
 from gearline.onnx_io.order import reads
@@ -24,9 +24,12 @@ class _Driver:
 
     def __init__(self, source: Source, node: onnx.NodeProto, compiler: Compiler) -> None:
         model, self._inputs, self._attributes = source.model, list(node.input), attributes(source, node)
-        self._body: onnx.GraphProto = self._attributes["body"]
+        self._body = onnx.GraphProto()
+        self._body.CopyFrom(self._attributes["body"])
+        del self._body.input[:]
+        self._body.input.extend(fed_inputs(self._attributes["body"]))
         inner = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=self._body)
-        around = {value.name: value.type for value in model.graph.input}
+        around = {value.name: value.type for value in (*model.graph.input, *model.graph.value_info)}
         for declared, name in zip(inner.graph.input, [*node.input, "", ""], strict=False):
             given = declared.type if declared.type.ByteSize() else around.get(name, declared.type)
             declared.type.CopyFrom(without_shapes(given))

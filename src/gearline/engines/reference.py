@@ -1,4 +1,4 @@
-"""Runs the nodes that have no native form, most of them with `onnx.reference`."""
+"""Runs the nodes that have no native form. Those that only move strings or complex numbers use `onnx.reference`."""
 
 from __future__ import annotations
 
@@ -16,34 +16,12 @@ from gearline.engines.specialise import Compiler, Function
 from gearline.errors import Error, InvalidInput, Unsupported
 from gearline.onnx_io.constants import attributes
 from gearline.onnx_io.custom import HOST_OPERATORS, as_results
+from gearline.onnx_io.fallback import prepared
 from gearline.onnx_io.functions import opsets_of
 from gearline.onnx_io.order import domain_of, node_name, reads
 from gearline.onnx_io.source import Source, read_model
 
 _Step = Callable[[Mapping[str, Any]], Sequence[Any]]  # from the values so far, by name, to a node's outputs
-
-
-def _optional(x: Any = None) -> Any:
-    return x
-
-
-def _has_element(x: Any = None) -> Any:
-    return np.array(x is not None)
-
-
-def _element(x: Any) -> Any:
-    if x is None:
-        raise ValueError("the optional is empty")
-    return x
-
-
-# An optional is its element or None. `onnx.reference` wraps it in a list in some operators but not in others.
-_OWN: dict[str, Callable[..., Any]] = {
-    "Identity": lambda x: x,
-    "Optional": _optional,
-    "OptionalGetElement": _element,
-    "OptionalHasElement": _has_element,
-}
 
 
 def evaluator(model: onnx.ModelProto, compiler: Compiler) -> Function:
@@ -67,7 +45,7 @@ def evaluator(model: onnx.ModelProto, compiler: Compiler) -> Function:
                 shown = ", ".join(_describe(values[name]) for name in node.input)
                 kind = Unsupported if isinstance(error, NotImplementedError | ImportError) else InvalidInput
                 raise kind(f"Node {node_name(node)!r} ({node.op_type}) failed on ({shown}): {error!r}") from error
-            values.update((name, _normal(x)) for name, x in zip(node.output, results, strict=False) if name)
+            values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
         return [values[name] for name in outputs]
 
     return run
@@ -77,16 +55,16 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
     key, names = (domain_of(node), node.op_type), list(node.input)
     if key in HOST_OPERATORS:
         function = functools.partial(HOST_OPERATORS[key].function, **attributes(source, node))
-        return lambda values: as_results(function(*(values[name] for name in names)))
+        return lambda values: _normal(list(as_results(function(*(values[name] for name in names)))))
     if key == ("", "Loop"):
         return HostLoop(source, node, compiler)
     if key == ("", "Scan") and opsets_of(source.model)[""] >= 9:
         return HostScan(source, node, compiler)
-    if key[0] == "" and node.op_type in _OWN:
-        return lambda values: [_OWN[node.op_type](*(values[name] for name in names))]
+    if own := prepared(source, node, source.model.graph):
+        return lambda values: y if isinstance(y := own.run(*(values[name] for name in names)), tuple) else [y]
     if key[0] == "ai.onnx.ml" and node.op_type in LABEL_OPERATORS:
-        prepared = functools.cache(lambda: LABEL_OPERATORS[node.op_type](**attributes(source, node)))
-        return lambda values: [prepared()(*(values[name] for name in names))]
+        labeller = functools.cache(lambda: LABEL_OPERATORS[node.op_type](**attributes(source, node)))
+        return lambda values: [labeller()(*(values[name] for name in names))]
 
     @functools.cache
     def reference() -> Any:
@@ -97,7 +75,7 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
 
     def run(values: Mapping[str, Any]) -> list[Any]:
         results = dict(zip(written, reference().run(None, {name: values[name] for name in read}), strict=True))
-        return [results.get(name) for name in node.output]
+        return [_normal(results.get(name)) for name in node.output]
 
     read, written = reads(node), [name for name in node.output if name]
     return run

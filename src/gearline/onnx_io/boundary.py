@@ -52,6 +52,12 @@ def declared_shape(type_: onnx.TypeProto) -> list[int | str] | None:
     return [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param for axis in axes]
 
 
+def fed_inputs(subgraph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Without its initializers, which IR 3 lists among the inputs, and some exporters still do."""
+    constants = {tensor.name for tensor in subgraph.initializer}
+    return [value for value in subgraph.input if value.name not in constants]
+
+
 def tensor_proto(dtype: DType, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
 

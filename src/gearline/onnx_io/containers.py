@@ -1,4 +1,4 @@
-"""Sequences and optionals whose contents are known at import. They leave no trace in the graph.
+"""Sequences and optionals in machine code. Those whose contents are known at import leave no trace in the graph.
 
 Each function here raises `NotNative` for a container that only a run can look into.
 """
@@ -14,11 +14,16 @@ from onnx import TensorProto, helper
 from gearline.graph import dims
 from gearline.graph.core import Opaque, ShapeError, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BOOL, DType
-from gearline.onnx_io.boundary import OnnxTypes, opaque, tensor_proto
+from gearline.graph.dtypes import BOOL, I64, DType
+from gearline.onnx_io import packed_sequences
+from gearline.onnx_io.boundary import OnnxTypes, element_type, opaque, tensor_proto
+from gearline.onnx_io.packed_sequences import Lengths, Packed
 from gearline.onnx_io.registry import Context, Converter, NotNative
 
 _MOST_PARTS = 1024  # each part of a split is a node, so more than this would cost more to compile than they save
+
+# The operator by which stored ONNX makes a sequence of the two tensors of a packed one.
+UNPACK = "gearline.sequences", "Unpack"
 
 # Unlike the converters in the registry, these are given opaque inputs too.
 CONTAINER_CONVERTERS: dict[str, Converter] = {}
@@ -38,6 +43,12 @@ class Container(Value):
     def onnx_type(self) -> onnx.TypeProto:
         return OnnxTypes().of(self)
 
+    @property
+    def item_dtype(self) -> DType:
+        dtype = element_type(self.onnx_type.sequence_type.elem_type)
+        assert dtype is not None
+        return dtype
+
     def builder(self, name: str, item_names: Sequence[str]) -> onnx.NodeProto:
         """The ONNX node that makes it."""
         type_ = self.onnx_type
@@ -48,12 +59,26 @@ class Container(Value):
         return helper.make_node("SequenceEmpty", [], [name], dtype=type_.sequence_type.elem_type.tensor_type.elem_type)
 
 
+@dataclass(eq=False, repr=False, slots=True)
+class PackedSequence(Container):
+    """A sequence whose length only a run knows. Its `items` are the data and the table of a `Packed`."""
+
+    lengths: Lengths = ()
+
+    def builder(self, name: str, item_names: Sequence[str]) -> onnx.NodeProto:
+        return helper.make_node(UNPACK[1], item_names, [name], domain=UNPACK[0])
+
+
+def container_converter(key: tuple[str, str]) -> Converter | None:
+    return _unpack if key == UNPACK else None if key[0] else CONTAINER_CONVERTERS.get(key[1])
+
+
 def leaves(x: Value) -> list[Value]:
     """The values in the graph that stand for `x`."""
     return [leaf for item in x.items for leaf in leaves(item)] if isinstance(x, Container) else [x]
 
 
-def _sequence(items: Sequence[Value], dtype: DType) -> Container:
+def known_sequence(items: Sequence[Value], dtype: DType) -> Container:
     if any(x.opaque for x in items):
         raise NotNative("the items of the sequence are not plain tensors")
     if wrong := [x for x in items if x.dtype != dtype]:
@@ -61,17 +86,52 @@ def _sequence(items: Sequence[Value], dtype: DType) -> Container:
     return Container(opaque(helper.make_sequence_type_proto(tensor_proto(dtype, None))), items=tuple(items))
 
 
-def _contents(b: Context, sequence: Value) -> tuple[list[Value], DType]:
+def packed_sequence(packed: Packed) -> Container:
+    type_ = helper.make_sequence_type_proto(tensor_proto(packed.data.dtype, [None] * len(packed.lengths)))
+    return PackedSequence(opaque(type_), items=(packed.data, packed.table), lengths=packed.lengths)
+
+
+def as_packed(b: Context, sequence: Container) -> Packed:
+    """A known sequence must have an item."""
+    if isinstance(sequence, PackedSequence):
+        return Packed(sequence.items[0], sequence.items[1], sequence.lengths)
+    return packed_sequences.pack(b, sequence.items)
+
+
+def _unpack(b: Context, data: Value, table: Value) -> Value:
+    return packed_sequence(Packed(data, table, (None,) * (dims.static(table.shape[1]) - 1)))
+
+
+def _held(sequence: Value) -> Container:
     if not isinstance(sequence, Container):
-        raise NotNative("the sequence's length is known only at run time")
-    return list(sequence.items), b.dtype(sequence.onnx_type.sequence_type.elem_type.tensor_type.elem_type)
+        raise NotNative("only Python can hold the sequence")
+    return sequence
 
 
-def _position(b: Context, position: Value, length: int, last: int) -> int:
-    (given,) = b.ints(b.scalar(position))
-    if not -length <= given <= last:
-        raise ShapeError(f"position {given} is out of range for a sequence of length {length}")
-    return given + length if given < 0 else given
+def _count(sequence: Container) -> Dim:
+    return sequence.items[1].shape[0] if isinstance(sequence, PackedSequence) else len(sequence.items)
+
+
+def _position(b: Context, position: Value | Dim, length: Dim, last: Dim) -> Dim:
+    given = b.dims(b.scalar(position))[0] if isinstance(position, Value) else position
+    test = dims.minimum(given + length, last - given)
+    b.require(test, "position ", given, " is out of range for a sequence of length ", length)
+    if dims.at_most(last, -1):
+        raise ShapeError("the sequence is empty")
+    return dims.select(given, given, given + length)
+
+
+def _spliced(b: Context, sequence: Container, first: Dim, removed: int, item: Value | None) -> Value:
+    new = known_sequence([] if item is None else [item], sequence.item_dtype)
+    if not sequence.items:
+        return new
+    if isinstance(first, int) and not isinstance(sequence, PackedSequence):
+        items = [*sequence.items[:first], *new.items, *sequence.items[first + removed :]]
+        return known_sequence(items, sequence.item_dtype)
+    packed = as_packed(b, sequence)
+    if item is not None and first == packed.count:
+        return packed_sequence(packed_sequences.append(b, packed, item))
+    return packed_sequence(packed_sequences.spliced(b, packed, first, removed, item))
 
 
 @_converts("Identity")
@@ -81,72 +141,73 @@ def identity(b: Context, x: Value) -> Value:
 
 @_converts("SequenceEmpty")
 def sequence_empty(b: Context, *, dtype: int = TensorProto.FLOAT) -> Value:
-    return _sequence([], b.dtype(dtype))
+    return known_sequence([], b.dtype(dtype))
 
 
 @_converts("SequenceConstruct")
 def sequence_construct(b: Context, *items: Value) -> Value:
     if items[0].opaque:
         raise NotNative("the items of the sequence are not plain tensors")
-    return _sequence(items, items[0].dtype)
+    return known_sequence(items, items[0].dtype)
 
 
 @_converts("SequenceLength")
 def sequence_length(b: Context, sequence: Value) -> Value:
-    return b.sizes(len(_contents(b, sequence)[0]))
+    return b.sizes(_count(_held(sequence)))
 
 
 @_converts("SequenceAt")
 def sequence_at(b: Context, sequence: Value, position: Value) -> Value:
-    items, _ = _contents(b, sequence)
-    if position.data is None and len({x.type for x in items}) == 1:
-        return b.gather(b.concat([b.unsqueeze(x, 0) for x in items], 0), b.scalar(position), 0)
-    return items[_position(b, position, len(items), len(items) - 1)]
+    held = _held(sequence)
+    place = _position(b, position, _count(held), _count(held) - 1)
+    if not isinstance(held, PackedSequence) and (isinstance(place, int) or len({x.rank for x in held.items}) > 1):
+        return held.items[place if isinstance(place, int) else b.ints(position)[0]]
+    return packed_sequences.item_at(b, as_packed(b, held), place)
 
 
 @_converts("SequenceInsert")
 def sequence_insert(b: Context, sequence: Value, item: Value, position: Value | None = None) -> Value:
-    items, dtype = _contents(b, sequence)
-    items.insert(len(items) if position is None else _position(b, position, len(items), len(items)), item)
-    return _sequence(items, dtype)
+    count = _count(held := _held(sequence))
+    return _spliced(b, held, count if position is None else _position(b, position, count, count), 0, item)
 
 
 @_converts("SequenceErase")
 def sequence_erase(b: Context, sequence: Value, position: Value | None = None) -> Value:
-    items, dtype = _contents(b, sequence)
-    del items[_position(b, b.sizes(-1) if position is None else position, len(items), len(items) - 1)]
-    return _sequence(items, dtype)
+    count = _count(held := _held(sequence))
+    return _spliced(b, held, _position(b, -1 if position is None else position, count, count - 1), 1, None)
 
 
 @_converts("ConcatFromSequence")
 def concat_from_sequence(b: Context, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
-    items, _ = _contents(b, sequence)
-    if not items:
+    if isinstance(held := _held(sequence), PackedSequence):
+        return packed_sequences.concatenated(b, as_packed(b, held), axis, new_axis=bool(new_axis))
+    if not held.items:
         raise ShapeError("the sequence is empty")
-    return b.concat([b.unsqueeze(x, axis) for x in items] if new_axis else items, axis)
+    return b.concat([b.unsqueeze(x, axis) for x in held.items] if new_axis else held.items, axis)
 
 
 @_converts("SplitToSequence")
 def split_to_sequence(b: Context, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
-    if x.opaque:
+    if x.opaque or (split is not None and split.opaque):
         raise NotNative(f"it splits a {x.type}")
-    whole = x.shape[b.axis(axis, x.rank)]
+    whole, keep = x.shape[axis := b.axis(axis, x.rank)], bool(keepdims) or split is not None
     lengths: list[Dim]
     if split is not None and split.rank:
-        if split.rank > 1:
-            raise ShapeError(f"split must be a scalar or a vector, but is {split.type}")
+        if split.rank > 1 or not isinstance(split.size, int) or split.size > _MOST_PARTS:
+            return packed_sequence(packed_sequences.split(b, x, axis, split))
         lengths = [b.length(length, "a part's length") for length in b.lengths(split)]
-    elif not isinstance(whole, int):
-        raise NotNative(f"the number of parts depends on {whole}")
     else:
-        (step,) = [1] if split is None else b.ints(split)
-        if step < 1:
-            raise ShapeError(f"split must be positive, but is {step}")
-        if whole > step * _MOST_PARTS:
-            raise NotNative(f"it has more than {_MOST_PARTS} parts")
-        lengths = [dims.minimum(step, whole - start) for start in range(0, whole, step)]
+        step = 1 if split is None else b.dims(split)[0]
+        b.require(step - 1, "split must be positive, but is ", step)
+        if not isinstance(whole, int) or not isinstance(step, int) or whole > step * _MOST_PARTS:
+            if step == 1:
+                return packed_sequence(packed_sequences.slices(b, x, axis, keep=keep))
+            step = dims.maximum(step, 1)
+            left = b.sub(b.value(whole, I64), b.mul(b.iota(dims.ceildiv(whole, step)), step))
+            return packed_sequence(packed_sequences.split(b, x, axis, b.map("min", left, step)))
+        lengths = [min(step, whole - start) for start in range(0, whole, step)]
     parts = b.split(x, axis, lengths)
-    return _sequence(parts if keepdims or split is not None else [b.squeeze(part, axis) for part in parts], x.dtype)
+    return known_sequence(parts if keep else [b.squeeze(part, axis) for part in parts], x.dtype)
 
 
 @_converts("Optional")

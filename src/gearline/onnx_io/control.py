@@ -9,12 +9,13 @@ import onnx
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, ShapeError, Value
-from gearline.graph.dims import Dim
+from gearline.graph.dims import Dim, Symbol
 from gearline.graph.dtypes import BOOL
-from gearline.onnx_io.boundary import declared_shape, element_type
+from gearline.onnx_io.boundary import declared_shape, element_type, fed_inputs
+from gearline.onnx_io.passing import branch_with_sequences, loop_with_sequences
 from gearline.onnx_io.registry import Context, NeedsValue, NotNative
 from gearline.onnx_io.schemas import BadShapes
-from gearline.onnx_io.subgraphs import Round, branch, loop
+from gearline.onnx_io.subgraphs import Round, loop
 
 # Converts a subgraph's nodes into a builder, on these inputs and the values around it, and gives its outputs.
 Inline = Callable[[Context, onnx.GraphProto, Sequence[Value]], list[Value]]
@@ -28,7 +29,7 @@ class Taken:
 
 
 def _check_arity(name: str, graph: onnx.GraphProto, inputs: int, outputs: int) -> None:
-    for what, have, want in (("inputs", len(graph.input), inputs), ("outputs", len(graph.output), outputs)):
+    for what, have, want in (("inputs", len(fed_inputs(graph)), inputs), ("outputs", len(graph.output), outputs)):
         if have != want:
             raise ShapeError(f"{name} must have {want} {what}, but has {have}")
 
@@ -52,10 +53,10 @@ def if_(
     for side, taken in sides:
         if b.proves(taken):
             return Taken(side)
-    graphs = Graph([]), Graph([])
+    graphs, builders, start = (Graph([]), Graph([])), [], Symbol("start")
     try:
         for graph, (side, taken), (other, other_taken) in zip(graphs, sides, sides[::-1], strict=True):
-            inner = b.child(graph)
+            builders.append(inner := b.child(graph))
             inner.assume(taken)
             try:
                 graph.outputs = inline(inner, side, [])
@@ -65,7 +66,7 @@ def if_(
                     return Taken(other)
                 b.graph.nodes += graphs[0].nodes  # to convert it again would double the work with each level of nesting
                 return graphs[0].outputs
-        return branch(b, test, *graphs)
+        return branch_with_sequences(b, test, builders[0], builders[1], start)
     except (NeedsValue, NotNative):  # once the condition is known, the branch is part of the graph around it
         raise NeedsValue(condition) from None
 
@@ -86,14 +87,14 @@ def loop_(
 
     def step(inner: Context, index: Dim, carried: list[Value]) -> Round:
         counters = inner.sizes(index), inner.constant(True, BOOL)
-        shapes = [(1,) * len(declared_shape(declared.type) or ()) for declared in body.input[:2]]
+        shapes = [(1,) * len(declared_shape(declared.type) or ()) for declared in fed_inputs(body)[:2]]
         again, *results = inline(inner, body, [*map(inner.reshape, counters, shapes), *carried])
         # Without a condition to start from, the specification has the body's own ignored.
         return Round(results[:count], results[count:], 0 if condition is None else _holds(inner, again))
 
     try:
         with b.attempt():
-            last, stacked = loop(b, trips, initial, step)
+            last, stacked = loop_with_sequences(b, trips, initial, step)
     except BadShapes as error:
         if dims.at_most(1, trips):
             raise

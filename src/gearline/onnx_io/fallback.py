@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Literal
 
 import onnx
 
-from gearline.graph.core import Opaque, Type, Value
+from gearline.graph.core import Opaque, ShapeError, Type, Value
 from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import is_storable
 from gearline.onnx_io.boundary import declared_shape, element_type, opaque, tensor_proto
-from gearline.onnx_io.order import subgraphs
+from gearline.onnx_io.constants import attributes
+from gearline.onnx_io.host_operators import OPERATORS, Prepared
+from gearline.onnx_io.order import domain_of, subgraphs
 from gearline.onnx_io.registry import Context
+from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import Stored
 from gearline.ops.control import Host
 
@@ -39,6 +43,20 @@ def call_host(
         results.append(Type(dtype, tuple(n if isinstance(n, int) else new[i].dim for i, n in enumerate(lengths))))
     op = Host(tuple(results), tuple(symbols), mode, stored.serialised(), tuple(constants), waits)
     return b.emit_all(op, *stored.inputs.values())
+
+
+def prepared(source: Source, node: onnx.NodeProto, stored: onnx.GraphProto) -> Prepared | None:
+    """Gearline's own function for a node of a stored graph, if it has one. Raises `ShapeError` for bad attributes."""
+    if (entry := OPERATORS.get((domain_of(node), node.op_type))) is None:
+        return None
+    known = {value.name: value.type for value in (*stored.input, *stored.value_info)}
+    known |= {x.name: onnx.helper.make_tensor_type_proto(x.data_type, x.dims) for x in stored.initializer}
+    types, keywords = [known.get(name, onnx.TypeProto()) for name in node.input], attributes(source, node)
+    try:
+        inspect.signature(entry).bind(*types, **keywords)
+    except TypeError as mismatch:
+        raise ShapeError(f"its inputs and attributes do not fit the operator: {mismatch}") from None
+    return entry(*types, **keywords)
 
 
 def inferred_types(stored: Stored) -> list[onnx.TypeProto]:

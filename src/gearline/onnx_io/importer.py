@@ -19,9 +19,10 @@ from gearline.onnx_io.custom import registered_in
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
 from gearline.onnx_io.labels import with_numbered_classes
-from gearline.onnx_io.order import needed_nodes, node_name, reads, walk
+from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, walk
 from gearline.onnx_io.placement import Engine, Placements, refusal
 from gearline.onnx_io.registry import Context
+from gearline.onnx_io.schemas import NEWEST_OPSETS
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
 from gearline.onnx_io.walker import Walker
@@ -37,6 +38,7 @@ class ImportOptions:
     freeze: bool = False
     engines: Sequence[str] = ("native", "host")
     boundary: Boundary = field(default_factory=Boundary)
+    strict_concat: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,18 @@ def survey(source: Source, options: ImportOptions) -> Survey:
     return Survey(job.walker.placements, job.scope)
 
 
+def _opsets(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> dict[str, int]:
+    """As in ONNX Runtime, a model that imports any domain has the newest version of those that it forgot to."""
+    opsets = {domain: version for owner in (*model.functions, model) for domain, version in opsets_of(owner).items()}
+    forgotten = {domain_of(node) for node in walk(nodes)} - opsets.keys() if opsets else ()
+    return {domain: n for domain, n in {"com.microsoft": 1, **NEWEST_OPSETS}.items() if domain in forgotten} | opsets
+
+
 class _Import:
     """Converts all that can be converted before a run."""
 
     def __init__(self, source: Source, options: ImportOptions) -> None:
-        self._source, model = source, source.model
+        self._source, self._strict_concat, model = source, options.strict_concat, source.model
         self.outputs = tuple(options.outputs or [value.name for value in model.graph.output])
         self._output_types = {value.name: value.type for value in model.graph.output}
         self.scope = initializers(source, model.graph)
@@ -97,10 +106,7 @@ class _Import:
             self._inputs = [x for x in self._inputs if x.name in used]
             self.defaults = {name: data for name, data in self.defaults.items() if name in used}
 
-        opsets = {
-            domain: version for owner in (*model.functions, model) for domain, version in opsets_of(owner).items()
-        }
-        self.walker = Walker(source, opsets, "host" in options.engines)
+        self.walker = Walker(source, _opsets(model, self._nodes), "host" in options.engines)
         self.images = self._adapters.images(self._inputs)
         self._inputs, self.defaults = self._adapters.fed(self._inputs, self.defaults)
         self._given = dict(self.scope)
@@ -128,6 +134,7 @@ class _Import:
     def _enter(self, scope: dict[str, Value]) -> Context:
         """Starts a graph from what a run feeds, and puts the inputs that are made from that into `scope`."""
         b = Context(Graph(list(self._inputs)))
+        b.strict_concat = self._strict_concat
         convolutional = bool(self.images) and any(
             "Conv" in node.op_type or "Pool" in node.op_type for node in walk(self._nodes)
         )

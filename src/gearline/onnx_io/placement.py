@@ -9,9 +9,10 @@ from typing import Literal
 import onnx
 
 from gearline.errors import Unsupported
-from gearline.onnx_io.containers import CONTAINER_CONVERTERS
+from gearline.onnx_io.containers import container_converter
 from gearline.onnx_io.control import CONTROL_CONVERTERS
 from gearline.onnx_io.custom import HOST_OPERATORS
+from gearline.onnx_io.host_operators import OPERATORS
 from gearline.onnx_io.order import node_name
 from gearline.onnx_io.registry import CONVERTERS
 from gearline.onnx_io.schemas import Rules
@@ -57,7 +58,7 @@ def refusal(blockers: Iterable[Placement]) -> Unsupported:
 def lacks_native_form(key: tuple[str, str], rules: Rules | None) -> str:
     """Why no use of an operator can be native, or nothing if some can."""
     domain, op_type = key
-    if key in CONVERTERS or (domain == "" and (op_type in CONTROL_CONVERTERS or op_type in CONTAINER_CONVERTERS)):
+    if key in CONVERTERS or container_converter(key) or (domain == "" and op_type in CONTROL_CONVERTERS):
         return ""
     if key in HOST_OPERATORS:
         return "it is registered as a NumPy function"
@@ -68,7 +69,7 @@ def lacks_native_form(key: tuple[str, str], rules: Rules | None) -> str:
 
 def host_refusal(key: tuple[str, str], rules: Rules | None, reason: str, *, allowed: bool) -> str:
     """Why a node that is not native, for this reason, cannot go to the host engine either. Nothing if it can."""
-    if rules is None and key not in HOST_OPERATORS:
+    if rules is None and key not in HOST_OPERATORS and key not in OPERATORS:
         if key in CONVERTERS:
             return f"{reason}, and the host engine does not have the operator"
         return f"no engine has this operator of the domain {key[0] or 'ai.onnx'!r}. Add it with gearline.register_op"

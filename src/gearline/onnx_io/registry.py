@@ -75,6 +75,7 @@ class Context(GraphBuilder):
         self.opset = 0  # the version of the node's domain
         self.wanted: tuple[bool, ...] = ()  # for each output of the node, whether it has a name
         self.rounds: tuple[Dim, ...] = ()  # the index of each loop around this graph
+        self.strict_concat = False  # whether even the empty parts of a Concat must fit the others
         self.memo = LoopMemo()  # of the innermost of those
         self._random_nodes = itertools.count()
 

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from gearline.errors import Unsupported
 from gearline.graph.core import Value
 from gearline.onnx_io.boundary import OnnxTypes
-from gearline.onnx_io.containers import Container
+from gearline.onnx_io.containers import UNPACK, Container
 from gearline.onnx_io.order import node_name, reads, subgraphs, walk
 from gearline.onnx_io.source import Source
 
@@ -44,7 +44,7 @@ def cut_out(
     exact: Collection[Value] = (),
 ) -> Stored:
     """Constants that the nodes read from `scope` become initializers, and other values become inputs."""
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    imports = [helper.make_opsetid(domain, version) for domain, version in {**opsets, UNPACK[0]: 1}.items()]
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=imports)
     graph, types, inputs = model.graph, OnnxTypes(), {}
     graph.name = "part"
@@ -55,6 +55,7 @@ def cut_out(
             for item_name, item in zip(names, x.items, strict=True):
                 provide(item_name, item)
             graph.node.append(x.builder(name, names))
+            graph.value_info.add(name=name, type=x.onnx_type)
         elif x.data is not None:
             graph.initializer.append(numpy_helper.from_array(x.data, name))
         else:

@@ -15,13 +15,13 @@ from gearline.errors import Error, Unsupported
 from gearline.graph.core import Alias, ShapeError, SourceNode, Type, Value
 from gearline.graph.dtypes import is_storable
 from gearline.onnx_io import converters  # noqa: F401  (fills the registry)
-from gearline.onnx_io.boundary import OnnxTypes, as_value, lacks_rank
+from gearline.onnx_io.boundary import OnnxTypes, as_value, fed_inputs, lacks_rank
 from gearline.onnx_io.constants import attributes, initializers
-from gearline.onnx_io.containers import CONTAINER_CONVERTERS, leaves
+from gearline.onnx_io.containers import container_converter, leaves
 from gearline.onnx_io.control import CONTROL_CONVERTERS, Taken
 from gearline.onnx_io.custom import HOST_OPERATORS, call_function
 from gearline.onnx_io.deferral import Demand, demand_for
-from gearline.onnx_io.fallback import call_host, inferred_types
+from gearline.onnx_io.fallback import call_host, inferred_types, prepared
 from gearline.onnx_io.functions import GRADIENT, instantiate, opsets_of, splice, standard_body
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.placement import Placements, host_refusal, lacks_native_form
@@ -150,7 +150,7 @@ class Walker:
             raise NotNative(reason)
         self._enter(b, node)
         control = CONTROL_CONVERTERS.get(node.op_type) if key[0] == "" else None
-        converter = control or (CONTAINER_CONVERTERS.get(node.op_type) if key[0] == "" else None)
+        converter = control or container_converter(key)
         if converter is None and (opaque := [x for x in inputs if x is not None and x.opaque]):
             raise NotNative(f"it reads a {opaque[0].type}, which machine code cannot hold")
         if (converter := converter or CONVERTERS.get(key)) is None:
@@ -158,7 +158,8 @@ class Walker:
             return self._by_definition(b, node, rules, scope)
 
         def inline(inner: Context, graph: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
-            given = initializers(self.source, graph) | {v.name: x for v, x in zip(graph.input, arguments, strict=True)}
+            given = initializers(self.source, graph)
+            given |= {value.name: x for value, x in zip(fed_inputs(graph), arguments, strict=True)}
             names = [value.name for value in graph.output]
             results = replace(self, nested=True)._outputs(inner, graph.node, names, ChainMap(given, scope))
             self._enter(inner, node)
@@ -200,7 +201,8 @@ class Walker:
             inputs = [scope[name] if name else None for name in node.input]
             values = call_function(b, HOST_OPERATORS[key], stored, inputs, attributes(self.source, node))
         else:
-            values = call_host(b, "reference", stored, inferred_types(stored))
+            own = prepared(self.source, node, stored.model.graph)
+            values = call_host(b, "reference", stored, (own and own.types) or inferred_types(stored))
         self.placements.record(node, "host", reason)
         by_name = dict(zip(names, values, strict=True))
         return [by_name.get(name) for name in node.output]

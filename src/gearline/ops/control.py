@@ -48,6 +48,9 @@ class Loop(Control):
     and as an output of the node, so a length that changes is a symbol of `binds`, bound anew for each round.
     A stacked output has the rounds on axis 0. Its other lengths that are in `binds` are those of the first round,
     which later rounds must keep, or 0 after no rounds.
+
+    For each (position, axis) of `appended`, the body gives only what it adds to the end of that carried value, along
+    that axis. The axes before it have length 1.
     """
 
     index: Symbol
@@ -55,6 +58,7 @@ class Loop(Control):
     again: Dim  # may use symbols that the body binds
     carried: int
     body: Graph
+    appended: tuple[tuple[int, int], ...] = ()
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from gearline.codegen.builder import Builder
 from gearline.codegen.values import Val
 from gearline.graph import dims
-from gearline.graph.core import ShapeError, Type, Value
+from gearline.graph.core import Node, ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BOOL, Array
 from gearline.kernels.tensors import Index, Source, reshape_groups, reshaped_index
@@ -115,6 +115,8 @@ class Slice(Movement, Differentiable):
         return [Type(x.dtype, self.shape)]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
+        if 0 in self.shape:  # it reads nothing, so its other lengths may exceed the input's
+            return [np.empty(numbers(self.shape), x.dtype)]
         onwards: Any = *(slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True)), ...
         kept: Any = *map(slice, self.shape), ...
         return [x[onwards][kept]]
@@ -276,3 +278,15 @@ class Concat(Indexed, Differentiable):
             return k.choose(k.less(i, starts[middle]), lambda: among(first, middle), lambda: among(middle, stop))
 
         return among(0, len(inputs))
+
+
+def joined_parts(x: Value, axis: int, within: Container[Node] | None = None) -> list[Value]:
+    """The parts that nested concatenations along this axis make `x` of. `within` limits those to some nodes."""
+    parts, pending = [], [x]
+    while pending:
+        node = (part := pending.pop()).producer
+        if node and isinstance(node.op, Concat) and node.op.axis == axis and (within is None or node in within):
+            pending += reversed(node.inputs)
+        else:
+            parts.append(part)
+    return parts

@@ -19,6 +19,7 @@ from gearline.passes.hoist import hoist_invariants
 from gearline.passes.kernel_forms import kernel_forms
 from gearline.passes.layout import layout
 from gearline.passes.lineage import spread
+from gearline.passes.loop_appends import loop_appends
 from gearline.passes.lower_precision import lower_precision
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
@@ -75,6 +76,7 @@ _PIPELINE: tuple[Pass, ...] = (
     fold_constants,  # packs the weights
     common_subexpressions,
     hoist,  # the packing of weights that are not constant
+    loop_appends,  # last: other passes take a body's outputs for the next carried values
 )
 
 # Training differentiates between these two; `ops/differentiate.py` says why there. Rounding to codes has no gradient.

@@ -73,7 +73,7 @@ class Inputs:
         array = _strings(slot, value) if slot.dtype == "object" else as_tensor(slot, value)
         if slot.shape is not None:
             check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges)
-        return array
+        return array.reshape(()) if slot.shape == () else array
 
 
 def check_names(
@@ -169,12 +169,18 @@ def _overflowed(given: Array, rounded: Array) -> Array:
 
 
 def _strings(slot: Slot, value: object) -> Array:
-    array = np.array(value, dtype=object)
-    for index, item in np.ndenumerate(array):
-        if not isinstance(item, str | bytes):
+    """A gap, such as the None or NaN of a table, is read as its text: converters write keys for "None" and "nan"."""
+    array = np.array(value, dtype=object, order="C")
+    items = array.reshape(-1)
+    if set(map(type, items.tolist())) <= {str}:
+        return array
+    has_objects = isinstance(value, np.ndarray) and value.dtype == object
+    for index, item in enumerate(items):
+        is_gap = item is None or (isinstance(item, float) and item != item)
+        if not (isinstance(item, str | bytes) or has_objects or (is_gap and array.ndim)):
             raise InvalidInput(f"Input {slot.name!r} must hold strings, but holds {_kind(item)}.")
         try:
-            array[index] = item.decode() if isinstance(item, bytes) else str(item)
+            items[index] = item.decode() if isinstance(item, bytes) else str(item)
         except UnicodeDecodeError:
             raise InvalidInput(f"Input {slot.name!r} must hold strings, and {item!r} is not UTF-8.") from None
     return array

@@ -10,6 +10,7 @@ import numpy as np
 from gearline.errors import InternalError, InvalidInput
 from gearline.program.record import HostCall, Program, Slot
 from gearline.runtime.arrays import Array, address_of, copy_from, dense, dtype_named
+from gearline.runtime.outputs import nested
 from gearline.runtime.shapes import bind_extents
 
 HostFunction: TypeAlias = Callable[[list[object]], list[object]]
@@ -31,7 +32,11 @@ class HostCalls:
         if site not in self._functions:
             # Threads that race here each prepare one and all use the first. A lock could be left held by a fork.
             self._functions.setdefault(site, self._host(self._program, call))
-        values = self._functions[site]([_read(slot, words, objects) for slot in call.inputs])
+        token = nested.set(True)
+        try:
+            values = self._functions[site]([_read(slot, words, objects) for slot in call.inputs])
+        finally:
+            nested.reset(token)
         if len(values) != len(call.outputs):
             raise InternalError(f"Nodes {list(call.nodes)} gave {len(values)} results, not {len(call.outputs)}.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from gearline.errors import InvalidInput
 from gearline.program.record import Slot
 from gearline.runtime.arrays import Array, dtype_named
 from gearline.runtime.feeds import unknown_name
+
+# Whether a run is part of another, such as one round of a loop. Only the outermost needs to detach its outputs.
+nested: ContextVar[bool] = ContextVar("nested", default=False)
 
 
 def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -49,6 +53,8 @@ def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -
 
 def detached(value: object) -> object:
     """An opaque output that shares no memory with the feeds or with the model's constants."""
+    if nested.get():
+        return value
     if isinstance(value, list):
         if value and _is_map_of_floats(value[0]):  # a sequence's items have one type. ZipMap gives one for each row
             return list(map(dict.copy, value))

@@ -16,6 +16,8 @@ def check_shape(subject: str, declared: tuple[int | str, ...], shape: Shape, ran
     def refusal(reason: str) -> InvalidInput:
         return InvalidInput(f"{subject} must have shape {_show(declared)}, but has {_show(shape)}: {reason}.")
 
+    if not declared and shape == (1,):  # programs often feed a scalar so
+        return
     if len(shape) != len(declared):
         raise refusal(f"its rank is {len(shape)}, not {len(declared)}")
     for axis, (dim, length) in enumerate(zip(declared, shape, strict=True)):
@@ -35,7 +37,7 @@ def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges
     for slot, shape in values:
         declared = slot.shape or ()
         check_shape(f"{role} {slot.name!r}", declared, shape, ranges)
-        for axis, (dim, register, length) in enumerate(zip(declared, slot.extents or (), shape, strict=True)):
+        for axis, (dim, register, length) in enumerate(zip(declared, slot.extents or (), shape, strict=False)):
             if isinstance(dim, int):
                 continue
             other, other_axis = first_use.setdefault(register, (slot, axis))

@@ -47,9 +47,9 @@ def test_the_mean_of_halves_does_not_overflow():
     check(*one_node("Mean", x, x, x), [x])
 
 
-def test_a_slope_does_not_enlarge_the_input():
+def test_a_slope_must_broadcast_with_the_input():
     with pytest.raises(gearline.InvalidModel, match="broadcast"):
-        imported(one_node("PRelu", np.float32([1]), np.float32([[1], [2]]))[0])
+        imported(one_node("PRelu", np.float32([1, 2]), np.float32([1, 2, 3]))[0])
 
 
 @pytest.mark.parametrize("engine", ["native", "host"])

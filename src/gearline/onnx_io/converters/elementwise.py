@@ -141,7 +141,7 @@ def relu(b: Context, x: Value) -> Value:
 
 @converts("PRelu")
 def parametric_relu(b: Context, x: Value, slope: Value) -> Value:
-    return b.where(b.less(0, x), x, b.mul(x, b.broadcastable(slope, x.shape)))
+    return b.where(b.less(0, x), x, b.mul(x, slope))
 
 
 @converts("Shrink")

@@ -8,7 +8,7 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.onnx_io.registry import Context, Ints, converts
-from gearline.ops.movement import replaced
+from gearline.ops.movement import Slice, replaced
 
 
 def distinct_axes(b: Context, axes: Ints, rank: int) -> list[int]:
@@ -84,7 +84,7 @@ def flatten(b: Context, x: Value, *, axis: int = 1) -> Value:
 
 @converts("Squeeze")
 def squeeze(b: Context, x: Value, axes: Ints | None = None) -> Value:
-    if axes is None:
+    if axes is None or not b.ints(axes):
         ones = b.ints(b.sizes([dims.select(dims.equality(length, 1), 1, 0) for length in x.shape]))
         axes = [axis for axis, is_one in enumerate(ones) if is_one]
     return b.squeeze(x, *b.ints(axes))
@@ -120,7 +120,39 @@ def tile(b: Context, x: Value, repeats: Value) -> Value:
 
 @converts("Concat")
 def concat(b: Context, *parts: Value, axis: int) -> Value:
-    return b.concat(parts, axis)
+    """As in ONNX Runtime, a part with nothing along the axis may have any other lengths."""
+    if b.strict_concat or len({x.rank for x in parts}) > 1:
+        return b.concat(parts, axis)
+    axis = b.axis(axis, parts[0].rank)
+    filled = [x for x in parts if x.shape[axis] != 0] or [parts[0]]
+    shape = [_joined_length(filled, axis, other) for other in range(parts[0].rank)]
+    fitted = []
+    for x in filled:
+        wanted, length = replaced(shape, axis, x.shape[axis]), x.shape[axis]
+        for have, want in zip(x.shape, wanted, strict=True):
+            test = dims.equality(have, want)
+            message = "the lengths of the axes that are not joined must be equal, but are ", have, " and ", want
+            b.require(test if dims.at_most(1, length) else dims.maximum(test, -length), *message)
+        fitted.append(x if x.shape == wanted else b.emit(Slice((0,) * x.rank, (1,) * x.rank, wanted), x))
+    return b.concat(fitted, axis)
+
+
+def _joined_length(parts: Sequence[Value], axis: int, other: int) -> Dim:
+    """The result's length on an axis that is not joined: that of a part which is not empty.
+
+    Where only a run can tell which that is, a choice made at run time would hide from later operators that their
+    lengths are equal. So a number above 1 is taken as meant, and a computed part as the new one beside a fed past.
+    """
+    lengths = [x.shape[other] for x in parts]
+    if fixed := [n for n in lengths if isinstance(n, int) and n > 1]:
+        return fixed[0]
+    sure = [x for x in parts if dims.at_most(1, x.shape[axis])] or [x for x in parts if x.producer]
+    if sure:
+        return min((x.shape[other] for x in reversed(sure)), key=dims.depth)
+    length = lengths[0]
+    for x in parts[1:]:
+        length = length if length == x.shape[other] else dims.select(x.shape[axis] - 1, x.shape[other], length)
+    return length
 
 
 def _image_shape(b: Context, x: Value, blocksize: int, mode: str) -> dims.Shape:

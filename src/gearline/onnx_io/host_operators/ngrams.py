@@ -1,0 +1,82 @@
+"""TfIdfVectorizer, which counts the n-grams of strings or integers that are in its pool."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gearline.graph.core import ShapeError
+from gearline.graph.dtypes import F32, I64, Array
+from gearline.onnx_io.boundary import element_type
+from gearline.onnx_io.host_operators.table import STRING, Prepared, check_choice, prepares
+
+
+@prepares("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: onnx.TypeProto,
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_strings: Sequence[str] = (),
+    pool_int64s: Sequence[int] = (),
+    weights: Sequence[float] = (),
+) -> Prepared:
+    check_choice("mode", mode, "TF", "IDF", "TFIDF")
+    if not 1 <= min_gram_length <= max_gram_length <= len(ngram_counts) or max_skip_count < 0:
+        raise ShapeError(
+            f"the gram lengths, {min_gram_length} to {max_gram_length}, must lie from 1 to the {len(ngram_counts)} "
+            f"of ngram_counts, and max_skip_count, {max_skip_count}, may not be negative"
+        )
+    if not (pool_strings or pool_int64s) or ((dtype := element_type(x)) and (dtype == STRING) != bool(pool_strings)):
+        raise ShapeError("an input of strings needs pool_strings, and one of integers pool_int64s")
+    pools = _numbered(pool_strings or pool_int64s, ngram_counts)
+    count, columns = sum(len(pool) for pool in pools), np.array(ngram_indexes, I64)
+    if not columns.size or columns.min() < 0 or count > columns.size or len(weights) not in (0, columns.size):
+        raise ShapeError(f"each of the {count} n-grams needs a column in ngram_indexes, and a weight if any has one")
+    width = int(columns.max()) + 1
+    scales = np.array(weights, F32) if weights and mode != "TF" else np.ones(columns.size, F32)
+
+    def found(row: list[Any]) -> list[int]:
+        numbers: list[int | None] = []
+        for n in range(min_gram_length, max_gram_length + 1):
+            for step in range(1, 2 if n == 1 else min(max_skip_count + 2, len(row))):
+                grams = row if n == 1 else zip(*(row[i * step :] for i in range(n)), strict=False)
+                numbers += map(pools[n - 1].get, grams)
+        return [number for number in numbers if number is not None]
+
+    def run(tokens: Array) -> Any:
+        if tokens.ndim > 2:
+            raise ValueError("the input must have at most 2 axes")
+        rows = list(map(found, np.atleast_2d(tokens).tolist()))
+        numbers = np.fromiter(itertools.chain.from_iterable(rows), I64)
+        places = np.repeat(np.arange(len(rows)) * width, list(map(len, rows))) + columns[numbers]
+        result = np.zeros(len(rows) * width, F32)
+        if mode == "IDF":
+            result[places] = scales[numbers]
+        else:
+            np.add.at(result, places, scales[numbers])
+        return result.reshape(*tokens.shape[:-1], width)
+
+    return Prepared(run)
+
+
+def _numbered(pool: Sequence[Any], starts: Sequence[int]) -> list[dict[Any, int]]:
+    """For each n, the place in the whole pool of each n-gram. A 1-gram is its token, and any other a tuple."""
+    pools, first = [], 0
+    for n, (start, end) in enumerate(itertools.pairwise([*starts, len(pool)]), 1):
+        if not 0 <= start <= end <= len(pool) or (end - start) % n:
+            raise ShapeError(f"ngram_counts must cut the pool into whole n-grams, but is {list(starts)}")
+        grams = pool[start:end] if n == 1 else list(zip(*[iter(pool[start:end])] * n, strict=True))
+        pools.append(dict(zip(grams, itertools.count(first), strict=False)))
+        if len(pools[-1]) < len(grams):
+            raise ShapeError(f"the pool has a {n}-gram twice")
+        first += len(grams)
+    return pools
