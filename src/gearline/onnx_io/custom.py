@@ -53,7 +53,7 @@ def register(
     key: tuple[str, str], rule: ShapeRule, function: Callable[..., Any] | None, kernel: Callable[..., None] | None
 ) -> None:
     domain, op_type = key
-    if key not in _registered and (key in CONVERTERS or onnx.defs.has(op_type, domain)):
+    if onnx.defs.has(op_type, domain):
         raise InvalidOption(f"{op_type} of the domain {domain!r} is built in. Give your operator a domain of its own.")
     _registered.add(key)
     CONVERTERS.pop(key, None)

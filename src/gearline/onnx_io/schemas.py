@@ -17,6 +17,8 @@ from gearline.onnx_io.order import node_name
 
 OLDEST_OPSET = 7
 NEWEST_OPSETS = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+# ONNX Runtime had these before ONNX did, and runs them in all opsets. Its optimiser writes the first.
+EARLY_OPERATORS = frozenset({"LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu"})
 
 
 class BadNode(InvalidModel):

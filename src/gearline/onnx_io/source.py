@@ -132,6 +132,8 @@ def _parse(data: memoryview, subject: str) -> onnx.ModelProto:
         raise InvalidModel(f"{subject} is empty.")
     if data[: len(_COMPILED)] == _COMPILED:
         raise InvalidModel(f"{subject} is a .gear file, which is compiled already. Open it with gearline.load.")
+    if bytes(data[4:8]) == b"ORTM":
+        raise InvalidModel(f"{subject} is in ONNX Runtime's own .ort format. Use the .onnx file that it was made from.")
     try:
         return _with_graph(parse_without_weights(data), subject)
     except DecodeError as error:

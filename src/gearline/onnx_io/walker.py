@@ -26,7 +26,17 @@ from gearline.onnx_io.functions import GRADIENT, instantiate, opsets_of, splice,
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.placement import Placements, host_refusal, lacks_native_form
 from gearline.onnx_io.registry import CONVERTERS, Context, NeedsValue, NotNative
-from gearline.onnx_io.schemas import NEWEST_OPSETS, OLDEST_OPSET, BadNode, BadShapes, Rules, is_outdated, rules_for
+from gearline.onnx_io.schemas import (
+    EARLY_OPERATORS,
+    NEWEST_OPSETS,
+    OLDEST_OPSET,
+    BadNode,
+    BadShapes,
+    Rules,
+    is_outdated,
+    rules_for,
+)
+from gearline.onnx_io.signatures import check_supported
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
 
@@ -126,8 +136,10 @@ class Walker:
                     "Update the model with onnx.version_converter"
                 )
             rules.check_form(node)
-        elif rules is None and domain == "" and onnx.defs.has(node.op_type):
-            raise BadNode(node, f"there is no such operator in opset {self.opsets[domain]}")
+        elif rules is None:
+            if domain == "" and onnx.defs.has(node.op_type) and node.op_type not in EARLY_OPERATORS:
+                raise BadNode(node, f"there is no such operator in opset {self.opsets[domain]}")
+            check_supported(node)
         return rules
 
     def _enter(self, b: Context, node: onnx.NodeProto) -> None:

@@ -5,8 +5,8 @@ import pytest
 
 import gearline
 from tests.onnx_io.converters import neural
-from tests.onnx_io.converters.neural import floats, ints
-from tests.support import one_node, run
+from tests.onnx_io.converters.neural import codes, floats, ints
+from tests.support import check, one_node, run
 
 agrees = functools.partial(neural.agrees, domain="com.microsoft")
 X, VECTOR = floats(2, 3, 16), floats(16)
@@ -28,6 +28,43 @@ def test_fused_products():
     agrees("FusedMatMul", floats(4, 2, 3), floats(2, 5, 4), transA=1, transBatchA=1, transB=1, alpha=0.5)
     inputs = floats(1, 2, 4, 4), floats(3, 2, 2, 2), floats(3), floats(1, 3, 3, 3)
     agrees("FusedConv", *inputs, constants=[1, 2], activation="Clip", activation_params=[-1.0, 2.0])
+
+
+def test_transpose_matmul():
+    agrees("TransposeMatMul", floats(2, 4, 3), floats(5, 4), transA=1, transB=1, alpha=0.5)
+
+
+@pytest.mark.parametrize("activation", ["HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"])
+def test_fused_conv(activation):
+    numbers = {"activation_params": {"HardSigmoid": [0.3, 0.4], "LeakyRelu": [0.3]}.get(activation)}
+    placement = {"group": 2, "pads": [1, 0, 0, 1], "strides": [2, 1], "dilations": [1, 2]}
+    inputs = floats(1, 4, 5, 5), floats(2, 2, 2, 2)
+    agrees("FusedConv", *inputs, constants=[1], activation=activation, **numbers, **placement)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "Celu",
+        "Elu",
+        "HardSigmoid",
+        "LeakyRelu",
+        "ParametricSoftplus",
+        "Relu",
+        "ScaledTanh",
+        "Selu",
+        "Sigmoid",
+        "Softplus",
+        "Softsign",
+        "Tanh",
+        "ThresholdedRelu",
+    ],
+)
+def test_fused_gemm(activation):
+    numbers = {"activation_alpha": 0.3, "activation_beta": 0.6, "activation_gamma": 1.5, "alpha": 0.5, "beta": 2.0}
+    flip = len(activation) % 2
+    inputs = floats(4, 4), floats(4, 4)[::-1], floats(4) if activation < "S" else None
+    agrees("FusedGemm", *inputs, activation=activation, transA=flip, transB=1 - flip, **numbers)
 
 
 def test_norms():
@@ -60,33 +97,62 @@ def test_rotary_embedding():
     agrees("RotaryEmbedding", floats(1, 2, 3, 16), ints([5, 0, 2]), COS, SIN, constants=[2, 3], interleaved=1)
 
 
-def grouped(batch, new, past, lengths, *, packed=False):
-    q, k, cache = floats(batch, new, 64), floats(batch, new, 32), floats(batch, 2, past, 16)
-    qkv = (np.concatenate([q, k, -k], 2), None, None) if packed else (q, k, -k)
-    return *qkv, cache, cache + 1, int32(*lengths) - 1, np.int32(max(lengths)), COS, SIN
+@pytest.mark.parametrize("layout", [0, 1])
+def test_multimodal_rotary_embedding(layout):
+    positions, sections = codes(3, 2, 3, dtype=np.int64) % 12, {"mrope_section": [4, 3, 1], "mrope_layout": layout}
+    agrees("MRotaryEmbedding", floats(2, 3, 32), positions, COS, SIN, num_heads=2, scale=0.5, **sections)
+    partial = {"num_heads": 2, "rotary_embedding_dim": 16, "interleaved": 1, "is_packed_batching": 1}
+    agrees("MRotaryEmbedding", floats(2, 2, 3, 20), positions, COS, SIN, **partial, **sections)
 
 
-HEADS = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, "constants": [7, 8]}
+def with_scores(op_type, *inputs, **attributes):
+    """Checks all four outputs. ONNX Runtime cannot infer the type of the last."""
+    model, feeds = one_node(op_type, *inputs, domain="com.microsoft", symbolic=True, outputs=4, **attributes)
+    model.graph.output[3].type.tensor_type.elem_type = 1
+    check(model, feeds, atol=1e-5)
+
+
+def test_multi_head_attention_shows_its_scores():
+    with_scores(
+        "MultiHeadAttention", X, -X, X[::-1], None, int32([1, 1, 0], [0, 1, 1]), floats(1, 2, 3, 3), num_heads=2
+    )
+    with_scores("MultiHeadAttention", X, -X, X[::-1], num_heads=2, unidirectional=1)
+
+
+STEP, BUFFER, BEAMS = floats(4, 1, 16), floats(4, 2, 6, 8), codes(2, 2, 6, dtype=np.int32) % 2
+
+
+@pytest.mark.parametrize(("new", "length"), [(1, 3), (2, 0), (2, 3), (1, 0)])
+def test_multi_head_attention_with_a_shared_buffer(new, length):
+    x = floats(4, new, 16)
+    inputs = x, -x, x[::-1], None, None, None, BUFFER, -BUFFER, int32(length)
+    agrees("MultiHeadAttention", *inputs, outputs=3, num_heads=2, unidirectional=1)
+
+
+def test_multi_head_attention_with_beams():
+    inputs = STEP, -STEP, STEP[::-1], floats(48), None, floats(1, 2, 1, 4), BUFFER, -BUFFER, int32(3), BEAMS
+    with_scores("MultiHeadAttention", *inputs, num_heads=2, unidirectional=1)
+
+
+@pytest.mark.parametrize("beams", [(None, None), (int32(2), BEAMS)])
+def test_decoder_masked_self_attention(beams):
+    mask = np.int32(codes(4, 4) % 3 > 0) | int32(0, 0, 0, 1)
+    inputs = STEP, -STEP, STEP[::-1], mask, floats(1, 2, 1, 4), BUFFER, -BUFFER, int32(3), *beams, floats(48)
+    agrees("DecoderMaskedMultiHeadAttention", *inputs, outputs=3, num_heads=2, past_present_share_buffer=1, scale=0.2)
+
+
+def test_decoder_masked_cross_attention():
+    inputs = STEP, BUFFER, -BUFFER, np.int32(codes(4, 6) % 3 > 0), *[None] * 6, floats(48)
+    agrees("DecoderMaskedMultiHeadAttention", *inputs, num_heads=2, mask_filter_value=-3.0)
 
 
 @pytest.mark.parametrize(
-    ("inputs", "attributes"),
-    [
-        (grouped(2, 4, 0, [4, 4], packed=True), {"local_window_size": 2, "softcap": 2.0}),
-        (grouped(2, 1, 5, [6, 3]), {"rotary_interleaved": 1}),
-        (grouped(1, 3, 4, [7]), {"smooth_softmax": 1}),
-    ],
-    ids=["prompt", "decode", "chunk"],
+    ("length", "beams", "message"), [(6, BEAMS, "room for 7 rows"), (3, 2 * BEAMS, "beam 2 is out")]
 )
-def test_group_query_attention(inputs, attributes):
-    agrees("GroupQueryAttention", *inputs, **HEADS, **attributes)
-
-
-def test_a_sequence_longer_than_the_total_is_an_error():
-    inputs = list(grouped(1, 1, 3, [4]))
-    inputs[5] = int32(9)
-    with pytest.raises(gearline.InvalidInput, match="9 is out of range"):
-        run(*one_node("GroupQueryAttention", *inputs, domain="com.microsoft", **HEADS))
+def test_bad_places_in_a_shared_buffer(length, beams, message):
+    inputs = STEP, STEP, STEP, None, None, None, BUFFER, BUFFER, int32(length), beams
+    with pytest.raises(gearline.InvalidInput, match=message):
+        run(*one_node("MultiHeadAttention", *inputs, domain="com.microsoft", num_heads=2))
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -96,7 +162,7 @@ def test_a_lone_causal_query_sees_all_keys(symbolic):
 
 
 def test_rotary_embedding_ignores_its_scale():
-    agrees("RotaryEmbedding", floats(2, 3, 32), ints(4), COS, SIN, constants=[2, 3], scale=0.5)
+    agrees("RotaryEmbedding", floats(2, 3, 32), ints(4), COS, SIN, constants=[2, 3], scale=0.5, is_packed_batching=1)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +171,6 @@ def test_rotary_embedding_ignores_its_scale():
         ("RotaryEmbedding", (floats(1, 2, 32), ints([-1, 0]), COS, SIN), {}),
         ("RotaryEmbedding", (floats(1, 2, 32), ints(-1), COS, SIN), {}),
         ("RotaryEmbedding", (floats(1, 1, 2, 16), COS, SIN, ints([0, -1])), {"domain": "", "opset": 23}),
-        ("GroupQueryAttention", grouped(2, 1, 5, [6, 0]), HEADS),
         ("EmbedLayerNormalization", (int32([0, -1]), None, X[0], X[1], None, VECTOR, VECTOR), {}),
     ],
 )

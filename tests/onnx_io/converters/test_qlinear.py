@@ -165,4 +165,3 @@ def test_bad_nodes():
     refused("one type", "QLinearAdd", x, *usual, x.view(np.int8), *usual, *usual)
     refused("cannot be reshaped", "QLinearMul", x, floats(4), None, x, *usual, *usual)
     refused("a scale and a zero point", "QLinearConcat", *usual, x, usual[0], axis=0)
-    refused("'slope'", "QLinearLeakyRelu", x, *usual, *usual, slope=0.5)

@@ -72,3 +72,14 @@ def test_constant_weights_are_not_packed_again_in_each_round():
     body, _ = graph.walk()
     (product,) = (node for node in body.nodes if isinstance(node.op, PackedMatMul))
     assert product.inputs[1].data is not None
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("full", [False, True])
+def test_attention_lstm(direction, full):
+    n = 2 if direction == "bidirectional" else 1
+    optional = floats(n, 24), np.int32([4, 2]), floats(n, 2, 3), -floats(n, 2, 3), floats(n, 9)
+    inputs = [floats(4, 2, 5), floats(n, 12, 7 if full else 9), floats(n, 12, 3), *(optional if full else [None] * 5)]
+    inputs += [floats(n, 3, 6), floats(n, 4, 6), floats(n, 6), floats(2, 7, 4)]
+    inputs += [np.int32([7, 3]), floats(n, 7, 2)] if full else []
+    agrees("AttnLSTM", *inputs, domain="com.microsoft", outputs=3, hidden_size=3, direction=direction, symbolic=False)

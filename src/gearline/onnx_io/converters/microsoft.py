@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import I32
+from gearline.onnx_io.converters import elementwise, retired
 from gearline.onnx_io.converters.convolutions import conv
-from gearline.onnx_io.converters.elementwise import gelu
 from gearline.onnx_io.converters.operands import (
     check_min_rank,
     check_rank,
@@ -18,6 +18,7 @@ from gearline.onnx_io.converters.operands import (
     swap_last,
     wide_floats,
 )
+from gearline.onnx_io.converters.products import gemm
 from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.reduce import Norm
@@ -30,7 +31,7 @@ def _biased(b: Context, x: Value, bias: Value | None) -> Value:
 @converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(b: Context, x: Value, bias: Value | None = None) -> Value:
     approximate = "tanh" if b.op_type == "FastGelu" else "none"
-    return b.cast(gelu(b, _biased(b, wide_floats(b, x), bias), approximate=approximate), x.dtype)
+    return b.cast(elementwise.gelu(b, _biased(b, wide_floats(b, x), bias), approximate=approximate), x.dtype)
 
 
 @converts("QuickGelu", domain=MICROSOFT)
@@ -39,18 +40,74 @@ def quick_gelu(b: Context, x: Value, *, alpha: float = 1.702) -> Value:
     return b.cast(b.mul(wide, b.map("sigmoid", wide if alpha == 1 else b.mul(wide, alpha))), x.dtype)
 
 
-@converts("FusedMatMul", domain=MICROSOFT)
-def fused_matmul(b: Context, x: Value, y: Value, *, alpha: float = 1, **flags: int) -> Value:
-    def arranged(operand: Value, name: str) -> Value:
-        if flags.pop(f"transBatch{name}", 0):
+@converts("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    b: Context,
+    x: Value,
+    y: Value,
+    *,
+    alpha: float = 1,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+    transBatchA: int = 0,  # noqa: N803
+    transBatchB: int = 0,  # noqa: N803
+) -> Value:
+    def arranged(name: str, operand: Value, batch: int, last: int) -> Value:
+        if batch:
             check_min_rank(name, operand, 3)
             operand = b.move_axis(operand, 0, -2)
-        return swap_last(b, operand) if flags.pop(f"trans{name}", 0) and operand.rank > 1 else operand
+        return swap_last(b, operand) if last and operand.rank > 1 else operand
 
-    product = b.matmul(arranged(x, "A"), arranged(y, "B"))
-    if flags:
-        raise ShapeError(f"there is no attribute {next(iter(flags))}")
+    product = b.matmul(arranged("A", x, transBatchA, transA), arranged("B", y, transBatchB, transB))
     return product if alpha == 1 else b.mul(product, alpha)
+
+
+# Each activation that a product may be fused with, and the names of the numbers that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "": (lambda b, x: x, ()),
+    "Celu": (elementwise.celu, ("alpha",)),
+    "Clip": (lambda b, x, low, high: b.clip(x, low, high), ("low", "high")),
+    "Elu": (elementwise.elu, ("alpha",)),
+    "HardSigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (lambda b, x: b.mul(x, elementwise.hard_sigmoid(b, x, alpha=1 / 6)), ()),
+    "LeakyRelu": (elementwise.leaky_relu, ("alpha",)),
+    "ParametricSoftplus": (retired.parametric_softplus, ("alpha", "beta")),
+    "Relu": (elementwise.relu, ()),
+    "ScaledTanh": (retired.scaled_tanh, ("alpha", "beta")),
+    "Selu": (elementwise.selu, ("alpha", "gamma")),
+    "Sigmoid": (lambda b, x: b.map("sigmoid", x), ()),
+    "Softplus": (elementwise.softplus, ()),
+    "Softsign": (elementwise.softsign, ()),
+    "Tanh": (lambda b, x: b.map("tanh", x), ()),
+    "ThresholdedRelu": (elementwise.thresholded_relu, ("alpha",)),
+}
+
+
+@converts("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    b: Context,
+    x: Value,
+    y: Value,
+    c: Value | None = None,
+    *,
+    activation: Literal[
+        "", "Celu", "Elu", "HardSigmoid", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh", "Selu", "Sigmoid",
+        "Softplus", "Softsign", "Tanh", "ThresholdedRelu",
+    ] = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:  # fmt: skip
+    function, names = _ACTIVATIONS[activation]
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    if missing := [f"activation_{name}" for name in names if given[name] is None]:
+        raise ShapeError(f"{activation} needs {' and '.join(missing)}")
+    product = gemm(b, x, y, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return function(b, product, **{name: given[name] for name in names})
 
 
 @converts("FusedConv", domain=MICROSOFT)
@@ -61,28 +118,22 @@ def fused_conv(
     bias: Value | None = None,
     addend: Value | None = None,
     *,
-    activation: str = "",
+    activation: Literal["", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"] = "",
     activation_params: Sequence[float] = (),
-    **attributes: Any,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Value:
-    counts = {"": 0, "Relu": 0, "Tanh": 0, "Sigmoid": 0, "LeakyRelu": 1, "Clip": 2, "HardSigmoid": 2}
-    b.choice("activation", activation, *counts)
-    if len(numbers := list(activation_params)) < counts[activation]:
-        raise ShapeError(f"{activation} needs {counts[activation]} activation_params, but they are {numbers}")
-    y = conv(b, x, w, bias, **attributes)
+    function, names = _ACTIVATIONS[activation]
+    if len(activation_params) < len(names):
+        raise ShapeError(f"{activation} needs {len(names)} activation_params, but they are {list(activation_params)}")
+    placement = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    y = conv(b, x, w, bias, group=group, kernel_shape=kernel_shape, **placement)
     y = y if addend is None else b.add(y, shaped(b, "Z", addend, y.shape))
-    match activation:
-        case "Relu":
-            return b.map("max", y, 0)
-        case "Tanh" | "Sigmoid":
-            return b.map(activation.lower(), y)
-        case "LeakyRelu":
-            return b.where(b.less(y, 0), b.mul(y, numbers[0]), y)
-        case "Clip":
-            return b.clip(y, numbers[0], numbers[1])
-        case "HardSigmoid":
-            return b.clip(b.add(b.mul(y, numbers[0]), numbers[1]), 0, 1)
-    return y
+    return function(b, y, **dict(zip(names, activation_params, strict=False)))
 
 
 def _normalised(b: Context, x: Value, gamma: Value, beta: Value | None, norm: Norm) -> Value:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
@@ -18,15 +21,12 @@ from gearline.onnx_io.converters.attention import (
     with_past,
 )
 from gearline.onnx_io.converters.operands import (
-    check_positive,
     check_rank,
     merge_axes,
     one_length,
-    pad_axis,
     part,
     quotient,
     resized_axis,
-    rows_at,
     shaped,
     split_axis,
     stack,
@@ -34,8 +34,7 @@ from gearline.onnx_io.converters.operands import (
 )
 from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.converters.windows import per_axis
-from gearline.onnx_io.registry import Context, NotNative, converts
-from gearline.ops.reduce import Norm
+from gearline.onnx_io.registry import Context, converts
 
 
 def _kept_keys(b: Context, mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
@@ -79,16 +78,14 @@ def projected_attention(
     past_length: Value | None = None,
     *,
     num_heads: int,
-    do_rotary: int = 0,
+    do_rotary: Literal[0] = 0,  # ONNX Runtime has this and the shared buffer only for GPUs
     mask_filter_value: float = -10000,
-    past_present_share_buffer: int = 0,
+    past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[Value | None]:
-    if do_rotary or past_present_share_buffer:
-        raise NotNative("do_rotary and past_present_share_buffer are not supported")
     check_rank("the input", x, 3)
     check_rank("the weights", weights, 2)
     widths = per_axis("qkv_hidden_sizes", qkv_hidden_sizes, 3, 1) if qkv_hidden_sizes else None
@@ -133,6 +130,29 @@ def _unpacked(b: Context, name: str, x: Value, count: int) -> list[Value]:
     return [merge_axes(b, part(b, x, 3, i), 2) for i in range(count)]
 
 
+def _written(b: Context, buffer: Value, new: Value, start: Dim) -> Value:
+    """A cache of fixed length, with the new rows from `start` on."""
+    check_rank("the past", buffer, 4)
+    room, end = buffer.shape[2], start + new.shape[2]
+    b.require(room - end, "the past must have room for ", end, " rows, but has ", room)
+    return b.concat([b.slice(buffer, 2, 0, start), new, b.slice(buffer, 2, end, dims.maximum(room - end, 0))], 2)
+
+
+def _of_beams(b: Context, cache: Value, beams: Value | None, past: Dim, total: Dim) -> Value:
+    """The rows in use. `beams[item, beam, row]` is the beam of that item whose cache has a row of the past."""
+    cache = b.slice(cache, 2, 0, total)
+    if beams is None:
+        return cache
+    check_rank("cache_indirection", beams, 3)
+    (batch, heads, _, _), width = cache.shape, beams.shape[1]
+    b.require(beams.shape[2] - past, "cache_indirection must have ", past, " columns, but has ", beams.shape[2])
+    beams = b.cast(b.slice(beams, 2, 0, past), I64)
+    beams = b.checked(beams, b.equal(beams, b.clip(beams, 0, width - 1)), "the beam ", None, " is out of range")
+    sources = b.reshape(b.add(beams, b.mul(b.iota(beams.shape[0], 0, 3), width)), (batch, 1, past))
+    sources = b.concat([sources, b.expand(b.iota(batch, 0, 3), (batch, 1, b.length(total - past)))], 2)
+    return b.pick(cache, b.fit(sources, (batch, 1, total)), b.iota(heads, 1, 3), b.iota(total))
+
+
 @converts("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
     b: Context,
@@ -152,8 +172,6 @@ def multi_head_attention(
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[Value]:
-    if past_length is not None or beams is not None:
-        raise NotNative("past_sequence_length and cache_indirection are not supported")
     if k is None:
         q, k, v = _unpacked(b, "a query without a key", q, 3)
     elif v is None:
@@ -166,12 +184,71 @@ def multi_head_attention(
         x if x.rank == 4 else split_heads(b, "an input", b.add(x, biases[i]) if biases else x, num_heads)
         for i, x in enumerate((q, k, v))
     )
-    k, v = with_past(b, past_key, k), with_past(b, past_value, v)
-    past = 0 if past_key is None else past_key.shape[2]
+    if past_key is not None and past_value is not None and past_length is not None:
+        past = one_length(b, "past_sequence_length", past_length)
+        presents = [_written(b, past_key, k, past), _written(b, past_value, v, past)]
+        k, v = (_of_beams(b, x, beams, past, past + k.shape[2]) for x in presents)
+    else:
+        past = 0 if past_key is None else past_key.shape[2]
+        k, v = presents = [with_past(b, past_key, k), with_past(b, past_value, v)]
     # A lone query sees all the keys, however many are new.
     earlier = dims.select(q.shape[2] - 2, past, k.shape[2] - q.shape[2]) if unidirectional else None
     result = attend(b, q, k, v, _masks(b, q, k, mask, score_bias, earlier, mask_filter_value), scale=scale or None)
-    return [b.cast(join_heads(b, result.output), q.dtype), k, v, b.cast(result.biased, q.dtype)]
+    scores = b.map("max", result.biased, float(np.finfo(F32).min)) if unidirectional else result.biased
+    return [b.cast(join_heads(b, result.output), q.dtype), *presents, b.cast(scores, q.dtype)]
+
+
+@converts("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def decoder_masked_attention(
+    b: Context,
+    q: Value,
+    k: Value | None = None,
+    v: Value | None = None,
+    mask: Value | None = None,
+    score_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_length: Value | None = None,
+    beam_width: Value | None = None,
+    beams: Value | None = None,
+    bias: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0,
+) -> list[Value]:
+    """MultiHeadAttention for one step of decoding, with its inputs in another order."""
+    check_rank("the query", q, 3)
+    if k is None:
+        q, k, v = b.split(q, 2, [quotient(b, q.shape[2], 3, "the width of a packed query")] * 3)
+    if past_key is not None and (past_length is None or not past_present_share_buffer):
+        raise ShapeError("a past needs past_sequence_length and past_present_share_buffer=1")
+    width = 1 if beam_width is None else one_length(b, "beam_width", beam_width, 1)
+    if beams is None:
+        b.require(1 - width, "a beam_width of ", width, " needs cache_indirection")
+    else:
+        check_rank("cache_indirection", beams, 3)
+        b.same(beams.shape[1], width, "beam_width and the beams of cache_indirection")
+    return multi_head_attention(
+        b, q, k, v, bias, mask, score_bias, past_key, past_value, past_length, beams,
+        num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale,
+    )  # fmt: skip
+
+
+def _rotary_heads(b: Context, x: Value, cos: Value, heads: int, rotated: int) -> tuple[Value, Value]:
+    """The input as `[batch, heads, sequence, size]`, and the cache, checked against the `rotated` elements."""
+    check_rank("the input", x, 3, 4)
+    check_rank("cos_cache", cos, 2)
+    if x.rank == 3 and heads:
+        x = split_heads(b, "the input", x, heads)
+    elif x.rank == 3:
+        size = 2 * cos.shape[1]
+        x = b.move_axis(split_axis(b, x, 2, quotient(b, x.shape[2], size, "the hidden size"), size), 2, 1)
+    if rotated:
+        cos = shaped(b, "cos_cache", cos, (cos.shape[0], quotient(b, b.length(rotated), 2, "rotary_embedding_dim")))
+    return x, cos
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT)
@@ -183,132 +260,47 @@ def rotary_embedding(
     sin: Value,
     *,
     interleaved: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: int = 0,  # only lets a sequence be longer than the caches
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1,  # ONNX Runtime ignores it
 ) -> Value:
-    if is_packed_batching:
-        raise NotNative("is_packed_batching is not supported")
-    check_rank("the input", x, 3, 4)
     check_rank("position_ids", positions, 0, 1, 2)
-    check_rank("cos_cache", cos, 2)
-    heads = x
-    if x.rank == 3 and num_heads:
-        heads = split_heads(b, "the input", x, num_heads)
-    elif x.rank == 3:
-        size = 2 * cos.shape[1]
-        heads = b.move_axis(split_axis(b, x, 2, quotient(b, x.shape[2], size, "the hidden size"), size), 2, 1)
+    heads, cos = _rotary_heads(b, x, cos, num_heads, rotary_embedding_dim)
     if positions.rank < 2:  # only the first position
         positions = b.add(b.iota(heads.shape[2], 1, 2), b.cast(b.scalar(positions), I64))
-    if rotary_embedding_dim:
-        pairs = quotient(b, b.length(rotary_embedding_dim), 2, "rotary_embedding_dim")
-        cos = shaped(b, "cos_cache", cos, (cos.shape[0], pairs))
     y = rotate(b, heads, *angles_at(b, positions, cos, sin), interleaved=bool(interleaved))
     return b.fit(join_heads(b, y) if x.rank == 3 else y, x.shape)
 
 
-def _cache(b: Context, past: Value | None, new: Value, starts: Value, ends: Value, capacity: Dim) -> Value:
-    """For each sequence the past up to its start, then the new rows, then zeros."""
-    batch, heads, _, size = new.shape
-    place = b.iota(capacity, 2, 4)
-    row = b.where(b.less(place, ends), b.map("max", b.sub(place, starts), 0), new.shape[2])
-    cache = b.pick(pad_axis(b, new, 2, 0, 1), b.iota(batch, 0, 3), b.iota(heads, 1, 3), part(b, row, 3, 0))
-    if past is None:
-        return cache
-    past = resized_axis(b, shaped(b, "the past", past, (batch, heads, past.shape[2], size)), 2, capacity)
-    return b.where(b.less(place, starts), past, cache)
-
-
-@converts("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
+@converts("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
     b: Context,
-    q: Value,
-    k: Value | None,
-    v: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_positions: Value,
-    total_length: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    positions: Value | None = None,
-    score_bias: Value | None = None,
-    sinks: Value | None = None,
-    k_scale: Value | None = None,
-    v_scale: Value | None = None,
-    q_norm: Value | None = None,
-    k_norm: Value | None = None,
-    query_lengths: Value | None = None,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
     *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    k_norm_epsilon: float = 0,
-    k_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    local_window_size: int = -1,
-    q_norm_epsilon: float = 0,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0,
-    sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
-    softcap: float = 0,
-    v_quant_type: str = "NONE",
-) -> list[Value]:
-    if sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise NotNative("quantised and sliding caches are not supported")
-    check_positive(num_heads=num_heads, kv_num_heads=kv_num_heads)
-    if k is None or v is None:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = b.split(split_heads(b, "the packed query", q, sum(counts)), 1, counts)
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,  # only lets a sequence be longer than the caches
+    mrope_layout: Literal[0, 1] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1,
+) -> Value:
+    """A token has a position in time, height and width. Each pair of elements turns by one of the three."""
+    sections = per_axis("mrope_section", mrope_section, 3, 0)
+    heads, cos = _rotary_heads(b, x, cos, num_heads, rotary_embedding_dim)
+    cos = shaped(b, "cos_cache", cos, (cos.shape[0], sum(sections)))
+    if mrope_layout:
+        streams = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(sum(sections))]
     else:
-        q = split_heads(b, "the query", q, num_heads)
-        k, v = split_heads(b, "the key", k, kv_num_heads), split_heads(b, "the value", v, kv_num_heads)
-    batch, _, queries, size = q.shape
-    k, v = (shaped(b, "the key or value", x, (batch, kv_num_heads, queries, size)) for x in (k, v))
-    q, k = (
-        _head_norm(b, q, q_norm, q_norm_epsilon or qk_norm_epsilon),
-        _head_norm(b, k, k_norm, k_norm_epsilon or qk_norm_epsilon),
-    )
-    total = one_length(b, "total_sequence_length", total_length)
-    pasts = [past for past in (past_key, past_value) if past is not None]
-    for past in pasts:
-        check_rank("the past", past, 4)
-    capacity = dims.maximum(total, *(past.shape[2] for past in pasts))
-
-    # Looking the last positions up checks that they lie within the total length.
-    ends = b.add(rows_at(b, b.iota(total), b.reshape(last_positions, (batch, 1, 1, 1)), "seqlens_k"), 1)
-    counted = queries if query_lengths is None else b.cast(b.reshape(query_lengths, ends.shape), I64)
-    starts = b.map("max", b.sub(ends, counted), 0)  # a first prompt may be padded on the right
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ShapeError("do_rotary needs cos_cache and sin_cache")
-        if positions is None:
-            positions = b.add(b.reshape(starts, (batch, 1)), b.iota(queries))
-        angles = angles_at(b, positions, cos, sin)
-        q, k = (rotate(b, x, *angles, interleaved=bool(rotary_interleaved)) for x in (q, k))
-    written = b.add(starts, counted)
-    k, v = _cache(b, past_key, k, starts, written, capacity), _cache(b, past_value, v, starts, written, capacity)
-
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    masks = [b.less(b.iota(total), ends), *visible_keys(b, queries, total, starts, left, 0 if causal else -1)]
-    if score_bias is not None:
-        check_rank("attention_bias", score_bias, 4)
-        masks.append(resized_axis(b, score_bias, 3, total))
-    if sinks is None and smooth_softmax == 1:
-        sinks = b.constant(0, F32)
-    used = b.slice(k, 2, 0, total), b.slice(v, 2, 0, total)
-    result = attend(b, q, *used, masks, scale=scale or None, softcap=softcap, sinks=sinks, may_be_blind=left >= 0)
-    shown = result.weights if qk_output == 2 else result.biased
-    return [b.cast(join_heads(b, result.output), q.dtype), k, v, b.cast(shown, q.dtype)]
-
-
-def _head_norm(b: Context, x: Value, weight: Value | None, epsilon: float) -> Value:
-    if weight is None:
-        return x
-    normalised = b.emit(Norm(epsilon, centred=False), wide_floats(b, x))
-    return b.cast(b.mul(normalised, wide_floats(b, shaped(b, "a norm's weight", weight, x.shape[3:]))), x.dtype)
+        streams = [stream for stream, count in enumerate(sections) for _ in range(count)]
+    positions = b.move_axis(shaped(b, "position_ids", positions, (3, heads.shape[0], heads.shape[2])), 0, 2)
+    positions = b.checked(positions, b.map("less_equal", 0, positions), "the position ", None, " is negative")
+    rows = b.gather(positions, b.constant(streams, I64), 2)
+    tables = cos, shaped(b, "sin_cache", sin, cos.shape)
+    cos, sin = (b.mul(wide_floats(b, b.pick(table, rows, b.iota(len(streams)))), scale) for table in tables)
+    y = rotate(b, heads, cos, sin, interleaved=bool(interleaved))
+    return b.fit(join_heads(b, y) if x.rank == 3 else y, x.shape)

@@ -160,10 +160,19 @@ def lp_norm(b: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 
 @converts("MeanVarianceNormalization")
-def mean_variance_norm(b: Context, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+def mean_variance_norm(
+    b: Context,
+    x: Value,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,  # these two are from before opset 9
+    normalize_variance: int = 1,
+) -> Value:
     wide = widened(b, x)
-    mean, variance = _moments(b, wide, axes or range(x.rank))
-    return b.cast(b.div(b.sub(wide, mean), b.add(b.map("sqrt", variance), epsilon)), x.dtype)
+    mean, variance = _moments(b, wide, axes if axes and not across_channels else range(x.rank))
+    y = b.sub(wide, mean)
+    return b.cast(b.div(y, b.add(b.map("sqrt", variance), epsilon)) if normalize_variance else y, x.dtype)
 
 
 @converts("LRN")

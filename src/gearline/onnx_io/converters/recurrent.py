@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from gearline.onnx_io.converters.operands import check_rank, part, reverse, shap
 from gearline.onnx_io.converters.quantisation import MICROSOFT, dynamic_quantize_matmul
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import Round, loop
+from gearline.ops.reduce import Softmax
 
 Unary: TypeAlias = Callable[[Context, Value], Value]
 
@@ -262,3 +264,60 @@ def lstm(
         inward, onward = _Weights(w, *fitted[:2]), _Weights(r, *fitted[2:])
     cell = functools.partial(_lstm_cell, peepholes=peepholes, coupled=bool(input_forget))
     return _recur(b, cell, 4, ["Sigmoid", "Tanh", "Tanh"], x, inward, onward, bias, lengths, [h, c], **attributes)
+
+
+@converts("AttnLSTM", domain=MICROSOFT)
+def attention_lstm(
+    b: Context,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    h: Value | None,
+    c: Value | None,
+    peepholes: Value | None,
+    query_weights: Value,
+    memory_weights: Value,
+    score_weights: Value,
+    memory: Value,
+    memory_lengths: Value | None = None,
+    output_weights: Value | None = None,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Value]:
+    """An LSTM whose input is extended by Bahdanau's attention of its last output to a memory."""
+    check_rank("X", x, 3)
+    check_rank("M", memory, 3)
+    both, onward = _plain(b, w, r)
+    (count, rows, _), width = both.matrices.shape, x.shape[2]
+    inward, extension = b.split(both.matrices, 1, [width, b.length(rows - width, "the attention's part of W")])
+    memory = wide_floats(b, shaped(b, "M", memory, (x.shape[1], *memory.shape[1:])))
+    if memory_lengths is not None:
+        memory_lengths = b.unsqueeze(b.cast(shaped(b, "memory_seq_lens", memory_lengths, x.shape[1:2]), I64), 1)
+        possible = b.equal(memory_lengths, b.clip(memory_lengths, 1, memory.shape[1]))
+        memory_lengths = b.checked(memory_lengths, possible, "the memory's length ", None, " is out of range")
+
+    def cell(b: Context, d: _Direction) -> tuple[Value, Step]:
+        def own(weights: Value) -> Value:
+            return wide_floats(b, part(b, b.fit(weights, (count, *weights.shape[1:]), "the directions"), 0, d.index))
+
+        offset, plain = _lstm_cell(b, d, peepholes=peepholes, coupled=bool(input_forget))
+        keys, to_query, to_score = b.matmul(memory, own(memory_weights)), own(query_weights), own(score_weights)
+        to_output, to_gates = output_weights and own(output_weights), own(extension)
+
+        def step(b: Context, x: Value, states: list[Value]) -> list[Value]:
+            h, c, started = states  # the first step has no last output, whatever the initial state
+            scores = b.matmul(b.map("tanh", b.add(keys, b.unsqueeze(b.matmul(h, to_query), 1))), to_score)
+            if memory_lengths is not None:
+                scores = b.where(b.less(b.iota(memory.shape[1]), memory_lengths), scores, -math.inf)
+            seen = b.squeeze(b.matmul(b.unsqueeze(b.emit(Softmax(), scores), 1), memory), 1)
+            seen = seen if to_output is None else b.matmul(b.concat([h, seen], 1), to_output)
+            seen = b.where(b.less(0, b.reduce("max", started, [1])), seen, 0)
+            return [*plain(b, b.add(x, b.matmul(seen, to_gates)), [h, c]), b.full(started.shape, 1, started.dtype)]
+
+        return offset, step
+
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _recur(b, cell, 4, usual, x, _Weights(inward), onward, bias, lengths, [h, c, None], **attributes)[:3]
