@@ -1,7 +1,8 @@
 """Mixtures of experts, of com.microsoft.
 
-The tokens are sorted by the experts that they chose, and each expert multiplies only its own rows. So every product
-has one constant matrix, which is packed or kept in blocks like any other, and an expert without rows reads no weights.
+A loop visits the experts that some token chose, and each multiplies only its own tokens. Each has a branch of its own,
+so every product has one constant matrix, which is packed or kept in blocks like any other. All branches have the same
+symbol for their number of rows, and so share their kernels.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gearline.graph import dims
-from gearline.graph.core import ShapeError, Value
+from gearline.graph.core import Graph, ShapeError, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, I64, U8
+from gearline.graph.dtypes import F32, U8
 from gearline.onnx_io.converters.block_weights import check_bytes, dequantised_blocks
 from gearline.onnx_io.converters.elementwise import gelu
 from gearline.onnx_io.converters.indexing import along_axis
@@ -34,11 +35,12 @@ from gearline.onnx_io.converters.operands import (
 )
 from gearline.onnx_io.converters.packing import unpack_bits
 from gearline.onnx_io.converters.quantisation import MICROSOFT
+from gearline.onnx_io.converters.selection import nonzero
 from gearline.onnx_io.converters.selection import top_k as largest
 from gearline.onnx_io.registry import Context, NeedsValue, NotNative, converts
+from gearline.onnx_io.subgraphs import Round, branch, loop
 from gearline.ops.reduce import Softmax
 from gearline.ops.scatter import Scatter
-from gearline.ops.sort import Argsort
 
 _LEAST_SHARE = 1e-8  # QMoE leaves out an expert whose share is no larger
 _LEAST_SCORE = 1e-20  # of which MoEGroupRouter takes the logarithm
@@ -100,7 +102,7 @@ def _activation(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: int = 0,  # ONNX Runtime ignores it on CPUs
-) -> tuple[int, Callable[[Value], Value]]:
+) -> tuple[int, Callable[[Context, Value], Value]]:
     """The function between the two layers, and how many inputs it takes for each result."""
     b.choice("activation_type", activation_type, "relu", "gelu", "silu", "identity", "swiglu", "relu2", "geglu")
     if activation_type in ("relu2", "geglu") or swiglu_limit_after_activation:
@@ -109,16 +111,16 @@ def _activation(
     if activation_type == "swiglu" and swiglu_fusion != 1:
         raise NotNative(f"swiglu_fusion = {swiglu_fusion} is not supported, as in ONNX Runtime on CPUs")
 
-    def swiglu(x: Value) -> Value:
+    def swiglu(b: Context, x: Value) -> Value:
         gate, linear = (b.slice(x, 1, start, x.shape[1] // 2, 2) for start in (0, 1))
         gate, linear = b.map("min", gate, swiglu_limit), b.clip(linear, -swiglu_limit, swiglu_limit)
         return b.mul(b.mul(gate, b.map("sigmoid", b.mul(gate, activation_alpha))), b.add(linear, activation_beta))
 
-    functions: dict[str, Callable[[Value], Value]] = {
-        "relu": lambda x: b.map("max", x, 0),
-        "gelu": lambda x: gelu(b, x, approximate="tanh"),
-        "silu": lambda x: b.mul(x, b.map("sigmoid", x)),
-        "identity": lambda x: x,
+    functions: dict[str, Callable[[Context, Value], Value]] = {
+        "relu": lambda b, x: b.map("max", x, 0),
+        "gelu": lambda b, x: gelu(b, x, approximate="tanh"),
+        "silu": lambda b, x: b.mul(x, b.map("sigmoid", x)),
+        "identity": lambda b, x: x,
         "swiglu": swiglu,
     }
     return 2 if activation_type == "swiglu" else 1, functions[activation_type]
@@ -143,6 +145,20 @@ def _normalised(b: Context, shares: Value) -> Value:
     return b.where(b.equal(total, 0), 0, b.div(shares, total))
 
 
+def _places(b: Context, mask: Value) -> Value:
+    return b.squeeze(nonzero(b, mask), 0)
+
+
+def _switch(b: Context, number: Dim, cases: range, build: Callable[[Context, int], Value]) -> Value:
+    """What `build` gives for the one of the `cases` that `number` is, by a binary search at run time."""
+    if len(cases) == 1:
+        return build(b, cases[0])
+    middle, upper, lower = len(cases) // 2, Graph([]), Graph([])
+    for graph, half in ((upper, cases[middle:]), (lower, cases[:middle])):
+        graph.outputs = [_switch(b.child(graph), number, half, build)]
+    return branch(b, number - cases[middle], upper, lower)[0]
+
+
 def _mixture(
     b: Context, x: Value, chosen: Value, shares: Value, first: _Layer, second: _Layer, attributes: dict[str, Any]
 ) -> Value:
@@ -154,17 +170,23 @@ def _mixture(
     (tokens, k), width = chosen.shape, x.shape[-1]
     inner = fan_in * second.inputs(b, width)
 
-    routes = b.reshape(chosen, (chosen.size, 1))
-    order = b.emit(Argsort(chosen.size), routes)
-    counts = b.reduce("add", b.cast(b.equal(routes, b.iota(experts)), I64), [0], keep=False)
-    rows = b.gather(wide_floats(b, b.reshape(x, (tokens, width))), b.div(order, k), 0)
-    results = [
-        second.apply(b, expert, activate(first.apply(b, expert, own, inner)), width)
-        for expert, own in enumerate(b.split(rows, 0, b.dims(counts, low=0)))
-    ]
-    places = b.emit(Scatter(), b.full(order.shape, 0, I64), b.iota(order.size), order)
-    answers, shares = b.gather(b.concat(results, 0), b.reshape(places, (tokens, k)), 0), b.unsqueeze(shares, 2)
-    y = b.reduce("add", b.where(b.equal(shares, 0), 0, b.mul(answers, shares)), [1], keep=False)
+    rows, shares = wide_floats(b, b.reshape(x, (tokens, width))), b.reshape(shares, [shares.size])
+    routes = b.where(b.equal(shares, 0), -1, b.reshape(chosen, shares.shape))
+    busy = _places(b, b.reduce("max", b.equal(b.unsqueeze(routes, 1), b.iota(experts)), [0], keep=False))
+
+    def add_expert(b: Context, index: Dim, totals: list[Value]) -> Round:
+        (expert,) = b.dims(number := part(b, busy, 0, index), 0, experts - 1)
+        own_routes = _places(b, b.equal(routes, number))
+        own_tokens = b.div(own_routes, k)
+        own = b.gather(rows, own_tokens, 0)
+
+        def answer(b: Context, n: int) -> Value:
+            return second.apply(b, n, activate(b, first.apply(b, n, own, inner)), width)
+
+        weighted = b.mul(_switch(b, expert, range(experts), answer), b.unsqueeze(b.gather(shares, own_routes, 0), 1))
+        return Round([b.emit(Scatter("add"), totals[0], weighted, own_tokens)])
+
+    (y,), _ = loop(b, busy.size, [b.full(rows.shape, 0, rows.dtype)], add_expert)
     return b.cast(b.reshape(y, x.shape), x.dtype)
 
 
