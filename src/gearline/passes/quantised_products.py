@@ -7,13 +7,16 @@ with MatMulNBits, they stay in their blocks. Either way the result is the file's
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from gearline.errors import InvalidInput
 from gearline.graph.core import Graph, Node, Op, Value, constant
 from gearline.graph.dtypes import BF16, F16, F32, I16, U8, Array
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
+from gearline.ops.gather import Gather
 from gearline.ops.products import Conv, MatMul
 from gearline.passes.coded_weights import BLOCK_LENGTHS, Coded, coded_product, in_blocks
 from gearline.passes.factors import byte_source
@@ -21,6 +24,15 @@ from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
 
 _DEEPEST = 32  # operators between a product and the constants that its weights come from
 _LONGEST_SUM = (1 << 31) // 255**2  # that is sure to fit int32
+_SORTED_COLUMNS = 8  # whose scales tell the blocks of shuffled rows apart
+
+
+class _Weights(NamedTuple):
+    """`(steps - offsets) * scales`, all in one shape. Steps are int16. There are offsets only if they are fractions."""
+
+    steps: Array
+    scales: Array
+    offsets: Array | None = None
 
 
 def quantised_products(graph: Graph, settings: Settings) -> None:
@@ -30,13 +42,13 @@ def quantised_products(graph: Graph, settings: Settings) -> None:
         x, w = node.inputs
         if (isinstance(node.op, MatMul) and w.rank != 2) or not (weights := _weights(w)):
             return None
-        steps, scales = weights
+        steps, scales, offsets = weights
         per_column = scales[(0,) * (w.rank - 1)]
-        if steps[..., 0].size <= _LONGEST_SUM and (scales == per_column).all() and (found := _activations(b, x)):
+        integral = offsets is None and steps[..., 0].size <= _LONGEST_SUM
+        if integral and (scales == per_column).all() and (found := _activations(b, x)):
             sums = b.emit(node.op, found[0], constant(steps))
             return b.cast(b.mul(b.cast(sums, F32), b.mul(found[1], constant(per_column.copy()))), x.dtype)
-        coded = _coded(steps, scales) if isinstance(node.op, MatMul) else None
-        return coded_product(b, x, coded, settings) if coded else None
+        return _block_product(b, x, weights, settings) if isinstance(node.op, MatMul) else None
 
     rewrite(graph, rule)
 
@@ -61,30 +73,42 @@ def _constant(value: Value, known: dict[Value, Array], room: int = _DEEPEST) -> 
     if (data := known.get(value, value.data)) is not None:
         return data
     node = value.producer
-    if not node or not room or not isinstance(node.op, Movement | Map) or not node.op.is_static:
+    if not node or not room or not isinstance(node.op, Movement | Map | Gather) or not node.op.is_static:
         return None
     arrays = []
     for x in node.inputs:
         if (array := _constant(x, known, room - 1)) is None:
             return None
         arrays.append(array)
-    known[value] = node.op.evaluate(*arrays)[0]
+    try:
+        known[value] = node.op.evaluate(*arrays)[0]
+    except InvalidInput:  # an index out of range, which is for the run to report
+        return None
     return known[value]
 
 
-def _weights(w: Value) -> tuple[Array, Array] | None:
-    """int16 steps and their scales, both in the shape of `w`."""
+def _are_steps(x: Array) -> bool:
+    return bool(abs(x).max() < 256 and (x == np.rint(x)).all())
+
+
+def _weights(w: Value) -> _Weights | None:
     pair, moves = _scaled(w)
     if not pair or not all(op.is_static for op in moves) or w.size == 0:
         return None
     if (steps := _constant(pair[0], {})) is None or (scales := _constant(pair[1], {})) is None:
         return None
-    if not (abs(steps).max() < 256 and (steps == np.rint(steps)).all() and np.isfinite(scales).all()):
+    floats = [scales]
+    if not _are_steps(steps):
+        terms = [data for term in operands(pair[0], "sub") if (data := _constant(term, {})) is not None]
+        if not terms or not _are_steps(terms[0]):
+            return None
+        steps, floats = terms[0], [scales, terms[1]]
+    if not all(np.isfinite(x).all() for x in floats):
         return None
-    both: Sequence[Array] = np.broadcast_arrays(steps.astype(I16), scales)
+    parts: Sequence[Array] = np.broadcast_arrays(steps.astype(I16), *floats)
     for op in moves:
-        both = [op.evaluate(array)[0] for array in both]
-    return both[0], both[1]
+        parts = [op.evaluate(array)[0] for array in parts]
+    return _Weights(*parts)
 
 
 def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
@@ -111,16 +135,31 @@ def _code(zero: Value, like: Value) -> Value | None:
     return next((source for source in operands(zero, "cast") if source.dtype == like.dtype), None)
 
 
-def _coded(steps: Array, scales: Array) -> Coded | None:
+def _block_product(b: Rewriter, x: Value, w: _Weights, settings: Settings) -> Value | None:
+    """The rows that share their scales need not be neighbours: GPTQ orders them by their activations' sizes."""
+    if coded := _coded(w):
+        return coded_product(b, x, coded, settings)
+    order = np.lexsort(w.scales[:, :_SORTED_COLUMNS].T)
+    if coded := _coded(_Weights(*(part[order] for part in w if part is not None))):
+        return coded_product(b, b.gather(x, constant(order), -1), coded, settings)
+    return None
+
+
+def _per_block(parameter: Array, length: int) -> Array | None:
+    by_block = in_blocks(parameter, length, "edge")
+    return by_block[:, :1].copy() if (by_block == by_block[:, :1]).all() else None
+
+
+def _coded(w: _Weights) -> Coded | None:
     """In the longest blocks that have one scale and need the fewest bits, and best without padding."""
     found = []
-    for length in sorted(BLOCK_LENGTHS, key=lambda n: len(steps) % n != 0):
-        by_block = in_blocks(scales, length, "edge")
-        if (by_block == by_block[:, :1]).all():
-            blocks = in_blocks(steps, length, "edge")
+    for length in sorted(BLOCK_LENGTHS, key=lambda n: len(w.steps) % n != 0):
+        scales, offsets = _per_block(w.scales, length), 0 if w.offsets is None else _per_block(w.offsets, length)
+        if scales is not None and offsets is not None:
+            blocks = in_blocks(w.steps, length, "edge")
             low = blocks.min(1, keepdims=True)
             if (span := (blocks.max(1, keepdims=True) - low).max()) < 256:
-                found.append(Coded((blocks - low).astype(U8), -low.astype(F32), by_block[:, :1].copy()))
+                found.append(Coded((blocks - low).astype(U8), offsets - low.astype(F32), scales))
                 if span < 16 or span > 30:  # else shorter blocks, each with its own zero, may fit 4 bits
                     return found[-1]
     return next(iter(found), None)

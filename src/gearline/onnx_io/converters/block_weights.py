@@ -159,8 +159,10 @@ def matmul_fp_q4(b: Context, x: Value, packed: Value, shape: Value, *, blk_quant
     blocks = b.reshape(packed, (columns, dims.ceildiv(depth, 32), 20 + blk_quant_type))
     scales = b.bitcast(_little_endian(b, b.slice(blocks, 2, 0, 4)), F32)
     zeros = b.slice(blocks, 2, 4, 1) if blk_quant_type else b.constant(8, U8)
-    octets = b.slice(blocks, 2, 4 + blk_quant_type, 16)
-    codes = b.concat([b.map("and", octets, 15), b.map("shift_right", octets, 4)], 2)
+    halves = b.map(
+        "shift_right", b.unsqueeze(b.slice(blocks, 2, 4 + blk_quant_type, 16), 2), b.constant([[0], [4]], U8)
+    )
+    codes = merge_axes(b, b.map("and", halves, 15), 2)
     return b.matmul(x, swap_last(b, b.slice(dequantised_blocks(b, codes, zeros, scales), 1, 0, depth)))
 
 

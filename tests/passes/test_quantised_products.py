@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+import gearline
+from tests.onnx_io.converters.neural import codes, floats
+from tests.support import check, one_node, run
+
+DEPTH, COLUMNS = 256, 128
+SIZES = {"domain": "com.microsoft", "K": DEPTH, "N": COLUMNS, "block_size": 32, "constants": range(1, 6)}
+FRACTIONS = 7 + floats(8, COLUMNS).T
+SHUFFLED = np.random.default_rng(0).permutation(np.arange(DEPTH, dtype=np.int32) // 32)
+
+
+def four_bits(zeros, groups):
+    return one_node("MatMulNBits", floats(3, DEPTH), codes(COLUMNS, 8, 16), floats(COLUMNS, 8), zeros, groups, **SIZES)
+
+
+def bytes_for_each_weight(model):
+    return gearline.compile(model).info.weight_bytes / (DEPTH * COLUMNS)
+
+
+@pytest.mark.parametrize(("zeros", "groups"), [(FRACTIONS, None), (None, SHUFFLED), (FRACTIONS, SHUFFLED)])
+def test_fractional_zero_points_and_shuffled_rows_stay_in_blocks(zeros, groups):
+    model, feeds = four_bits(zeros, groups)
+    assert bytes_for_each_weight(model) < 1
+    check(model, feeds, atol=2e-4)
+
+
+def test_groups_of_uneven_sizes_are_still_right():
+    check(*four_bits(None, np.int32(codes(DEPTH) % 8)), atol=2e-4)
+
+
+def test_a_group_out_of_range_is_an_error():
+    with pytest.raises(gearline.Error, match="8 is out of range"):
+        run(*four_bits(None, SHUFFLED + 1))
+
+
+def test_the_products_of_contrib_operators_keep_their_codes():
+    x, w, usual = codes(3, DEPTH), codes(DEPTH, COLUMNS, dtype=np.int8), (np.float32(0.1), np.uint8(9))
+    node = {"domain": "com.microsoft", "constants": range(1, 9)}
+    assert bytes_for_each_weight(one_node("QGemm", x, *usual, w, usual[0], np.int8(0), **node)[0]) < 1.1
+    blocks = np.concatenate(
+        [floats(COLUMNS, 8, 1).view(np.uint8), codes(COLUMNS, 8, 1) % 16, codes(COLUMNS, 8, 16)], 2
+    ).ravel()
+    model, _ = one_node("MatMulFpQ4", floats(3, DEPTH), blocks, np.array([DEPTH, COLUMNS]), **node)
+    assert bytes_for_each_weight(model) < 1
