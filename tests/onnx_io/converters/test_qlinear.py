@@ -50,6 +50,7 @@ def test_ties_round_as_in_onnxruntime(zero, dtype):
     agrees("QLinearMul", x, *source, small, *grid(1, 128 * (dtype is np.int8), dtype), *result)
     agrees("QLinearLeakyRelu", x, *source, *result, alpha=0.5)
     agrees("QLinearAveragePool", x, *source, *result, kernel_shape=[2])
+    agrees("QLinearAveragePool", x.reshape(1, 128, 2), *source, *result, kernel_shape=[2], symbolic=False)
     agrees("QLinearGlobalAveragePool", x.reshape(1, 128, 2), *source, *result)
     agrees("QLinearConcat", *result, x, *source, axis=0)
 
@@ -84,17 +85,12 @@ def test_concat(dtype, constants):
     agrees("QLinearConcat", *result, *parts, axis=-1, constants=constants)
 
 
+@each_type
 @pytest.mark.parametrize("constants", [(), (2, 3, 5, 6, 7, 8)])
-@pytest.mark.parametrize("other", [grid(0.0731, 99), grid(0.02, 3)])
-def test_where(constants, other):
-    operands = codes(5, 40), *grid(0.11, 128), codes(40), *other, *grid(0.0731, 99)
-    agrees("QLinearWhere", floats(2, 5, 1) > 0, *operands, constants=constants)
-
-
-def test_where_on_signed_codes():
-    x, y, condition = np.int8([-100, -4, 50, 7]), np.int8([1, 2, -3, -128]), np.array([True, True, False, False])
-    operands = x, np.float32(1), np.int8(0), y, np.float32(2), np.int8(1), np.float32(2), np.int8(1)
-    agrees("QLinearWhere", condition, *operands, expected=[np.int8([-49, -1, -3, -128])])
+@pytest.mark.parametrize("other", [(0.0731, 99), (0.02, 3)])
+def test_where(constants, other, dtype):
+    x, y = (codes(5, 40, dtype=dtype), *grid(0.11, 128, dtype)), (codes(40, dtype=dtype), *grid(*other, dtype))
+    agrees("QLinearWhere", floats(2, 5, 1) > 0, *x, *y, *grid(0.0731, 99, dtype), constants=constants)
 
 
 @each_type

@@ -189,9 +189,12 @@ def qlinear_average_pool(
     x = b.move_axis(x, channels := -1 if channels_last else 1, -1)
     image = x.shape[1:-1]
     windows = place_windows(b, image, kernel_shape, partial=True, **placement)
+    unpadded = all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows)
+    if unpadded and image == tuple(kernel_shape):  # ONNX Runtime takes this for a global pool
+        return b.move_axis(_image_means(b, x, source, result), -1, channels)
     total = window_sums(b, source.decoded(b, x), windows)
     # Unlike in AveragePool, what ceil_mode adds counts as padding too.
-    if count_include_pad or all((w.before, w.after, w.overhang) == (0, 0, 0) for w in windows):
+    if count_include_pad or unpadded:
         mean = b.div(total, dims.product(kernel_shape))
     else:
         mean = b.div(total, window_sums(b, b.full((1, *image, 1), 1, F32), windows))
