@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -162,3 +164,10 @@ def test_an_opset_newer_than_any_known_is_refused():
     model = parse("g (float[3] x) => (y) { y = Softmax(x) }", opset=onnx.defs.onnx_opset_version() + 1)
     with pytest.raises(gearline.Unsupported, match=r"opset \d+ is not known"):
         gearline.compile(model)
+
+
+def test_the_error_of_a_bad_node_can_leave_a_process():
+    with pytest.raises(gearline.InvalidModel) as caught:
+        imported(parse("g (float[2] x) => (float[2] y) { y = Relu(x, x) }"))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (isinstance(copy, gearline.InvalidModel), str(copy)) == (True, str(caught.value))

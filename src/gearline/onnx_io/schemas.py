@@ -27,6 +27,10 @@ class BadNode(InvalidModel):
     def __init__(self, node: onnx.NodeProto, problem: object) -> None:
         super().__init__(f"Node {node_name(node)!r} ({node.op_type}): {str(problem).rstrip('.')}.")
 
+    def __reduce__(self) -> tuple[type[InvalidModel], tuple[Any, ...]]:
+        """Pickles as the public error, so that it reaches the caller of a process pool."""
+        return InvalidModel, self.args
+
 
 class BadShapes(BadNode):
     """A node cannot work on the values that it gets. In a branch that is not taken, that does no harm."""
