@@ -65,17 +65,20 @@ def resident(path: Path, inputs: Path) -> tuple[dict[str, np.ndarray], float, fl
 
 def arena(folder: Path) -> float:
     """With fixed dims and one stream. Only plans the model: it makes no code, and times nothing."""
-    from gearline.engines import native
+    from gearline.cpu.backend import CpuBackend
+    from gearline.cpu.pipeline import PIPELINE
     from gearline.graph import dims
     from gearline.onnx_io.importer import ImportOptions, import_model
     from gearline.onnx_io.source import read_model
-    from gearline.passes.pipeline import Settings, optimise
+    from gearline.passes.pipeline import optimise
+    from gearline.passes.rewrite import Settings
+    from gearline.plan import emitter
     from gearline.target import find_target
 
     shapes = {name: array.shape for name, array in np.load(folder / "inputs.npz").items()}
     imported, target = import_model(read_model(folder / "model.onnx"), ImportOptions(shapes)), find_target("host")
-    optimise(imported.graph, Settings(target))
-    lay_out, sizes, peaks = native.lay_out, [0], [0]
+    optimise(imported.graph, Settings(target), PIPELINE)
+    lay_out, sizes, peaks = emitter.lay_out, [0], [0]
 
     def measured(uses: Any, buffers: Any, order: Any) -> Any:
         layout = lay_out(uses, buffers, order)
@@ -90,8 +93,8 @@ def arena(folder: Path) -> float:
         peaks.append(int(live.max()))
         return layout
 
-    with mock.patch.object(native, "lay_out", measured):
-        native.Emitter(imported.graph, imported.output_names, target, (), native.Overlap(streams=1))
+    with mock.patch.object(emitter, "lay_out", measured):
+        emitter.Emitter(imported.graph, imported.output_names, CpuBackend(target), (), emitter.Overlap(streams=1))
     return max(sizes) / max(*peaks, 1)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from gearline.engines.specialise import MOST_VERSIONS
+from gearline.fallback.specialise import MOST_VERSIONS
 from gearline.graph.core import MAX_RANK
 from gearline.onnx_io import converters
 from gearline.onnx_io.containers import CONTAINER_CONVERTERS, UNPACK

@@ -8,8 +8,8 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import gearline
-from gearline.engines.host import interpret
-from gearline.engines.stored import function_for, interpreter
+from gearline.fallback.interpreter import interpret
+from gearline.fallback.stored import function_for, interpreter
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
 from gearline.passes.float32_intermediates import keep_in_float32

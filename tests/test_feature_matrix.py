@@ -326,7 +326,7 @@ def use(features):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gearline.api.tuning._SECONDS", 0)  # any variant must be right, so none needs a fair trial
+    monkeypatch.setattr("gearline.measure.tuning._SECONDS", 0)  # any variant must be right, so none needs a fair trial
 
 
 @pytest.mark.parametrize(

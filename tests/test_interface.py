@@ -13,12 +13,12 @@ import typer
 import gearline
 from gearline.api import create
 from gearline.api.check import Report
-from gearline.api.dumps import DumpedTensor
-from gearline.api.profile import Peaks, Profile, Row
 from gearline.cli import app
 from gearline.compiler.options import Options
 from gearline.diagnostics.comparison import Comparison, Difference
 from gearline.diagnostics.fusions import MissedFusion
+from gearline.observe.dumps import DumpedTensor
+from gearline.observe.profile import Peaks, Profile, Row
 from gearline.onnx_io.placement import Placement
 from tests.support import parse
 

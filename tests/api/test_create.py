@@ -9,8 +9,7 @@ import onnx
 import pytest
 
 import gearline
-from gearline.engines.native import SWITCHES
-from gearline.passes.pipeline import PASSES
+from gearline.compiler.options import SWITCHES
 from tests.api.models import WEIGHTS, assert_computes_dense, counting, dense, rows, trips, with_host_node
 from tests.support import assert_same, parse
 
@@ -71,7 +70,7 @@ def test_engines():
         gearline.compile(with_host_node(), engines=["native"])
 
 
-@pytest.mark.parametrize("disable", [*([name] for name in (*PASSES, *SWITCHES)), [*PASSES, *SWITCHES]], ids="+".join)
+@pytest.mark.parametrize("disable", [*([name] for name in SWITCHES), list(SWITCHES)], ids="+".join)
 def test_whatever_is_disabled_the_result_stands(disable):
     assert_computes_dense(gearline.compile(dense(), disable=disable))
 

@@ -6,7 +6,7 @@ import pytest
 
 from gearline.codegen import cache
 from gearline.codegen.llvm import compile_module
-from gearline.program.disk_cache import DiskCache
+from gearline.system.disk_cache import DiskCache
 from gearline.target import find_target
 
 TARGET = find_target("x86-64-v3")

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 import gearline
 from gearline.compiler import model_cache
 from gearline.compiler.progress import watching
-from gearline.program.disk_cache import ModelCache
+from gearline.system.disk_cache import ModelCache
 from tests.support import parse
 
 X = {"x": np.ones((2, 4), np.float32)}

@@ -7,12 +7,14 @@ import pytest
 
 import gearline
 from gearline.compiler import stages
-from gearline.engines.schedule import Job, schedule
-from gearline.engines.views import View
+from gearline.cpu.pipeline import PIPELINE
 from gearline.graph import dims
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
-from gearline.passes.pipeline import Settings, optimise
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
+from gearline.schedule.jobs import Job, schedule
+from gearline.schedule.views import View
 from gearline.target import find_target
 from tests.support import assert_same, onnxruntime_outputs, parse
 
@@ -56,7 +58,7 @@ def jobs_of(model, pairs, **options):
     imported, _ = stages.declare_variables(
         import_model(read_model(model), ImportOptions()), pairs, (), settings, **options
     )
-    optimise(imported.graph, settings)
+    optimise(imported.graph, settings, PIPELINE)
     plan = schedule(imported.graph, functools.cache(lambda x: View.dense(x.tensor)), fused=True, own_outputs=True)
     return [step for step in plan.steps if isinstance(step, Job)]
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import gearline
+from gearline.cpu.backend import CpuBackend
 from gearline.diagnostics import compare
 from gearline.graph.core import constant
-from gearline.passes import pipeline
 from tests.support import parse
 
 RANDOM = np.random.default_rng(0)
@@ -37,8 +37,8 @@ def plant(monkeypatch, pass_name, layer, factor):
 
         return run
 
-    steps = tuple(faulty(step) if step.__name__ == pass_name else step for step in pipeline._PIPELINE)
-    monkeypatch.setattr(pipeline, "_PIPELINE", steps)
+    steps = tuple(faulty(step) if step.__name__ == pass_name else step for step in CpuBackend.passes)
+    monkeypatch.setattr(CpuBackend, "passes", steps)
 
 
 def test_a_sound_model_agrees_in_every_stored_layer():

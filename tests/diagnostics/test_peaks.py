@@ -1,5 +1,5 @@
-from gearline.api.profile import Peaks
 from gearline.diagnostics import measure_peaks, peaks
+from gearline.observe.profile import Peaks
 
 
 def test_peaks_are_the_work_over_the_best_time(monkeypatch):

@@ -17,15 +17,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import gearline
-from gearline.api import dumps, portable
 from gearline.cli.atc import AtcFlags
 from gearline.cli.flags import CompileFlags
+from gearline.compiler import kept_source
 from gearline.compiler.options import Options
 from gearline.images import AippFile
+from gearline.observe import dumps
 from gearline.onnx_io.importer import import_model
 from gearline.onnx_io.source import read_model
 from gearline.program import file
-from gearline.program.contents import Contents
+from gearline.program.debug_info import Contents
 from tests.program.descriptions import description_of, with_description
 from tests.support import parse
 
@@ -108,7 +109,7 @@ def read_file(data):
     program = file.load(data)
     if program.source:
         with suppress(gearline.Error):
-            portable._options(program.source.recipe)
+            kept_source._options(program.source.recipe)
     with gearline.Model(program, threads=1) as model:
         _ = repr(model), str(program.gears), model.preprocess, dict(model.new_state()), model._executor.held_bytes
         model._executor._new_instance()

@@ -11,18 +11,20 @@ import pytest
 from onnx import helper
 
 import gearline
-from gearline.engines import host
-from gearline.engines.schedule import schedule
-from gearline.engines.segments import segments
-from gearline.engines.views import View
+from gearline.cpu.pipeline import PIPELINE
+from gearline.fallback import interpreter
 from gearline.graph import dims
-from gearline.passes.pipeline import Settings, optimise
-from gearline.plan.checker import check_memory
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.plan.memory import lay_out
+from gearline.schedule.jobs import schedule
+from gearline.schedule.segments import segments
+from gearline.schedule.views import View
 from gearline.target import find_target
 from tests.fuzz.drafts import SIZES, Draft, Tensor, make_model
 from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.moves import DTYPES, MOVES
+from tests.plan.checker import check_memory
 from tests.support import assert_same, imported
 
 _LENGTHS = [1, 1, 2, 3, 4, 5, 8, 16, 17, 32, 35]
@@ -82,14 +84,14 @@ def check_plans(graph, symbols):
 
 def check_passes(model, inputs, outputs):
     plain, optimised = imported(model), imported(model)
-    optimise(optimised, Settings(find_target("host")))
+    optimise(optimised, Settings(find_target("host")), PIPELINE)
     for size in range(SIZES):
         arrays = [x.arrays[size] for x in inputs]
-        compare(host.interpret(plain, arrays), outputs, size)
-        interpreter = host._Interpreter({}, None)
-        interpreter.bind(optimised.inputs, arrays, dims.symbols_of(*(n for x in optimised.inputs for n in x.shape)))
-        compare(interpreter.run(optimised, arrays), outputs, size)
-        check_plans(optimised, interpreter.symbols)
+        compare(interpreter.interpret(plain, arrays), outputs, size)
+        walk = interpreter._Interpreter({}, None)
+        walk.bind(optimised.inputs, arrays, dims.symbols_of(*(n for x in optimised.inputs for n in x.shape)))
+        compare(walk.run(optimised, arrays), outputs, size)
+        check_plans(optimised, walk.symbols)
 
 
 def check_compiled(model, inputs, outputs, options, monkeypatch):

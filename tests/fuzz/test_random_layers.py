@@ -13,10 +13,12 @@ import pytest
 
 import gearline
 from gearline import target
-from gearline.engines.host import interpret
-from gearline.passes.pipeline import Settings, optimise
+from gearline.cpu.pipeline import PIPELINE
+from gearline.fallback.interpreter import interpret
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.runtime import executor
-from gearline.runtime.team import team
+from gearline.runtime.thread_pool import team
 from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.layers import LAYERS, Case, group_norm, suppression
 from tests.support import assert_same, imported, interpreted, onnxruntime_outputs
@@ -49,7 +51,7 @@ def test_kernels_agree_with_numpy(seed, monkeypatch):
     print(layer.__name__, processor, case.options)
     # These two have their logic in the converter, which the interpreter shares.
     reference = onnxruntime_outputs if layer in (suppression, group_norm) else interpreted
-    optimise(optimised := imported(model), Settings(processor, frozenset(case.options.get("disable", ()))))
+    optimise(optimised := imported(model), Settings(processor, frozenset(case.options.get("disable", ()))), PIPELINE)
     gears = case.gears() if seed % 5 == 4 else None
     with gearline.compile(model, engines=["native"], gears=gears, **case.options) as compiled:
         for run, feeds in enumerate(case.feeds):

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 import gearline.ops
-from gearline.engines.host import interpret
 from gearline.errors import Unsupported
+from gearline.fallback.interpreter import interpret
 from gearline.graph.checks import verify
 from gearline.graph.core import Graph, Op, ShapeError, Type, Value
 from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import F32, F64, I64
 from gearline.ops.base import Differentiable
+from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.build import GraphBuilder
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.differentiate import BACKWARD, gradients, independent
 from gearline.ops.elementwise import FUNCTIONS, Map
-from gearline.ops.mirror import Mirror
 from gearline.ops.movement import Expand, Slice, Windows
 from gearline.ops.products import Conv
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
@@ -27,9 +27,9 @@ from tests.support import imported, parse
 
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
-    "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes Suppress",
+    "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
     "kernel forms come later": "Attention Depthwise ExpandDepthwise WinogradInput WinogradProduct _Packed",
-    "so do work in place and the end of a training step": "Checked Overwrite Strided Together Write",
+    "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "Couple Forest",
     "it is in no graph": "Decode",
@@ -108,7 +108,7 @@ CASES = {
     "unused": (lambda b, x, y: x, normal(3), normal(2)),
     "reshape": (lambda b, x: b.reshape(x, [x.shape[1], x.shape[0]]), normal(2, 3)),
     "transpose": (lambda b, x: b.transpose(x, (1, 2, 0)), normal(2, 3, 4)),
-    "mirror": (emitting(Mirror()), normal(2, 3, 4)),
+    "mirror": (emitting(BlockTranspose()), normal(2, 3, 4)),
     "slice": (emitting(Slice((1, 6, 1), (1, -2, 3), (2, 3, 2))), normal(4, 8, 6)),
     "slice with a symbolic step": (lambda b, x: b.slice(x, 1, 6, 3, -x.shape[0]), normal(2, 8)),
     "empty slice": (lambda b, x: b.slice(x, 0, 3, 0, 2), normal(3)),

@@ -5,8 +5,10 @@ import pytest
 from onnx import helper
 
 import gearline
+from gearline.cpu.pipeline import PIPELINE
 from gearline.graph.dtypes import BF16, F16, F32
-from gearline.passes.pipeline import Settings, optimise
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.target import find_target
 from tests.support import assert_same, imported, run, with_weights
 
@@ -20,7 +22,7 @@ def noise(*shape, dtype=F16, scale=1):
 
 
 def optimised(model):
-    optimise(graph := imported(model), Settings(find_target("host")))
+    optimise(graph := imported(model), Settings(find_target("host")), PIPELINE)
     return graph
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gearline.engines.host import interpret
+from gearline.fallback.interpreter import interpret
 from gearline.graph.checks import verify
 from gearline.ops.control import Loop
 from gearline.passes.hoist import hoist_invariants

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from gearline.engines.host import interpret
-from gearline.engines.native import SWITCHES
-from gearline.passes.pipeline import PASSES, Settings, optimise
+from gearline.compiler.options import SWITCHES
+from gearline.cpu.pipeline import PIPELINE
+from gearline.fallback.interpreter import interpret
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.target import find_target
 from tests.support import assert_same, check, imported, onnxruntime_outputs, parse
 
@@ -59,12 +61,12 @@ def test_a_rule_fires_only_where_it_may(name, body, kind, with_pass, without):
     model = model_of(body)
     for disabled, count in (((), with_pass), ((name,), without)):
         graph = imported(model)
-        optimise(graph, Settings(find_target("host"), frozenset(disabled)))
+        optimise(graph, Settings(find_target("host"), frozenset(disabled)), PIPELINE)
         assert [node.op.kind for node in graph.nodes].count(kind) == count
         assert_same(interpret(graph, [X["x"]]), onnxruntime_outputs(model, X), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("name", [*PASSES, *SWITCHES])
+@pytest.mark.parametrize("name", list(SWITCHES))
 def test_results_stay_the_same_with_anything_disabled(name):
     model = model_of("c = Conv(x, w) d = Mul(c, scale) s = MatMul(d, x) a = Softmax(s) y = MatMul(a, x)")
     check(model, X, rtol=1e-4, atol=1e-4, disable=[name])

@@ -1,9 +1,9 @@
 import pytest
 
 from gearline.errors import InternalError
-from gearline.plan.checker import check_memory, check_streams
 from gearline.plan.streams import Order
-from gearline.plan.uses import Buffer, Use
+from gearline.schedule.uses import Buffer, Use
+from tests.plan.checker import check_memory, check_streams
 
 A, B, C = Buffer(64), Buffer(64), Buffer(64)
 LOW, MIDDLE, HIGH = range(64), range(32, 96), range(64, 128)

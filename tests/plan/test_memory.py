@@ -4,10 +4,10 @@ import pytest
 
 from gearline.graph import dims
 from gearline.plan import memory
-from gearline.plan.checker import check_memory, check_streams
 from gearline.plan.memory import lay_out
 from gearline.plan.streams import dependencies, order_of
-from gearline.plan.uses import Buffer, Use
+from gearline.schedule.uses import Buffer, Use
+from tests.plan.checker import check_memory, check_streams
 
 
 @pytest.fixture(params=[1000, 7], ids=["packed", "shelved"])

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from gearline.errors import InternalError
-from gearline.plan.checker import check_streams
 from gearline.plan.pool import ring
 from gearline.plan.streams import Cost, choose_streams, dependencies, order_of
-from gearline.plan.uses import Buffer, Use
+from gearline.schedule.uses import Buffer, Use
+from tests.plan.checker import check_streams
 
 
 def chains(count, length):

@@ -10,10 +10,11 @@ import pytest
 
 import gearline
 from gearline import InvalidFile
-from gearline.program import file, memory
+from gearline.program import file
 from gearline.program.abi import PREFETCH
 from gearline.program.record import Task
 from gearline.runtime.mapping import releasable
+from gearline.system import memory
 from tests.runtime.toy import toy_program
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gearline
-from gearline.program import memory
+from gearline.system import memory
 from tests.runtime.toy import Mode, feeds, toy_executor, toy_program
 from tests.support import parse
 

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gearline.codegen.link import link
 from gearline.codegen.llvm import compile_module
-from gearline.program import memory
+from gearline.cpu.link.linker import link
 from gearline.program.abi import Context, Status
 from gearline.program.record import Default, Fault, HostCall, Program, Region, Results, Slot, Task
 from gearline.runtime.executor import Executor
+from gearline.system import memory
 from gearline.target import find_target
 
 

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import gearline
-from gearline.api import onnx_file
+from gearline.onnx_io import saving
 from gearline.runtime import context, instance
 from gearline.train import SGD, Adam, Checkpoint, Progress, Summary, Trainer, cosine_schedule
 from tests.train.support import RECIPES, batches_of, bits, model_of, normal, recorded, trainer_of
@@ -209,7 +209,7 @@ def test_frozen_weights_and_statistics_stay(tmp_path):
 
 
 def test_a_large_export_has_its_data_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "LARGEST_FILE", 0)
+    monkeypatch.setattr(saving, "LARGEST_FILE", 0)
     trainer, feeds = trainer_of("transformer"), {"x": recorded("transformer")["x"][0]}
     trainer.export(tmp_path / "m.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]

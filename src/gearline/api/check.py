@@ -17,7 +17,7 @@ from gearline.onnx_io.labels import with_numbered_classes
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.placement import Placement
 from gearline.onnx_io.source import Source, read_model
-from gearline.program import budget
+from gearline.system import budget
 
 
 @dataclass(frozen=True)

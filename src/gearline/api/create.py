@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program import budget, file
-from gearline.program.cpus import usable_cpus
-from gearline.program.reading import PathOrBuffer
+from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
 from gearline.runtime.limits import checked_threads
+from gearline.system import budget
+from gearline.system.cpus import usable_cpus
+from gearline.system.reading import PathOrBuffer
 
 if TYPE_CHECKING:
     import onnx
@@ -92,8 +92,8 @@ def compile(
     options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
 
     budget.require_addresses(0)  # the reserve is enough to import ONNX
-    from gearline.api.calibration import Calibration
     from gearline.images import read_option
+    from gearline.measure.calibration import Calibration
     from gearline.onnx_io import hub
 
     threads = checked_threads(threads)
@@ -107,18 +107,21 @@ def compile(
 
     def compiled() -> Program:
         # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
-        from gearline.api import portable
-        from gearline.api.tuning import tuned
+        from gearline.compiler import kept_source
         from gearline.compiler.options import Options
         from gearline.compiler.stages import build
+        from gearline.measure.tuning import tuned
 
-        checked, kept = Options(**options), portable.serialised(source) if keep_source else None
-        with_options = functools.partial(build, kept or source)
+        checked, kept = Options(**options), kept_source.serialised(source) if keep_source else None
+
+        def trial(variant: Options) -> Model:
+            return Model(build(kept or source, variant), threads)
+
         if samples:
-            checked = samples.apply(with_options, checked, threads)
+            checked = samples.apply(trial, checked)
         sample = None if isinstance(tune, bool) else tune
-        program = tuned(with_options, checked, sample, threads) if tune else with_options(checked)
-        return portable.with_source(program, kept, checked) if kept else program
+        program = tuned(trial, checked, sample) if tune else build(kept or source, checked)
+        return kept_source.with_source(program, kept, checked) if kept else program
 
     if cache is None:
         return Model(compiled(), threads)
@@ -149,7 +152,7 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
     except InvalidFile as misfit:
         if program.source is None:
             raise
-        from gearline.api.portable import recompiled
+        from gearline.compiler.kept_source import recompiled
 
         program = recompiled(program, program.source, misfit)
     if program.registered:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from gearline.errors import InvalidOption
 from gearline.program import file
-from gearline.program.reading import PathOrBuffer
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.limits import checked_threads
-from gearline.runtime.team import usable_cpus
+from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.reading import PathOrBuffer
 
 
 def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None) -> int:

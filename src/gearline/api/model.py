@@ -15,19 +15,19 @@ from gearline.program.record import HostCall, Program
 from gearline.runtime.arrays import Array
 from gearline.runtime.executor import CLOSED, Executor
 from gearline.runtime.host_calls import HostFunction
-from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.runtime.state import State
 from gearline.runtime.variables import Variables
+from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from gearline.api import flow
-    from gearline.api.dumps import Dump, ExceptionDump
-    from gearline.api.probes import Probe, Probes
-    from gearline.api.profile import Profile
     from gearline.images import Image
-    from gearline.runtime.stepper import Stepper
+    from gearline.observe.dumps import Dump, ExceptionDump
+    from gearline.observe.probes import Probe, Probes
+    from gearline.observe.profile import Profile
+    from gearline.observe.stepper import Stepper
+    from gearline.serving import flow
 
 P = TypeVar("P", bound="Probe")
 
@@ -86,7 +86,7 @@ class Model:
 
     def submit(self, feeds: Mapping[str, Any], **options: Any) -> Future[dict[str, Any]]:
         """Queues a `run`, with its options, on a copy of the feeds. Raises `Busy` if 1,024 are waiting already."""
-        from gearline.api import flow
+        from gearline.serving import flow
 
         return flow.submit(self._requests, *self._queued(options), feeds).future
 
@@ -98,7 +98,7 @@ class Model:
             in_flight: How many items may be taken ahead of the results. By default, twice the CPUs or the stages.
             options: Those of `run` that suit every item. `timeout` counts from when an item is taken.
         """
-        from gearline.api import flow
+        from gearline.serving import flow
 
         return flow.Results(self._line(in_flight, options), items)
 
@@ -108,19 +108,19 @@ class Model:
         Returns once the model is closed or the inbox gives None, and all that was taken is answered. The keywords
         are those of `map`.
         """
-        from gearline.api import flow
+        from gearline.serving import flow
 
         flow.serve(self._line(in_flight, options), inbox, outbox)
 
     def _queued(self, options: dict[str, Any]) -> tuple[flow.Run, flow.Order | None]:
-        from gearline.api import flow
+        from gearline.serving import flow
 
         flow.check_options(Model.run, options)
         order = flow.order_for(self.variables, options) if self._stateful else None
         return functools.partial(flow.run_since, self.run, options), order
 
     def _line(self, in_flight: int | None, options: dict[str, Any]) -> flow.Line:
-        from gearline.api import flow
+        from gearline.serving import flow
 
         if shared := sorted(options.keys() & {"out", "workspace"}):
             raise InvalidOption(f"Items that are in flight together cannot share {shared[0]!r}. Use `submit` or `run`.")
@@ -142,8 +142,8 @@ class Model:
     @contextmanager
     def profile(self) -> Iterator[Profile]:
         """Times each task of the runs that any thread makes inside the `with` block."""
-        from gearline.api.profile import Profile
-        from gearline.runtime.trace import Tracer
+        from gearline.observe.profile import Profile
+        from gearline.observe.trace import Tracer
 
         if self._run != self._executor.run:
             raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
@@ -169,25 +169,25 @@ class Model:
             steps: Which runs, counted from 0, as in "0|3-5|10". By default, all.
             mode: "input", "output" or "all".
         """
-        from gearline.api.dumps import Dump
+        from gearline.observe.dumps import Dump
 
         return self._probed(lambda stepper: Dump(stepper, folder, layers, steps, mode))
 
     def dump_exceptions(self, folder: str | os.PathLike[str]) -> AbstractContextManager[ExceptionDump]:
         """For each run that fails inside the `with` block, saves the inputs of the task at fault."""
-        from gearline.api.dumps import ExceptionDump
+        from gearline.observe.dumps import ExceptionDump
 
         return self._probed(lambda stepper: ExceptionDump(stepper, folder))
 
     def detect_overflow(self) -> AbstractContextManager[object]:
         """Runs inside the `with` block raise `Overflow` where a task first makes infinity or NaN of finite inputs."""
-        from gearline.api.overflow import OverflowCheck
+        from gearline.observe.overflow import OverflowCheck
 
         return self._probed(OverflowCheck)
 
     @contextmanager
     def _probed(self, make: Callable[[Stepper], P]) -> Iterator[P]:
-        from gearline.api.probes import Probes
+        from gearline.observe.probes import Probes
 
         probes = self._probes = self._probes or Probes(self._executor)
         if self._run not in (self._executor.run, probes.run):

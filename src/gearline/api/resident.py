@@ -18,9 +18,9 @@ from gearline.api import create
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
-from gearline.program.reading import OpenFile, PathOrBuffer, opened
 from gearline.runtime.limits import checked_threads
 from gearline.runtime.state import State
+from gearline.system.reading import OpenFile, PathOrBuffer, opened
 
 if TYPE_CHECKING:
     import onnx

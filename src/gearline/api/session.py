@@ -12,15 +12,15 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Self
 
-from gearline.api import flow
-from gearline.api.flow import Feeds, Outputs
 from gearline.api.model import Model
 from gearline.api.resident import Recipe, Resident, Source
 from gearline.errors import Error, InvalidInput, InvalidOption
-from gearline.program.cpus import usable_cpus
 from gearline.runtime.limits import checked_count
-from gearline.runtime.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.runtime.state import State
+from gearline.serving import flow
+from gearline.serving.flow import Feeds, Outputs
+from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
+from gearline.system.cpus import usable_cpus
 
 _CLOSED = "The session is closed. Make a new one."
 

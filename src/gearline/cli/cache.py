@@ -10,7 +10,7 @@ from gearline.cli.flags import Json
 from gearline.cli.output import say, show_json, show_table, size_text
 
 if TYPE_CHECKING:
-    from gearline.program.disk_cache import DiskCache, Entry
+    from gearline.system.disk_cache import DiskCache, Entry
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -56,7 +56,7 @@ def clear(as_json: Json = False) -> None:
 
 
 def _caches() -> dict[str, DiskCache]:
-    from gearline.program.disk_cache import kernel_cache, model_cache, tuning_cache
+    from gearline.system.disk_cache import kernel_cache, model_cache, tuning_cache
 
     return {"kernels": kernel_cache(), "models": model_cache(), "tuning": tuning_cache()}
 

@@ -66,7 +66,7 @@ def _show(report: Report, every_node: bool) -> None:
 
 
 def _write(report: Report, path: Path) -> None:
-    from gearline.api.onnx_file import data_path, save_model
+    from gearline.onnx_io.saving import data_path, save_model
 
     model = report.with_shapes()
     if (data := data_path(model, path)) and data.exists():  # it may belong to another model

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from gearline.codegen.llvm import WORKERS, compile_module, recipe
 from gearline.errors import InvalidFile
-from gearline.program import budget
-from gearline.program.cpus import unpinned, usable_cpus
-from gearline.program.disk_cache import kernel_cache
+from gearline.system import budget
+from gearline.system.cpus import unpinned, usable_cpus
+from gearline.system.disk_cache import kernel_cache
 from gearline.target import Target
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gearline.errors import InternalError
-from gearline.program import budget
+from gearline.system import budget
 from gearline.target import Target
 
 budget.require_addresses(176 << 20)  # for LLVM's library, which may abort if it finds no memory as it loads

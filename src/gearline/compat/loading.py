@@ -10,7 +10,7 @@ from gearline.api.model import Model
 from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
 from gearline.errors import Error, InvalidModel
-from gearline.program.cache_folder import cache_folder
+from gearline.system.cache_folder import cache_folder
 
 ModelSource = str | os.PathLike[str] | bytes
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gearline.engines.views import View
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dims import Dim, Symbol
@@ -22,6 +21,7 @@ from gearline.ops.movement import Concat, Pad, Reshape, Slice, Transpose, replac
 from gearline.ops.symbols import Iota
 from gearline.passes.rewrite import Rewriter, operands, remove_dead_code, rewrite
 from gearline.program.variables import NO_ROOM
+from gearline.schedule.views import View
 
 # With a bound on the dims that users never see, `arena_bytes` does not ask for them.
 _MOST_ROWS = 1 << 36

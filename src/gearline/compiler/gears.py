@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from gearline.engines.gears import Gearing
 from gearline.errors import InvalidModel, InvalidOption, Unsupported
 from gearline.graph.core import Graph
 from gearline.graph.dims import LONGEST
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.importer import Imported, ImportOptions
+from gearline.plan.gears import Gearing
 from gearline.program.gears import Binding, Gears, binding_text
 from gearline.program.variables import StatePlan
 

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 import onnx
 
 from gearline.compiler.options import Options, still_known
-from gearline.engines.specialise import Function
-from gearline.engines.stored import function_for, interpreter
+from gearline.fallback.specialise import Function
+from gearline.fallback.stored import function_for, interpreter
 from gearline.passes.precision import Precision
-from gearline.program.deadline import time_left
 from gearline.program.record import CompiledWith, HostCall, Program
+from gearline.system.deadline import time_left
 
 
 class Runnable(Protocol):

@@ -22,9 +22,9 @@ from gearline.errors import InvalidFile, InvalidModel, InvalidOption
 from gearline.images import AippFile, Image
 from gearline.onnx_io import hub
 from gearline.program import file
-from gearline.program.cpus import usable_cpus
-from gearline.program.disk_cache import ModelCache, model_cache
 from gearline.program.record import Program
+from gearline.system.cpus import usable_cpus
+from gearline.system.disk_cache import ModelCache, model_cache
 from gearline.target import find_target
 
 if TYPE_CHECKING:

@@ -12,19 +12,21 @@ from typing import Any
 from gearline.compiler.gears import checked_gears
 from gearline.compiler.precision import check_precision
 from gearline.compiler.variables import check_patterns
-from gearline.engines.native import SWITCHES
+from gearline.cpu.backend import CpuBackend
+from gearline.cpu.pipeline import OPTIONAL
 from gearline.errors import InvalidOption
 from gearline.graph.dims import LONGEST
 from gearline.images import AippFile, Image, read_option
 from gearline.onnx_io.adapters import Boundary, Side
 from gearline.onnx_io.importer import ImportOptions
 from gearline.passes.choices import Choices
-from gearline.passes.pipeline import PASSES
 from gearline.passes.precision import WEIGHT_BITS, Precision
+from gearline.plan.backend import Backend
 from gearline.program.gears import Gears
 from gearline.target import Target, find_target
 
 ENGINES = ("native", "host")
+SWITCHES = (*OPTIONAL, "fusion", "reuse_memory", "flush_denormals")  # what `disable` takes
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Options:
 
     def __post_init__(self) -> None:
         _check_names("engines", self.engines, ENGINES, may_be_empty=False)
-        _check_names("disable", self.disable, (*PASSES, *SWITCHES), may_be_empty=True)
+        _check_names("disable", self.disable, SWITCHES, may_be_empty=True)
         if self.outputs is not None:
             _check_names("outputs", self.outputs, None, may_be_empty=False)
         if self.seed is not None and not isinstance(self.seed, numbers.Integral):
@@ -76,6 +78,10 @@ class Options:
     @cached_property
     def processor(self) -> Target:
         return find_target(str(self.target))
+
+    @cached_property
+    def backend(self) -> Backend:
+        return CpuBackend(replace(self.processor, flush_denormals="flush_denormals" not in self.disable))
 
     @cached_property
     def checked_gears(self) -> Gears:
@@ -99,7 +105,7 @@ class Options:
 
 def still_known(disabled: Sequence[str]) -> tuple[str, ...]:
     """Of a file's switches, those that this release has. A pass that has gone needs no turning off."""
-    return tuple(name for name in disabled if name in PASSES or name in SWITCHES)
+    return tuple(name for name in disabled if name in SWITCHES)
 
 
 def _check_names(option: str, names: object, known: Sequence[str] | None, *, may_be_empty: bool) -> None:

@@ -4,68 +4,77 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
-from gearline.codegen.cache import cached_objects
-from gearline.codegen.link import link
 from gearline.compiler.gears import Declared, for_all_gears, gearing
 from gearline.compiler.options import Options
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
-from gearline.engines.contents import layers_of
-from gearline.engines.gears import Gearing
-from gearline.engines.native import Emitter
-from gearline.engines.overlap import Overlap
 from gearline.images import to_records
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.source import Source, read_model
-from gearline.passes.pipeline import Settings, optimise
-from gearline.program import budget
-from gearline.program.contents import Layer
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
+from gearline.plan.backend import Backend
+from gearline.plan.debug_info import layers_of
+from gearline.plan.emitter import Emitter
+from gearline.plan.gears import Gearing
+from gearline.plan.overlap import Overlap
+from gearline.program.debug_info import Layer
 from gearline.program.record import CompiledWith, Default, Image, Program
 from gearline.program.variables import StatePlan
+from gearline.system import budget
 
 Given = str | os.PathLike[str] | bytes | onnx.ModelProto | Source
-Passes = Callable[[Imported, Settings], Imported]
 
 
 @dataclass(frozen=True)
-class _Optimised:
-    """A model that is ready to be planned."""
+class Unit:
+    """A model on its way through the compiler."""
 
+    source: Source
+    options: Options
+    settings: Settings
     imported: Imported  # with gears, its graph only gives the inputs and outputs
     state: StatePlan
     layers: Sequence[Layer]
     gearing: Gearing | None = None
 
 
-def build(source: Given, options: Options, passes: Passes | None = None) -> Program:
-    """`passes` takes the place of the pipeline, for a caller that makes another graph of the imported one."""
+def build(given: Given, options: Options, backend: Backend | None = None) -> Program:
+    """Compiles a model, by default with the backend that the options name."""
+    backend = backend or options.backend
     with budget.reported("The compile"):
-        return _build(source, options, passes)
+        return generate(_optimised(read(given, options), backend), backend)
 
 
-def _build(given: Given, options: Options, passes: Passes | None) -> Program:
-    target = options.processor
+def read(given: Given, options: Options) -> Unit:
+    """Imports a model. No pass has run on its graph."""
     report("read")
     source = given if isinstance(given, Source) else read_model(given)
     report("import")
     settings = _settings(source.model, options)
-    model = _optimised(source, options, settings, passes or _pipeline)
+    imported, state = _declared(source, options, settings, for_all_gears(options.for_import, options.checked_gears))
+    layers = layers_of(imported.graph, ((node_name(node), node.op_type) for node in walk(source.model.graph.node)))
+    return Unit(source, options, settings, imported, state, layers)
+
+
+def generate(unit: Unit, backend: Backend) -> Program:
+    """Makes the plan and the machine code of a graph on which the backend's passes have run."""
     report("plan")
-    graph, names = model.imported.graph, model.imported.output_names
-    overlap = Overlap(settings.marks, options.streams, options.weight_pool)
-    emitter = Emitter(graph, names, target, options.disable, overlap, model.gearing)
+    options, imported = unit.options, unit.imported
+    overlap = Overlap(unit.settings.marks, options.streams, options.weight_pool)
+    emitter = Emitter(imported.graph, imported.output_names, backend, options.disable, overlap, unit.gearing)
     report("generate code")
-    image = link(cached_objects(emitter.modules(), target, functools.partial(report, "generate code")), target)
+    image = emitter.link(functools.partial(report, "generate code"))
     report("pack weights")
-    program = _program(source, options, settings, model, emitter, image)
+    program = _program(unit, emitter, image)
     report("done")
     return program
 
@@ -77,37 +86,33 @@ def _settings(model: onnx.ModelProto, options: Options) -> Settings:
     return Settings(options.processor, frozenset(options.disable), options.choices, lowering, marks=marks)
 
 
-def _pipeline(imported: Imported, settings: Settings) -> Imported:
-    probe = settings.precision.probe
+def _declared(source: Source, options: Options, settings: Settings, wanted: ImportOptions) -> Declared:
+    """Variables are declared before the passes, which could move a cache's concatenation into another layout."""
+    pairs = next_values(source.model, options.state or {})
+    imported = import_model(source, with_next_values(wanted, source.model, pairs))
+    return declare_variables(imported, pairs, options.outputs or (), settings)
+
+
+def _optimised(unit: Unit, backend: Backend) -> Unit:
+    options, settings, imported, probe = unit.options, unit.settings, unit.imported, unit.settings.precision.probe
+    if options.checked_gears.bindings and not probe:  # what calibration measures holds for all gears
+        agreeing = replace(settings, choices=replace(settings.choices, packings={}))
+        declare = functools.partial(_declared, unit.source, options, settings)
+        each = functools.partial(optimise, settings=agreeing, passes=backend.passes, report=report)
+        return replace(
+            unit, gearing=gearing(options.checked_gears, options.for_import, (imported, unit.state), declare, each)
+        )
     if probe:
         probe.graph = imported.graph
-    optimise(imported.graph, settings, report)
+    optimise(imported.graph, settings, backend.passes, report)
     if probe and probe.kind == "ranges":
-        return replace(imported, output_names=(*imported.output_names, *probe.layers))
-    return imported
+        return replace(unit, imported=replace(imported, output_names=(*imported.output_names, *probe.layers)))
+    return unit
 
 
-def _optimised(source: Source, options: Options, settings: Settings, passes: Passes) -> _Optimised:
-    pairs, gears = next_values(source.model, options.state or {}), options.checked_gears
-
-    def declare(wanted: ImportOptions) -> Declared:
-        imported = import_model(source, with_next_values(wanted, source.model, pairs))
-        # Before the passes, which could move a cache's concatenation into another layout.
-        return declare_variables(imported, pairs, options.outputs or (), settings)
-
-    imported, state = declare(for_all_gears(options.for_import, gears))
-    layers = layers_of(imported.graph, ((node_name(node), node.op_type) for node in walk(source.model.graph.node)))
-    if not gears.bindings or options.measured.probe:  # what calibration measures holds for all gears
-        return _Optimised(passes(imported, settings), state, layers)
-    agreeing = replace(settings, choices=replace(settings.choices, packings={}))
-    geared = gearing(gears, options.for_import, (imported, state), declare, lambda g: optimise(g, agreeing, report))
-    return _Optimised(imported, state, layers, geared)
-
-
-def _program(
-    source: Source, options: Options, settings: Settings, optimised: _Optimised, emitter: Emitter, image: Image
-) -> Program:
-    target, model, imported = options.processor, source.model, optimised.imported
+def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
+    source, options, settings, imported = unit.source, unit.options, unit.settings, unit.imported
+    target, model = options.processor, source.model
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
     return Program(
         target=target.name,
@@ -142,7 +147,7 @@ def _program(
         gears=options.checked_gears,
         preprocess=to_records(imported.images),
         registered=imported.registered,
-        state=optimised.state,
+        state=unit.state,
         seed=None if options.seed is None else int(options.seed),
         regions=tuple(emitter.asm.regions),
         results=tuple(emitter.results),
@@ -153,8 +158,8 @@ def _program(
         pooled_bytes=emitter.pooled_bytes,
         image=image,
         context=emitter.asm.context.tobytes(),
-        plan=emitter.plan(image),
-        contents=emitter.recorder.packed(optimised.layers, emitter.input_symbols),
+        plan=emitter.asm.steps.tobytes(),
+        contents=emitter.recorder.packed(unit.layers, emitter.input_symbols),
         attachments=tuple(emitter.attachments),
         weights=emitter.weights.blob(source.drop_pages),
     )

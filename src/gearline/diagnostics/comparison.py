@@ -16,23 +16,21 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gearline.api.calibration import relative_error
 from gearline.api.create import compile
-from gearline.api.layers import Layers, Port, Rounds, Watch
 from gearline.api.model import Model
-from gearline.compiler.options import Options
-from gearline.engines.host import interpret
-from gearline.engines.native import SWITCHES
-from gearline.engines.stored import function_for, interpreter
+from gearline.compiler.options import SWITCHES, Options
 from gearline.errors import Error, InvalidInput, InvalidOption
+from gearline.fallback.interpreter import interpret
+from gearline.fallback.stored import function_for, interpreter
 from gearline.graph.core import Value
+from gearline.measure.calibration import relative_error
+from gearline.observe.layers import Layers, Port, Rounds, Watch
+from gearline.observe.stepper import Observer, Sight, Step, Stepper
 from gearline.onnx_io.importer import import_model
 from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
-from gearline.passes.pipeline import PASSES
 from gearline.runtime.arrays import Array
 from gearline.runtime.dlpack import from_dlpack
-from gearline.runtime.stepper import Observer, Sight, Step, Stepper
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -283,7 +281,7 @@ class _Search:
         with suppress(Error):  # the part up to the layer compiles faster, if it can be cut out and still has the fault
             exact = cut if self._fails(cut := exact | {"outputs": [first.tensor]}) else exact
         off = list(options.get("disable", ()))
-        names = [name for name in (*PASSES, *SWITCHES) if name not in off]
+        names = [name for name in SWITCHES if name not in off]
         count = bisect.bisect_left(
             range(len(names)), True, key=lambda n: self._fails(exact | {"disable": off + names[n:]})
         )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gearline.cpu.ops.packed import Depthwise
 from gearline.graph.core import Graph, Node
 from gearline.graph.listeners import IMPORT, Listener, listening
 from gearline.ops.elementwise import Map
-from gearline.ops.packed import Depthwise
 from gearline.ops.reduce import Reduce, Softmax
 
 _EPILOGUE = "epilogue"

@@ -15,7 +15,7 @@ from onnx import helper
 from gearline.graph.core import Graph, Op, Value
 from gearline.graph.listeners import Listener, listening
 from gearline.ops.elementwise import Map
-from gearline.program.writing import made_folder, saving
+from gearline.system.writing import made_folder, saving
 
 _DOMAIN = "gearline"
 _SMALL = 16  # elements of a constant that is shown in full

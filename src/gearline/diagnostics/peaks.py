@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from gearline.api import create
-from gearline.api.profile import Peaks
+from gearline.observe.profile import Peaks
 
 _SECONDS = 0.3  # for each measurement: long enough to meet a moment when the machine is quiet
 _SIDE = 256  # a square of weights this wide stays in any second-level cache

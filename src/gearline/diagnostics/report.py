@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gearline.api.model import Model
-from gearline.api.profile import Profile
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.program.contents import Contents
-from gearline.program.writing import saving
-from gearline.runtime.stepper import Step, steps_of
+from gearline.observe.profile import Profile
+from gearline.observe.stepper import Step, steps_of
+from gearline.program.debug_info import Contents
+from gearline.system.writing import saving
 
 if TYPE_CHECKING:
     from gearline.diagnostics.fusions import MissedFusion

@@ -11,7 +11,7 @@ from gearline.errors import InvalidOption, Unsupported
 from gearline.export.header import header, identifier
 from gearline.export.library import library
 from gearline.program.record import Program
-from gearline.program.writing import made_folder, saving_together
+from gearline.system.writing import made_folder, saving_together
 
 SUFFIXES = ("h", "o", "weights")
 

@@ -6,8 +6,8 @@ import itertools
 from array import array
 from collections.abc import Iterable
 
-from gearline.codegen.system import System
 from gearline.codegen.values import Operand, Pointer, Val
+from gearline.cpu.primitives import System
 from gearline.export.interface import Code
 from gearline.graph.dtypes import I32, I64, U8
 from gearline.program.abi import ALIGNMENT, WORD, Seat

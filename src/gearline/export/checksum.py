@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gearline.codegen.system import System
 from gearline.codegen.values import Pointer, Val
+from gearline.cpu.primitives import System
 from gearline.graph.dtypes import I64, U64
 from gearline.program.abi import WORD
 

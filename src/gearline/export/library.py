@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gearline.codegen.cache import cached_objects
-from gearline.codegen.link import link
+from gearline.cpu.link.linker import link
 from gearline.export import lifetime, running
 from gearline.export.builder import DATA, Common, symbol
 from gearline.export.interface import FUNCTIONS

@@ -12,7 +12,7 @@ from gearline.export.tensors import Tensors
 from gearline.graph.dtypes import I64, U64
 from gearline.program import abi
 from gearline.program.abi import ALIGNMENT, Context, Status
-from gearline.program.memory import HUGE_PAGE
+from gearline.system.memory import HUGE_PAGE
 
 _MADV_HUGEPAGE = 14
 _MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407  # Knuth's, for a sequence of seeds

@@ -11,7 +11,7 @@ from pathlib import Path
 from gearline.errors import InvalidModel
 from gearline.onnx_io.hub import HubFile
 from gearline.onnx_io.wire import OWN_BYTES
-from gearline.program import budget
+from gearline.system import budget
 
 _LFS_POINTER = b"version https://git-lfs"
 

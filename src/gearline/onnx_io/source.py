@@ -19,7 +19,7 @@ from gearline.errors import InvalidModel
 from gearline.onnx_io import hub
 from gearline.onnx_io.files import ModelFiles, file_bytes, refuse_lfs_pointer
 from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
-from gearline.program import budget
+from gearline.system import budget
 
 _COMPILED = b"GEARLINE"  # how a .gear file starts
 

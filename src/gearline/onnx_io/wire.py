@@ -12,7 +12,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from gearline.program import budget
+from gearline.system import budget
 
 # A tensor that was cut out is external data at this location, which stands for the serialised model itself.
 # To ONNX's checker, a leading "#" means data that is held in memory.

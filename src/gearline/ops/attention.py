@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from gearline.codegen.builder import Builder
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, Array
-from gearline.kernels.attention import attention
 from gearline.ops.base import Access, Anchor
 from gearline.ops.chain import Chain
 from gearline.ops.elementwise import broadcast_shapes
@@ -44,6 +41,3 @@ class Attention(Anchor):
 
     def flops(self, q: Value, k: Value, v: Value, *extras: Value) -> Dim:
         return 2 * dims.product(self.infer(q, k, v)[0].shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
-
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        attention(k, inputs[0], inputs[1], inputs[2], outputs[0], self.chain.kernel(inputs[3:]), guarded=self.guarded)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Source
 from gearline.codegen.values import Val
 from gearline.graph.core import Op, Type, Value
 from gearline.graph.dims import Dim, Shape, product
 from gearline.graph.dtypes import Array
-from gearline.kernels.tensors import Index, Source
 
 if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
@@ -97,17 +96,14 @@ class Access(Enum):
 
 @dataclass(frozen=True)
 class Anchor(Op):
-    """Brings its own loop nest. Other operators fuse into it through its sources and its sink."""
+    """An operator that needs a loop nest of its own, which each backend supplies. Other operators fuse into that."""
 
     # Whether it stores each element of its one output once, and never reads it. Its output is then a `Sink`.
     # Otherwise all its outputs are dense `Stored` tensors.
-    streams: ClassVar[bool] = True
+    takes_epilogue: ClassVar[bool] = True
 
     def access(self, position: int) -> Access:
         return Access.ONCE
-
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        raise NotImplementedError
 
     def flops(self, *inputs: Any) -> Dim:
         """Its arithmetic on these input values, for profiles."""

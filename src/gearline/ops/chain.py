@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
 from gearline.graph.dtypes import Array
-from gearline.kernels.tensors import Index, Source, broadcast_index
 from gearline.ops.elementwise import Map
 
 Item = TypeVar("Item")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Source
 from gearline.codegen.values import Val
 from gearline.errors import Error, InvalidInput
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, Array
-from gearline.kernels.tensors import Index, Source
 from gearline.ops.base import Indexed
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Shape
-from gearline.ops.mirror import mirrored
+from gearline.ops.block_transpose import mirrored
 from gearline.ops.movement import Windows, placed, replaced, reversed_along
 
 if TYPE_CHECKING:

@@ -10,15 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gearline.casting import astype
-from gearline.codegen.builder import Builder
-from gearline.codegen.narrow import rounded_to
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dtypes import F64, I64, Array, DType, is_float, is_integer
-from gearline.kernels import loops
-from gearline.kernels.tensors import Sink, Source
 from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS
-from gearline.ops.movement import replaced, reversed_along
+from gearline.ops.movement import reversed_along
 
 if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
@@ -26,7 +22,7 @@ if TYPE_CHECKING:
 NEUTRALS = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 
 
-def _wide(dtype: DType) -> DType:
+def carried_type(dtype: DType) -> DType:
     return F64 if is_float(dtype) else dtype
 
 
@@ -45,21 +41,7 @@ class Cumulate(Anchor, Differentiable):
     def evaluate(self, x: Array) -> Sequence[Array]:
         ufunc: Any = FUNCTIONS[self.function].array
         with np.errstate(all="ignore"):
-            return [astype(ufunc.accumulate(x.astype(_wide(x.dtype)), self.axis), x.dtype)]
-
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        (x,), (y,), function = inputs, outputs, FUNCTIONS[self.function]
-        length, others, wide = x.shape[self.axis], replaced(x.shape, self.axis, 1), _wide(x.dtype)
-        cost = length * (function.cost + 4)
-        # Lanes run side by side only where they are neighbours in memory.
-        last = all(n == 1 for n in others[self.axis :])
-        for line in k.grid(others, cost) if last else loops.elements(k, others, [x, y], cost):
-            lanes = k.target.lanes if any(map(k.varies, line)) else 1
-            total = k.variable(k.constant(NEUTRALS[self.function], wide, lanes))
-            for i in k.loop(length):
-                index = replaced(line, self.axis, i)
-                total.set(function.kernel(total.get(), x.load(index).to(wide)))
-                y.store(index, rounded_to(total.get(), x.dtype))
+            return [astype(ufunc.accumulate(x.astype(carried_type(x.dtype)), self.axis), x.dtype)]
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         (x,), sums = at.inputs, Cumulate("add", self.axis)

@@ -19,7 +19,7 @@ class Custom(Anchor):
     """The kernel and the function have the node's attributes bound, and take the inputs that are not left out."""
 
     pure = False  # nothing is known about it, so it is never folded or merged
-    streams = False
+    takes_epilogue = False
 
     name: str
     dtypes: tuple[Any, ...]
@@ -38,7 +38,7 @@ class Custom(Anchor):
     def access(self, position: int) -> Access:
         return Access.DENSE
 
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def write_kernel(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         try:
             self.kernel(k, inputs, outputs)
         except Error:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gearline.casting import astype
+from gearline.codegen import maths
 from gearline.codegen.builder import Builder
 from gearline.codegen.narrow import narrow, rounded_to, widen
+from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BF16, BOOL, F16, I32, U16, Array, DType, is_float, is_integer, working
-from gearline.kernels import maths
-from gearline.kernels.tensors import Index, Source, broadcast_index
 from gearline.ops.base import Backward, Differentiable, Indexed
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
 from gearline.graph.core import Type, Value
 from gearline.graph.dtypes import Array
-from gearline.kernels.tensors import Index, Source, broadcast_index
 from gearline.ops.base import Backward, Differentiable, Indexed
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.indices import checked_index, checked_indices, require_integers

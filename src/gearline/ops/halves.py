@@ -15,12 +15,12 @@ from gearline.casting import astype
 from gearline.graph.core import Op, Opaque, Type, Value, constant
 from gearline.graph.dtypes import BF16, F16, F32, Array
 from gearline.ops.base import Movement
+from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.check import Checked
 from gearline.ops.custom import Custom
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather, Pick
 from gearline.ops.in_place import Overwrite, Write
-from gearline.ops.mirror import Mirror
 from gearline.ops.movement import Concat, Pad
 from gearline.ops.scatter import Scatter
 
@@ -35,7 +35,7 @@ def only_moves(op: Op) -> bool:
         return op.function in ("where", "identity")
     if isinstance(op, Scatter):
         return op.function is None
-    return isinstance(op, Movement | Gather | Pick | Concat | Pad | Mirror | Checked)
+    return isinstance(op, Movement | Gather | Pick | Concat | Pad | BlockTranspose | Checked)
 
 
 def needs_halves(op: Op) -> bool:

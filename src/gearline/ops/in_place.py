@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gearline.codegen.tensors import Index
 from gearline.graph import dims
 from gearline.graph.core import Op, ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import Array
-from gearline.kernels.tensors import Index
 from gearline.ops.base import Movement
 from gearline.ops.movement import numbers
 

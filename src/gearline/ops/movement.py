@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Source, reshape_groups, reshaped_index
 from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.core import Node, ShapeError, Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BOOL, Array
-from gearline.kernels.tensors import Index, Source, reshape_groups, reshaped_index
 from gearline.ops.base import Backward, Differentiable, Indexed, Movement
 
 if TYPE_CHECKING:

@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Source
+from gearline.codegen.values import Val
 from gearline.errors import InvalidInput
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, F32, I32, Array, DType
 from gearline.images import TO_THE_EDGE
-from gearline.kernels.pixels import source_size
-from gearline.kernels.preprocess import Form, Values, preprocess
 from gearline.ops.base import Access, Anchor
-
-__all__ = ["DTYPES", "Form", "Preprocess", "source_size"]
+from gearline.ops.movement import numbers
 
 DTYPES: dict[str, DType] = {
     "swap": BOOL, "alpha_first": BOOL, "crop": I32, "matrix": I32, "bias": I32,
     "mean": F32, "std": F32, "pad": I32, "pad_value": F32,
 }  # fmt: skip
+
+
+Values: TypeAlias = Mapping[str, Sequence[Val]]  # one image's settings, by the names of `Image`'s fields
+
+
+def source_size(format_: str, shape: Sequence[Dim]) -> tuple[Dim, Dim]:
+    return shape[1] // 3 * 2 if format_ == "NV12" else shape[1], shape[2]
+
+
+@dataclass(frozen=True)
+class Form:
+    """What decides the code. Conversion of colour does too: it is done if there is a matrix among the values."""
+
+    format: str
+    filter: Literal["none", "bilinear", "antialias"]
+    channels: int
+    channels_last: bool
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,7 @@ class Preprocess(Anchor):
     one row for all images or one for each.
     """
 
-    streams = False
+    takes_epilogue = False
 
     form: Form
     size: tuple[Dim, ...]
@@ -54,15 +71,17 @@ class Preprocess(Anchor):
     def flops(self, *inputs: Any) -> Dim:
         return 8 * dims.product((inputs[0].shape[0], *self.size, self.form.channels))
 
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def settings(self, k: Builder, given: Sequence[Source]) -> Callable[[Dim], Values]:
+        """A function that gives an image's settings in a kernel, from the inputs after the pixels."""
+
         def values_of(image: Dim) -> Values:
-            values = {name: [k.constant(number, DTYPES[name]) for number in numbers] for name, numbers in self.fixed}
-            for name, rows in zip(self.given, inputs[1:], strict=True):
+            values = {name: [k.constant(number, DTYPES[name]) for number in fixed] for name, fixed in self.fixed}
+            for name, rows in zip(self.given, given, strict=True):
                 row = dims.minimum(image, rows.shape[0] - 1)
-                values[name] = [rows.load((row, *index)) for index in np.ndindex(rows.shape[1:])]
+                values[name] = [rows.load((row, *index)) for index in np.ndindex(numbers(rows.shape[1:]))]
             return values
 
-        preprocess(k, self.form, inputs[0], values_of, outputs[0])
+        return values_of
 
     def evaluate(self, x: Array, *settings: Array) -> Sequence[Array]:
         result = np.empty((len(x), *map(dims.static, self.size), self.form.channels), F32)

@@ -1,6 +1,6 @@
 """Matrix products and convolutions, as the importer and the passes see them.
 
-They have no lowering of their own: `passes/kernel_forms.py` turns each into the form that suits its sizes.
+They have no lowering of their own: `cpu/passes/select_kernels.py` turns each into the form that suits its sizes.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BF16, F16, F32, I16, I32, Array, DType, is_float
 from gearline.ops import convolutions
 from gearline.ops.base import Backward, Differentiable
+from gearline.ops.block_transpose import is_mirrored, mirrored
 from gearline.ops.elementwise import broadcast_shapes
-from gearline.ops.mirror import is_mirrored, mirrored
 from gearline.ops.movement import numbers
 
 if TYPE_CHECKING:

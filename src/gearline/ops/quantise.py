@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from gearline.codegen.builder import Builder
 from gearline.graph.core import Type, Value
 from gearline.graph.dtypes import F32, I16, Array, DType
-from gearline.kernels import rows
 from gearline.ops.base import Anchor
+
+SMALLEST_SCALE = 1e-37  # of a row's codes. Its inverse is finite.
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class QuantiseRows(Anchor):
     int16 codes have the zero taken off already. A row that is not finite gets a scale that is not.
     """
 
-    streams = False
+    takes_epilogue = False
 
     dtype: DType
 
@@ -37,11 +36,8 @@ class QuantiseRows(Anchor):
         with np.errstate(all="ignore"):
             low = x.min(-1, keepdims=True, initial=0)
             scale = (x.max(-1, keepdims=True, initial=0) - low) / 255
-            inverse = np.where(scale > rows.SMALLEST_SCALE, 1 / scale, 0)
+            inverse = np.where(scale > SMALLEST_SCALE, 1 / scale, 0)
             lowest = np.rint(low * inverse)
             steps = np.clip(np.rint(x * inverse), lowest, lowest + 255)
             zero = 0 * lowest if self.dtype == I16 else np.iinfo(self.dtype).min - lowest
             return [(steps + zero).astype(self.dtype), scale, zero.astype(self.dtype)]
-
-    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        rows.quantise(k, inputs[0], *outputs)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index
 from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.core import Type
 from gearline.graph.dims import Shape
 from gearline.graph.dtypes import U64, Array
-from gearline.kernels.tensors import Index
 from gearline.ops.base import Indexed
 from gearline.ops.movement import numbers
 

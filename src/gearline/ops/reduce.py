@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gearline.casting import astype
-from gearline.codegen.builder import Builder
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
 from gearline.graph.dtypes import BOOL, F64, I32, I64, Array, DType, highest, is_arithmetic, is_float, lowest
-from gearline.kernels import loops, row_gradients, rows
-from gearline.kernels.tensors import Sink, Source
 from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS
 from gearline.ops.movement import Windows
@@ -88,10 +85,6 @@ class Reduce(Anchor, Differentiable):
         combine: Any = FUNCTIONS[self.function].dim
         return np.array([functools.reduce(combine, x)], object)
 
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        start, combine = neutral(self.function, inputs[0].dtype), FUNCTIONS[self.function].kernel
-        loops.reduce(k, inputs[0], outputs[0], self.axes, start, combine, sums=self.function == "add")
-
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         (x,) = at.inputs
         if self.function == "add":
@@ -129,9 +122,6 @@ class Softmax(Anchor, Differentiable):
             rest = np.where(peaks, 0, powers).sum(-1, keepdims=True) + (peaks.sum(-1, keepdims=True) - 1)
             return [astype(shifted - np.log1p(rest) if self.log else powers / (1 + rest), x.dtype)]
 
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        rows.softmax(k, inputs[0], outputs[0], log=self.log)
-
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         return b.emit(SoftmaxGradient(self.log), at.y, at.dy)
 
@@ -157,9 +147,6 @@ class SoftmaxGradient(Anchor, Differentiable):
         with np.errstate(all="ignore"):
             total = (g if self.log else g * p).sum(-1, keepdims=True)
             return [astype(g - np.exp(p) * total if self.log else p * (g - total), dtype)]
-
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        row_gradients.softmax_gradient(k, inputs[0], inputs[1], outputs[0], log=self.log)
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         p, g = at.inputs
@@ -193,9 +180,6 @@ class Norm(Anchor, Differentiable):
             deviation = _widened(x) - _mean(_widened(x)) if self.centred else _widened(x)
             return [astype(deviation / np.sqrt(_mean(deviation**2) + self.epsilon), x.dtype)]
 
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        rows.normalise(k, inputs[0], outputs[0], self.epsilon, centred=self.centred)
-
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         return b.emit(NormGradient(self), at.inputs[0], at.dy)
 
@@ -221,9 +205,6 @@ class NormGradient(Anchor, Differentiable):
             d, g = (each - _mean(each) if self.norm.centred else each for each in (_widened(x), _widened(g)))
             square = _mean(d**2) + self.norm.epsilon
             return [astype((g - d * _mean(g * d) / square) / np.sqrt(square), x.dtype)]
-
-    def lower(self, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
-        row_gradients.norm_gradient(k, inputs[0], inputs[1], outputs[0], self.norm.epsilon, centred=self.norm.centred)
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         """It is a symmetric linear map `G` of `g`. For the gradient `u` of its result, that of `x` is therefore

@@ -9,13 +9,13 @@ import numpy as np
 
 from gearline.casting import astype
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index
 from gearline.codegen.values import Val
 from gearline.errors import InvalidInput
 from gearline.graph import dims
 from gearline.graph.core import Op, Type, Value
 from gearline.graph.dims import Dim, Shape, Symbol
 from gearline.graph.dtypes import I64, Array, DType
-from gearline.kernels.tensors import Index
 from gearline.ops.base import Indexed
 
 RUN_SEED = Symbol("seed", -(1 << 63), 1 << 63)  # every engine binds it, to a new number for each run

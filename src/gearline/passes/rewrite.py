@@ -13,7 +13,7 @@ from gearline.ops.elementwise import Map
 from gearline.passes.choices import Choices
 from gearline.passes.lineage import hand_back, hand_over
 from gearline.passes.precision import Precision
-from gearline.program import budget
+from gearline.system import budget
 from gearline.target import Target
 
 _MOST_TEMPORARIES = 48 << 20

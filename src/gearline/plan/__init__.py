@@ -1,1 +1,1 @@
-"""Decides what runs when, and where each value lives."""
+"""Writes a program's plan: memory offsets, streams, and the steps that start tasks."""

@@ -13,8 +13,9 @@ from typing import NewType
 from gearline.errors import OutOfMemory
 from gearline.graph import dims
 from gearline.graph.dims import Atom, Derived, Dim, Symbol
+from gearline.program.abi import WORD, Context
+from gearline.program.opcodes import Lane, Step
 from gearline.program.record import Fault, Region
-from gearline.program.steps import Lane, Step
 
 Register = NewType("Register", int)
 
@@ -30,6 +31,7 @@ class Assembler:
         self.steps = array("i")
         self.context = array("q", [0] * Lane.WORDS)
         self.regions: list[Region] = []
+        self.weights = Register(Context.WEIGHTS)  # has the address at which tasks find the constants
         self.faults = [Fault(OutOfMemory.code, (_TOO_LARGE,))]
         self.symbols: dict[Symbol, Register] = {}
         self._constants: dict[int, Register] = {}
@@ -120,6 +122,14 @@ class Assembler:
     def require(self, test: Register, code: str, message: Sequence[str | int]) -> None:
         self.faults.append(Fault(code, tuple(message)))
         self.emit(Step.REQUIRE, test, len(self.faults) - 1)
+
+    def copy(self, to: Register, source: Register, size: Register) -> None:
+        self.emit(Step.COPY, to, source, size)
+
+    def load(self, results: Sequence[Register], address: Register) -> None:
+        """Reads neighbouring int64 values, which a task has written."""
+        for n, result in enumerate(results):
+            self.emit(Step.LOAD, result, self.set(self.fresh(), address, self.constant(n * WORD)))
 
     def region(self, *, keep: bool = False, address: Register | None = None) -> Region:
         """Memory that is not asked for yet."""

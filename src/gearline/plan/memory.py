@@ -25,7 +25,7 @@ from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import Array
 from gearline.plan.streams import Order
-from gearline.plan.uses import Buffer, Use
+from gearline.schedule.uses import Buffer, Use
 
 Number = TypeVar("Number")
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gearline.plan.uses import Buffer, Use
+from gearline.schedule.uses import Buffer, Use
 
 Needs = Sequence[Collection[int]]  # for each step, the earlier ones that must have ended
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gearline.graph.dtypes import Array
 from gearline.program.abi import ALIGNMENT
-from gearline.program.memory import allocate
+from gearline.system.memory import allocate
 
 _RELEASE_EVERY = 32 << 20
 

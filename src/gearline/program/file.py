@@ -14,15 +14,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from gearline.errors import InvalidFile
-from gearline.program import consistency, memory
+from gearline.program import consistency
 from gearline.program.abi import ALIGNMENT, PREFETCH
-from gearline.program.checksums import concatenated, crc32_in_pieces
 from gearline.program.description import Malformed, Reference, describe, rebuild
-from gearline.program.reading import OpenFile, PathOrBuffer, opened
 from gearline.program.record import Origin, Program
-from gearline.program.writing import nameless_file, saving
+from gearline.system import memory
+from gearline.system.checksums import concatenated, crc32_in_pieces
+from gearline.system.disk_cache import GEAR_MAGIC
+from gearline.system.reading import OpenFile, PathOrBuffer, opened
+from gearline.system.writing import nameless_file, saving
 
-MAGIC = b"GEARLINE"
+MAGIC = GEAR_MAGIC
 VERSION = 1
 
 # The magic and the version, the description's and the weights' sections, and a checksum of all that.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gearline.errors import OutOfMemory
-from gearline.program import budget
 from gearline.program.dtypes import dtype_named as dtype_named
+from gearline.system import budget
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

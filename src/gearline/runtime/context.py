@@ -6,13 +6,14 @@ import ctypes
 from dataclasses import dataclass
 
 from gearline import errors
-from gearline.program import abi, memory
+from gearline.program import abi
 from gearline.program.abi import WORD, Context, Seat
 from gearline.program.record import Program
 from gearline.program.variables import NO_ROOM
 from gearline.runtime.image import LoadedImage, libc
 from gearline.runtime.mapping import releasable
-from gearline.runtime.team import keep_for_ever, team
+from gearline.runtime.thread_pool import keep_for_ever, team
+from gearline.system import memory
 
 SLICE_NANOSECONDS = 20_000_000  # Ctrl-C and a timeout wait this long, or five times as long inside a long task
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from gearline.errors import Error
 from gearline.program.record import Program
+from gearline.runtime.admission import turns
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import Inputs
@@ -22,8 +23,7 @@ from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
 from gearline.runtime.limits import check_timeout
 from gearline.runtime.mapping import releasable
-from gearline.runtime.team import usable_cpus
-from gearline.runtime.turns import turns
+from gearline.runtime.thread_pool import usable_cpus
 
 CLOSED = "The model is closed. Load or compile it again."
 

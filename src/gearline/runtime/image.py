@@ -11,8 +11,9 @@ from collections.abc import Callable
 
 from gearline import target
 from gearline.errors import InvalidFile
-from gearline.program import abi, memory
+from gearline.program import abi
 from gearline.program.record import Program
+from gearline.system import memory
 
 libc = ctypes.CDLL(None, use_errno=True)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gearline.errors import InternalError, OutOfMemory
-from gearline.program import budget, deadline
 from gearline.program.abi import Context, Status
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
+from gearline.runtime.admission import turns
 from gearline.runtime.arrays import DATA_POINTERS, Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
@@ -23,8 +23,8 @@ from gearline.runtime.limits import stop_if_abandoned
 from gearline.runtime.outputs import callers_array, check_out, detached
 from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, bind_extents
-from gearline.runtime.turns import turns
 from gearline.runtime.workspace import Workspace
+from gearline.system import budget, deadline
 
 # Looking up a member of an enum takes a noticeable share of a small run.
 _POSITION, _SEED, _DONE = int(Context.POSITION), int(Context.SEED), int(Status.DONE)

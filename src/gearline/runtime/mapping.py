@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from gearline.program import memory
 from gearline.program.abi import PREFETCH
 from gearline.program.record import Program
+from gearline.system import memory
 
 
 def releasable(program: Program) -> range | None:

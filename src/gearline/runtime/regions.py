@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gearline.errors import OutOfMemory
-from gearline.program import memory
 from gearline.program.record import Region
+from gearline.system import memory
 
 # A block is given back once this many runs in a row have used less than a quarter of it.
 PATIENCE = 32

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from gearline.errors import InvalidInput, InvalidOption, Timeout
-from gearline.program import memory
 from gearline.program.abi import ALIGNMENT
 from gearline.program.record import Program
 from gearline.program.variables import Growth, Variable
@@ -24,6 +23,7 @@ from gearline.runtime.feeds import check_names, unknown_name
 from gearline.runtime.limits import check_timeout
 from gearline.runtime.shapes import check_shape
 from gearline.runtime.state import Cell, State, declarations, declare
+from gearline.system import memory
 
 Run = Callable[[Mapping[str, Any], Mapping[str, Array] | None, float | None], dict[str, Any]]
 

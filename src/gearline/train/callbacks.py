@@ -12,7 +12,7 @@ import numpy as np
 
 from gearline.errors import InvalidOption
 from gearline.graph.dtypes import Array
-from gearline.program.writing import PathLike, checked_path, writing
+from gearline.system.writing import PathLike, checked_path, writing
 from gearline.train.checks import whole
 
 if TYPE_CHECKING:

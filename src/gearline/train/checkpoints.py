@@ -13,7 +13,7 @@ from gearline.errors import InvalidFile
 from gearline.graph.dtypes import Array, is_float
 from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source
-from gearline.program.writing import PathLike, checked_path, saving
+from gearline.system.writing import PathLike, checked_path, saving
 from gearline.train.collectives import as_bytes
 
 _KEY, _VERSION = "gearline.checkpoint", 1

@@ -9,8 +9,8 @@ from gearline.api.model import Model
 from gearline.compiler.options import Options
 from gearline.compiler.stages import build
 from gearline.onnx_io.source import Source
-from gearline.program.writing import PathLike
 from gearline.runtime.state import State, lent
+from gearline.system.writing import PathLike
 from gearline.train.export import with_values
 from gearline.train.modes import with_variables
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from onnx import numpy_helper
 
-from gearline.api.onnx_file import save_model
 from gearline.graph.dtypes import Array
+from gearline.onnx_io.saving import save_model
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import embed_data
-from gearline.program.writing import PathLike
+from gearline.system.writing import PathLike
 from gearline.train.protos import twin
 
 

@@ -26,8 +26,8 @@ import numpy as np
 
 from gearline.errors import Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
-from gearline.program import cgroup
-from gearline.program.cpus import allowed_cpus
+from gearline.system import cgroup
+from gearline.system.cpus import allowed_cpus
 from gearline.train.checks import real
 
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gearline.api.profile import Profile
+from gearline.observe.profile import Profile
 from gearline.ops.differentiate import BACKWARD
 from gearline.train.buckets import ALL_REDUCE
 from gearline.train.step import UPDATE

@@ -12,6 +12,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gearline.compiler.options import Options
+from gearline.compiler.stages import Given, generate, read
+from gearline.cpu.pipeline import AFTER_GRADIENTS, BEFORE_GRADIENTS
 from gearline.errors import InvalidOption, Overflow, Unsupported
 from gearline.graph.core import Graph, Type, Value
 from gearline.graph.dims import Symbol
@@ -22,10 +25,13 @@ from gearline.ops.check import Checked
 from gearline.ops.control import Host, Loop
 from gearline.ops.differentiate import gradients
 from gearline.ops.in_place import Overwrite, Strided, Write
+from gearline.ops.multi_output import MultiOutput
 from gearline.ops.random import RandomBits
 from gearline.ops.symbols import RUN_SEED
-from gearline.ops.together import Together
-from gearline.passes.pipeline import AFTER_GRADIENTS, BEFORE_GRADIENTS, Settings, optimise
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
+from gearline.program.record import Program
+from gearline.system import budget
 from gearline.train.buckets import as_stored, hastened, summed_over_ranks
 from gearline.train.losses import Loss
 from gearline.train.modes import Statistic
@@ -55,13 +61,20 @@ class Recipe:
     ranks: int
 
 
-def training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:
+def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
+    """Compiles a loop of training steps."""
+    with budget.reported("The compile"):
+        unit = read(source, options)
+        return generate(replace(unit, imported=_training_loop(recipe, unit.imported, unit.settings)), options.backend)
+
+
+def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:
     """The graph's inputs include the variables. Its outputs are what the loss reads, and the batch's statistics."""
     graph, index = imported.graph, Symbol("step in the loop")
     _check_boundary(graph, imported.output_names[0])
-    optimise(graph, settings, passes=BEFORE_GRADIENTS)
+    optimise(graph, settings, BEFORE_GRADIENTS)
     step = _Step(graph, recipe, index)
-    optimise(graph, settings, passes=AFTER_GRADIENTS)
+    optimise(graph, settings, AFTER_GRADIENTS)
     return replace(imported, graph=_looped(graph, step.stacked, index, step.rounds), output_names=())
 
 
@@ -154,7 +167,7 @@ class _Step:
         scale, *factors = (b.cast(x, w.dtype) for x in (scale, *factors))
         b.origin = (w.name + UPDATE,)
         slots = [self._input(slot_name(slot, w.name), w.tensor) for slot in optimizer.slots]
-        following = b.emit_all(Together(), *optimizer.update(b, w, b.mul(gradient, scale), slots, factors))
+        following = b.emit_all(MultiOutput(), *optimizer.update(b, w, b.mul(gradient, scale), slots, factors))
         for old, new in zip((w, *slots), following, strict=True):
             b.emit_all(Overwrite(), old, new)
 

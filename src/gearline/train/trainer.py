@@ -22,17 +22,16 @@ from gearline.api.info import value_info
 from gearline.api.model import Model
 from gearline.compiler.host_calls import prepare
 from gearline.compiler.options import Options
-from gearline.compiler.stages import build
 from gearline.errors import Error, InvalidInput, InvalidOption, Overflow
 from gearline.graph.dtypes import Array
+from gearline.observe.trace import Tracer
 from gearline.onnx_io.source import read_model
 from gearline.program.record import HostCall, Program
-from gearline.program.writing import PathLike
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State, holding, lent
-from gearline.runtime.team import usable_cpus
-from gearline.runtime.trace import Tracer
+from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.writing import PathLike
 from gearline.train import checkpoints, export
 from gearline.train.batches import Batches, Stack, prefetched
 from gearline.train.buckets import Exchange
@@ -45,7 +44,7 @@ from gearline.train.losses import choose_loss
 from gearline.train.modes import for_inference, for_training, with_variables
 from gearline.train.optimizers import Optimizer
 from gearline.train.profile import StepProfile
-from gearline.train.step import COUNTERS, FACTORS, HISTORY, Recipe, slot_name, training_loop
+from gearline.train.step import COUNTERS, FACTORS, HISTORY, Recipe, build_training, slot_name
 from gearline.train.untangle import untangled
 from gearline.train.weights import choose_weights
 
@@ -119,7 +118,7 @@ class Trainer:
                 )
             first = {name: form.array(tensors[name]) for name in (*self.trainable, *(x.name for x in statistics))}
             recipe = Recipe(self.trainable, statistics, rule, optimizer, clip_norm, group.size if group else 1)
-            program = build(with_variables(form, first), self._options, functools.partial(training_loop, recipe))
+            program = build_training(with_variables(form, first), self._options, recipe)
 
             self._variables = holding(first)
             self._counters = np.array([0, seed, self.rank], np.int64)

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 import gearline
+from gearline.cpu.pipeline import PIPELINE
 from gearline.graph.dims import is_static
 from gearline.ops.movement import Transpose
-from gearline.passes.pipeline import Settings, optimise
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.target import find_target
 from tests.support import check, imported, one_node, parse, run
 
@@ -68,6 +70,6 @@ def test_group_normalisation_as_exporters_write_it_stays_channels_last():
         s = Shape(c)  back = Reshape(i, s)  y = Conv(back, w) }""")
     rng, shapes = np.random.default_rng(0), {"x": (2, 32, 5, 7), "w": (32, 32, 1, 1), "scale": (4,), "bias": (4,)}
     check(model, {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}, atol=1e-4)
-    optimise(graph := imported(model), Settings(find_target("host")))
+    optimise(graph := imported(model), Settings(find_target("host")), PIPELINE)
     images = [node.output for node in graph.nodes if isinstance(node.op, Transpose) and not is_static(node.output.size)]
     assert len([image for image in images if image.size == graph.inputs[0].size]) == 2  # at the input and the output

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 import gearline
-from gearline.ops.packed import PackedMatMul
-from gearline.passes.pipeline import Settings, optimise
+from gearline.cpu.ops.packed import PackedMatMul
+from gearline.cpu.pipeline import PIPELINE
+from gearline.passes.pipeline import optimise
+from gearline.passes.rewrite import Settings
 from gearline.target import find_target
 from tests.onnx_io.converters.neural import agrees, codes, floats, ints, refused
 from tests.support import imported, one_node, onnxruntime_outputs, run
@@ -68,7 +70,7 @@ def test_constant_weights_are_not_packed_again_in_each_round():
     rows = 4 * 32
     inputs = floats(3, 1, 32), floats(1, rows, 32), floats(1, rows, 32) + 1
     graph = imported(one_node("LSTM", *inputs, hidden_size=32, constants=[1, 2])[0])
-    optimise(graph, Settings(find_target("host")))
+    optimise(graph, Settings(find_target("host")), PIPELINE)
     body, _ = graph.walk()
     (product,) = (node for node in body.nodes if isinstance(node.op, PackedMatMul))
     assert product.inputs[1].data is not None

@@ -1,6 +1,6 @@
 """Products and table look-ups of com.microsoft whose weights are blocks of narrow codes, each block with a scale.
 
-Linear codes are written as `(codes - zeros) * scales`, the form that `passes/quantised_products.py` keeps in blocks.
+Linear codes are written as `(codes - zeros) * scales`, the form that the pass `quantised_products` keeps in blocks.
 A look-up takes its rows first and decodes only those, so the table stays as codes.
 """
 

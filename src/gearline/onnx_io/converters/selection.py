@@ -15,9 +15,9 @@ from gearline.onnx_io.converters.operands import stack
 from gearline.onnx_io.converters.reductions import as_rows
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.cumulate import Cumulate
+from gearline.ops.non_max_suppression import NonMaxSuppression
 from gearline.ops.scatter import Scatter
 from gearline.ops.sort import Argsort
-from gearline.ops.suppress import Suppress
 
 
 def _flat(b: Context, x: Value) -> Value:
@@ -171,6 +171,6 @@ def non_max_suppression(
     )
     count = n if limit.data is None else dims.minimum(n, min(max(int(limit.data), 0), dims.LONGEST))
     inclusive = score_threshold is None or score_threshold.size == 0
-    order = b.emit(Suppress(count, inclusive), boxes, scores, least, allowed, limit)
+    order = b.emit(NonMaxSuppression(count, inclusive), boxes, scores, least, allowed, limit)
     image, label, rank = _coordinates(b, _positions(b, b.less(-1, order)), order.shape)
     return stack(b, [image, label, b.pick(order, image, label, rank)], 1)

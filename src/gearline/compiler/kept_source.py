@@ -1,0 +1,105 @@
+"""The option `keep_source`: a file carries its ONNX model and options, and is compiled again where it does not fit.
+
+The model lies after the weights, so a processor that the code does fit never reads it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gearline.errors import InvalidFile, InvalidOption, Unsupported
+from gearline.images import AippFile, from_records, to_records
+from gearline.program import file
+from gearline.program.record import KeptSource, Origin, Program
+
+if TYPE_CHECKING:
+    from gearline.compiler.model_cache import Given
+    from gearline.compiler.options import Options
+
+# The first two belong to the processor that the file was compiled for. The others are stored in their own way.
+_APART = ("target", "choices", "measured", "preprocess")
+
+
+def serialised(source: Given) -> bytes:
+    """The model with all its external data in it."""
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    from gearline.onnx_io.source import read_model
+    from gearline.onnx_io.stored import embed_data
+
+    parsed, model = read_model(source), onnx.ModelProto()
+    model.CopyFrom(parsed.model)
+    embed_data(parsed, model)
+    try:
+        return bytes(model.SerializeToString(deterministic=True))
+    except (EncodeError, ValueError):
+        raise Unsupported("keep_source cannot store a model of over 2 GB. Compile one file for each target.") from None
+
+
+def with_source(program: Program, model: bytes, options: Options) -> Program:
+    source = KeptSource(program.weights.nbytes, zlib.crc32(model), _recipe(options))
+    return dataclasses.replace(program, source=source, origin=Origin(None, len(model), lambda: model))
+
+
+def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
+    """The same model for this processor. `misfit` says why the program's own code will not do."""
+    from gearline.compiler.model_cache import cached_program
+    from gearline.system.disk_cache import model_cache
+
+    model, folder = file.kept_source(program), model_cache().folder
+
+    def build() -> Program:
+        from gearline.compiler import stages
+
+        options, reason = _options(source.recipe), str(misfit).partition(". ")[0]
+        notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
+        warnings.warn(notice, RuntimeWarning, stacklevel=5)
+        return stages.build(model, options)
+
+    return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
+
+
+def _recipe(options: Options) -> dict[str, Any]:
+    plain = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    images = options.for_import.boundary.preprocess
+    recipe = {
+        "options": {name: value for name, value in plain.items() if name not in _APART},
+        "aipp": vars(images) if isinstance(images, AippFile) else None,
+        "images": {} if isinstance(images, AippFile) else to_records(images),
+        "kept": sorted(options.measured.kept),
+        "ranges": [[layer.nodes, layer.weights, *span] for layer, span in options.measured.ranges.items()],
+    }
+    return dict(json.loads(json.dumps(recipe, default=_for_json)))
+
+
+def _for_json(value: Any) -> object:
+    """Options have been checked, so only other spellings of dicts, types, numbers and lists come here."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else list(value)
+
+
+def _options(recipe: Mapping[str, Any]) -> Options:
+    """An option that this release lacks is refused, since leaving it out could change the results."""
+    from gearline.compiler.options import Options, still_known
+    from gearline.passes.precision import Layer, Precision
+
+    try:
+        preprocess = AippFile(**recipe["aipp"]) if recipe["aipp"] else from_records(recipe["images"])
+        ranges = {Layer(tuple(nodes), tuple(shape)): (low, high) for nodes, shape, low, high in recipe["ranges"]}
+        plain = recipe["options"] | {"disable": still_known(recipe["options"]["disable"])}
+        return Options(
+            **plain, preprocess=preprocess, measured=Precision(kept=frozenset(recipe["kept"]), ranges=ranges)
+        )
+    except (AttributeError, InvalidOption, KeyError, TypeError, ValueError) as error:
+        raise InvalidFile(f"The file's source has options that this release cannot follow: {error}") from None

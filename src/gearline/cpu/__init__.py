@@ -1,0 +1,1 @@
+"""The CPU backend, which users know as the `native` engine."""

@@ -1,0 +1,56 @@
+"""The CPU as a `Backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gearline.codegen.builder import Builder, Kernel
+from gearline.codegen.cache import cached_objects
+from gearline.codegen.tensors import Sink, Source
+from gearline.cpu.kernels import loops
+from gearline.cpu.kernels.prefetch import fetch_kernel
+from gearline.cpu.link.linker import link
+from gearline.cpu.lowering import LOWERINGS
+from gearline.cpu.pipeline import PIPELINE
+from gearline.cpu.primitives import ieee_mode
+from gearline.cpu.threads import task_loop
+from gearline.graph import dims
+from gearline.plan.assembler import Assembler
+from gearline.plan.backend import Backend
+from gearline.plan.costs import Work
+from gearline.plan.places import Places
+from gearline.plan.streams import Cost
+from gearline.plan.tasks import Tasks
+from gearline.plan.weights import Weights
+from gearline.program.opcodes import Private
+from gearline.program.record import Image
+
+# What one core does in a nanosecond, roughly, and the nanoseconds that it takes to start a task.
+_FLOPS, _BYTES, _START = 64, 32, 50
+
+
+class CpuBackend(Backend):
+    passes = PIPELINE
+    lowerings = LOWERINGS
+
+    def copy(self, k: Builder, source: Source, sink: Sink, cost: int) -> None:
+        loops.copy(k, source, sink, cost)
+
+    def cost(self, work: Work, kernel: Kernel) -> Cost:
+        nanoseconds = _START + dims.typical(work.flops) // _FLOPS + dims.typical(work.traffic) // _BYTES
+        return Cost(nanoseconds, dims.typical(kernel.chunks))
+
+    def image(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None], *, forks: bool) -> Image:
+        functions: dict[str, str] = {}
+        for kernel in kernels:
+            functions |= {kernel.name: kernel.text} | {routine.name: routine.text for routine in kernel.routines}
+        modules = [*task_loop.modules(self.target, forks=forks), *functions.values()]
+        return link(cached_objects(modules, self.target, progress), self.target)
+
+    def prefetch_kernel(self) -> Kernel:
+        return fetch_kernel(self.target)
+
+    def new_plan(self, weights: Weights) -> tuple[Assembler, Places, Tasks]:
+        asm, places, tasks = super().new_plan(weights)
+        asm.context[Private.FLOAT_MODE] = ieee_mode(self.target)
+        return asm, places, tasks

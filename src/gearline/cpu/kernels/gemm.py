@@ -1,0 +1,166 @@
+"""The loops around the register tile, for matrix products and convolutions alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Sink
+from gearline.codegen.values import Pointer, Val
+from gearline.cpu.kernels.blocking import LONGEST_SLICED_RUN, Blocking, Slices
+from gearline.cpu.kernels.microkernel import FEW_ROWS, Ahead, Rows, RowTiles, Tile, multiply, run_tile, widening_routine
+from gearline.cpu.kernels.operands import Blocks
+from gearline.graph import dims
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import BOOL, I64
+
+SHORT_SUM = 128
+_MANY_TILES = 64
+_WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each index of `batch`, a matrix of `rows` by `taps * depth` steps, times weights with `columns` columns."""
+
+    tile: Tile
+    batch: Shape
+    rows: Dim
+    columns: Dim
+    taps: int
+    depth: Dim
+    addresses: Callable[[Shape, Dim], Iterator[tuple[Dim, Val]]]  # each tap of a row, and where its elements are
+    weights: Callable[[Shape], Pointer]  # the first panel
+    result: Sink
+    place: Callable[[Shape, Dim, Dim], Index]  # of a batch's row and column, in the result
+
+
+def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
+    """The varying indices within a panel of the columns that exist."""
+    if columns % tile.panel == 0:
+        count: Dim = tile.panel
+    elif columns % tile.lanes == 0:
+        count = dims.minimum(columns // tile.lanes - number * tile.vectors, tile.vectors) * tile.lanes
+    else:
+        count = dims.minimum(columns - number * tile.panel, tile.panel)
+    return k.vectors(count, unroll=tile.vectors if unroll else 1)
+
+
+def stored_results(
+    k: Builder, tile: Tile, height: Dim, sums: Pointer, number: Dim, columns: Dim
+) -> Iterator[tuple[Dim, Dim, Val]]:
+    """Loops over a tile's sums in memory: each with its row, and its varying column within the panel."""
+    for row in k.loop(height):
+        for column in panel_columns(k, tile, number, columns):
+            yield row, column, sums[row * tile.panel + column]
+
+
+def inlined_results(
+    k: Builder, tile: Tile, rows: Rows, panel: Pointer, number: Dim, columns: Dim, ahead: Ahead | None = None
+) -> Iterator[tuple[Dim, Dim, Val]]:
+    """Multiplies one tile, and loops over its results.
+
+    This is for short sums, whose time would go into a call and the results' way through memory: whole tiles get code
+    of their own.
+    """
+    whole = k.less(tile.rows - 1, rows.height) if columns % tile.panel == 0 else k.less(0, 0)
+    for _ in k.where(whole):
+        for r, totals in enumerate(multiply(k, tile, rows._replace(height=tile.rows), panel, ahead)):
+            for v, total in enumerate(totals):
+                yield r, v * tile.lanes + k.lane, total
+    for _ in k.where(k.negated(whole)):
+        sums = k.local(tile.operands.sums, tile.rows * tile.panel)
+        run_tile(k, tile, rows, panel, sums, tile.panel, ahead=ahead)
+        yield from stored_results(k, tile, rows.height, sums, number, columns)
+
+
+def product(k: Builder, p: Product) -> None:
+    chunk = _Chunk(k, p)
+    if chunk.resident:
+        for t in k.loop(*chunk.tiles):
+            for number in k.loop(*chunk.panels):
+                chunk.compute(t, number)
+        return
+    for part in k.loop(chunk.slices.count):
+        for number in k.loop(*chunk.panels):
+            chunk.widen(number, part)
+            following = chunk.following(number, part)
+            for t in k.loop(*chunk.tiles):
+                chunk.compute(t, number, part, following)
+
+
+class _Chunk:
+    """A range of `tiles` and one of `panels`. A *part* is the number of a slice."""
+
+    def __init__(self, k: Builder, p: Product) -> None:
+        self._k, self._p, tile = k, p, p.tile
+        self._all = tiles = RowTiles(p.rows, tile.rows)
+        self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.ceildiv(p.columns, tile.panel)
+        cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes)
+        *batch, block, run = k.chunk(*p.batch, cut.blocks, cut.runs)
+        self._batch, self._weights, self.resident = tuple(batch), p.weights(tuple(batch)), cut.resident
+        self.tiles, self.panels = k.part(tiles.count, cut.blocks, block), k.part(panels, cut.runs, run)
+
+        self._first_row, last_row = map(self._start, self.tiles)
+        self._most_rows = dims.minimum(tiles.count, cut.block) * tile.rows
+        self._table = k.scratch(I64, self._most_rows * p.taps)
+        for row in k.loop(self._first_row, last_row):
+            for tap, address in p.addresses(self._batch, row):
+                self._table[(row - self._first_row) * p.taps + tap] = address
+
+        self._sliced, narrow = self.slices.count != 1, tile.widened != tile
+        short = dims.at_most(p.taps * p.depth, SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
+        self._inline = short and not (narrow or tile.in_matrices or self._sliced)
+        if self._sliced:
+            self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)
+        else:
+            self._sums = k.local(tile.operands.sums, tile.rows * tile.panel)
+        if isinstance(tile.operands.weights, Blocks):
+            self._widens = k.less(FEW_ROWS, p.rows)
+        else:
+            self._widens = k.less(_WORTH_WIDENING - 1, tiles.count) if narrow else k.constant(False, BOOL)
+        wide_steps = 0 if self._widens.number == 0 else self.slices.most_taps * self.slices.most_depth
+        self._wide = k.scratch(tile.widened.operands.word, wide_steps * tile.panel)
+
+    def _start(self, t: Dim) -> Dim:
+        return self._k.index(self._k.integer(self._all.start(t)), 0)
+
+    def following(self, number: Dim, part: Dim) -> Pointer:
+        """The weights that this thread will probably need next."""
+        k, slices, (first, last) = self._k, self.slices, self.panels
+        start = slices.start(number + 1, part)
+        if self._sliced:
+            wrapped = dims.select(slices.count - part - 2, slices.start(first, part + 1), slices.start(last, 0))
+            start = k.index(k.integer(dims.select(last - number - 2, start, wrapped)))
+        return self._weights + start
+
+    def widen(self, number: Dim, part: Dim) -> None:
+        k = self._k
+        for _ in k.where(self._widens):
+            rows, panel = self.slices.rows(part, 0, self._table), self._weights + self.slices.start(number, part)
+            k.run(widening_routine(k.target, self._p.tile), panel, rows.taps * rows.depth, self._wide)
+
+    def compute(self, t: Dim, number: Dim, part: Dim = 0, following: Pointer | None = None) -> None:
+        k, p, tile, start = self._k, self._p, self._p.tile, self._start(t)
+        rows = self.slices.rows(part, self._all.height(t), self._table + (start - self._first_row) * p.taps)
+        panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
+        steps = rows.taps * rows.depth
+        ahead = Ahead.share(k, tile, following, steps, t - first, last - first) if following else None
+
+        def place(row: Dim, column: Dim) -> Index:
+            return p.place(self._batch, start + row, number * tile.panel + column)
+
+        if self._inline:
+            for r, c, value in inlined_results(k, tile, rows, panel, number, p.columns, ahead):
+                p.result.store(place(r, c), value)
+            return
+        row_number = (number - self.panels[0]) * self._most_rows + start - self._first_row
+        sums = self._sums + row_number * tile.panel if self._sliced else self._sums
+        for _ in k.where(self._widens):
+            run_tile(k, tile.widened, rows, self._wide, sums, tile.panel, ahead=ahead, onto=part)
+        for _ in k.where(k.negated(self._widens)):
+            run_tile(k, tile, rows, panel, sums, tile.panel, ahead=ahead, onto=part)
+        for _ in k.where(k.less(self.slices.count - 2, part)):
+            for r, c, value in stored_results(k, tile, rows.height, sums, number, p.columns):
+                p.result.store(place(r, c), value)

@@ -1,0 +1,108 @@
+"""The general loops: over all elements of a shape, and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from gearline.codegen.builder import CHUNK_COST, Builder
+from gearline.codegen.tensors import Shaped, Sink, Source
+from gearline.codegen.values import Val
+from gearline.cpu.kernels.rows import fold_lanes
+from gearline.graph import dims
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import F32, F64, working
+
+_BLOCK = 256  # vectors of a long row that one chunk takes at least, unless each is much work
+_SHORT = 3  # an axis no longer than this is not worth a vector
+_LONG_SUM = 4096  # float32 sums that may be longer are kept in float64
+
+
+def nest(k: Builder, shape: Sequence[Dim]) -> Iterator[Shape]:
+    """Nested serial loops over all indices of a shape."""
+    if not shape:
+        yield ()
+        return
+    for i in k.loop(shape[0]):
+        for rest in nest(k, shape[1:]):
+            yield i, *rest
+
+
+def _run_of_axes(shape: Shape, axes: Sequence[int], tensors: Sequence[Shaped]) -> slice:
+    """The last of `axes` and as many before it as one loop can cover."""
+    first = axes[-1]
+    for axis in reversed(axes[:-1]):
+        if any(length != 1 for length in shape[axis + 1 : first]) or not all(t.merges(axis, first) for t in tensors):
+            break
+        first = axis
+    return slice(first, axes[-1] + 1)
+
+
+def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4) -> Iterator[Shape]:
+    """A parallel, vectorised loop over all indices of a shape. `cost` is about the instructions for one vector."""
+    axes = [axis for axis, length in enumerate(shape) if length != 1]
+    while axes:
+        run = _run_of_axes(shape, axes, tensors)
+        length = dims.product(shape[run])
+        if not dims.at_most(length, _SHORT):
+            break
+        axes = [axis for axis in axes if axis < run.start]
+    else:
+        yield from k.grid(shape, cost)
+        return
+    lanes, outer, inner = k.target.lanes, shape[: run.start], shape[run.stop :]
+    vectors = dims.ceildiv(length, lanes)
+    most = min(max(4 * CHUNK_COST // max(dims.typical(cost), 1), 2), _BLOCK)
+    blocks = 1 if dims.at_most(vectors, most) else dims.ceildiv(vectors, most)
+    for *index, block in k.grid((*outer, blocks), dims.minimum(vectors, most) * dims.product(inner) * cost):
+        start = block * most * lanes
+        if blocks == 1:
+            count = length
+        elif vectors * lanes == length:
+            count = dims.minimum(vectors - block * most, most) * lanes
+        else:
+            count = dims.minimum(length - start, most * lanes)
+        for i in k.vectors(start, start + count):
+            for rest in nest(k, inner):
+                yield *index, *dims.unravel(i, shape[run]), *rest
+
+
+def copy(k: Builder, x: Source, y: Sink, cost: int) -> None:
+    for index in elements(k, y.shape, [x, y], cost):
+        y.store(index, x.load(index))
+
+
+def reduce(
+    k: Builder,
+    x: Source,
+    y: Sink,
+    axes: Sequence[int],
+    neutral: float,
+    combine: Callable[[Val, Val], Val],
+    *,
+    sums: bool,
+) -> None:
+    """`y`, in which `axes` have length 1, combines the elements of `x` along them."""
+    reduced = tuple(length if axis in axes else 1 for axis, length in enumerate(x.shape))
+    count, dtype = dims.product(reduced), working(x.dtype)
+    wide = F64 if sums and dtype == F32 and not dims.at_most(count, _LONG_SUM) else dtype
+    long_axes = [axis for axis, length in enumerate(x.shape) if length != 1]
+
+    def element(kept: Shape, along: Shape) -> Val:
+        return x.load([i + j for i, j in zip(kept, along, strict=True)]).to(wide)
+
+    if long_axes and long_axes[-1] in axes:  # the lanes lie along a reduced axis, and are combined at the end
+        run = _run_of_axes(x.shape, [axis for axis in long_axes if axis in axes], [x])
+        for index in k.grid(y.shape, count // 2 + 16):
+            total = k.variable(k.spread(k.constant(neutral, wide)))
+            for outer in nest(k, reduced[: run.start]):
+                total.set(combine(total.get(), fold_lanes(
+                    k, dims.product(reduced[run]), wide, neutral, combine,
+                    lambda i: element(index, (*outer, *dims.unravel(i, reduced[run.start :]))),
+                )))  # fmt: skip
+            y.store(index, k.across(total.get(), combine).to(dtype))
+    else:
+        for index in elements(k, y.shape, [x, y], 4 * count + 4):
+            total = k.variable(k.constant(neutral, wide, k.target.lanes if any(map(k.varies, index)) else 1))
+            for along in nest(k, reduced):
+                total.set(combine(total.get(), element(index, along)))
+            y.store(index, total.get().to(dtype))

@@ -1,0 +1,283 @@
+"""The register tile: the innermost loop of every matrix product, convolution and attention.
+
+It multiplies a few rows by one *panel* of packed weights. The rows come through a table of addresses, with one entry
+for each row and *tap*. So they may have any strides, and a convolution needs no copy of its input.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
+from gearline.codegen.memory import Memory
+from gearline.codegen.values import Pointer, Val
+from gearline.cpu.kernels.dot import dot, halves
+from gearline.cpu.kernels.matrices import matrices
+from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
+from gearline.cpu.primitives import set_flushing
+from gearline.graph import dims
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import F32, I8, I16, I32, I64, U8, U32
+from gearline.target import Target
+
+UNROLL = 4
+FEW_ROWS = 2  # with more, the registers cannot hold the scales of blocks too
+_MOST_ROWS = 8  # each takes a general register for its address
+_BUSY = 8  # sums in flight that it takes to hide the latency of a multiply-add
+_FEWEST_TILES = 4  # that fetch the whole of the next panel between them
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    operands: Operands = FLOATS
+    block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
+    in_matrices: bool = False  # then its rows must be equally far apart, and have one tap of whole `unit`s
+    in_order: bool = False  # whether low tiles too sum in one chain, so that a row's bits do not depend on the height
+
+    @classmethod
+    def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
+        """Two by two matrix registers, if the target has them for these operands."""
+        fits = target.matrices and operands.group > 1 and operands.rows.name in target.dots
+        return cls(2 * target.lanes, 2, target.lanes, operands, in_matrices=True) if fits else None
+
+    @classmethod
+    def choose(cls, target: Target, columns: Dim, operands: Operands = FLOATS) -> Tile:
+        """The shape that wastes least on a product with this many columns."""
+
+        def time(vectors: int) -> float:
+            penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.15 - vectors / 50
+            return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
+
+        spare_registers = operands == FLOATS and "fma" in target.features
+        choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
+        vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors
+        return cls(min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, target.lanes, operands)
+
+    def variants(self, target: Target) -> list[Tile]:
+        """This tile, and others that may be faster on some processor."""
+        registers, widest = target.tile_rows * target.tile_vectors, 3 * (self.operands == FLOATS)
+        shapes = [v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, widest)]
+        reshaped = [replace(self, rows=min(registers // v, _MOST_ROWS), vectors=v) for v in shapes]
+        return [self, *reshaped, *(replace(self, block=block) for block in (8, 20, 64))]
+
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def unit(self) -> int:
+        """The elements of which a row must have a multiple."""
+        return self.operands.group * (self.lanes if self.in_matrices else 1)
+
+    @property
+    def flushes(self) -> bool:
+        """Whether its routine flushes denormals. `multiply` does not, and tiles `in_order` must agree with that."""
+        return self.operands.sums == F32 and not self.in_order
+
+    @property
+    def widened(self) -> Tile:
+        return replace(self, operands=self.operands.widened)
+
+    def words(self, steps: Dim) -> Dim:
+        """The length of a panel, in `operands.word`."""
+        return self.operands.words(steps) * self.panel
+
+    def bytes(self, steps: Dim) -> Dim:
+        return self.words(steps) * self.operands.word.itemsize
+
+    @property
+    def fetches(self) -> int:
+        """The lines that one round of the unrolled loop may prefetch."""
+        return dims.static(dims.ceildiv(self.widened.bytes(UNROLL), _FEWEST_TILES * CACHE_LINE))
+
+
+class Rows(NamedTuple):
+    """Row `r` has `taps` runs of `depth` steps. That of tap `t` begins `start` steps after `table[r * stride + t]`."""
+
+    height: Dim
+    table: Pointer
+    depth: Dim
+    taps: Dim = 1
+    stride: Dim = 1
+    start: Dim = 0
+
+
+class Ahead(NamedTuple):
+    """Memory to prefetch during a tile: where it begins, and the bytes to move on in each step."""
+
+    start: Pointer
+    pace: Dim
+
+    @classmethod
+    def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Ahead:
+        """The part of a panel that falls to one of `tiles` tiles in a row."""
+        step_bytes = math.ceil(dims.static(tile.bytes(1024)) / 1024)
+        pace = dims.minimum(dims.ceildiv(step_bytes, dims.maximum(tiles, 1)), tile.fetches * CACHE_LINE // UNROLL)
+        pace = k.index(k.integer(pace), 0)
+        return cls(panel.view(U8) + number * pace * steps, pace)
+
+
+def _steps(k: Memory, tile: Tile, panel: Pointer, depth: Dim) -> Iterator[tuple[Dim, int | None, list[Val]]]:
+    """Each step of a panel: its number, its place in the unrolled loop if it is in that, and its widened weights."""
+
+    def vectors(word: Dim) -> list[Val]:
+        return [panel[word * tile.panel + v * tile.lanes + k.lane] for v in range(tile.vectors)]
+
+    def widened(step: Dim) -> list[Val]:
+        return [w.view(I8).to(I16).view(I32) if w.dtype == I16 else w for w in vectors(step)]
+
+    blocks = tile.operands.weights
+    if not isinstance(blocks, Blocks):
+        for i in k.loop(depth // UNROLL):
+            for u in range(UNROLL):
+                yield UNROLL * i + u, u, widened(UNROLL * i + u)
+        for i in k.loop(depth // UNROLL * UNROLL, depth):
+            yield i, None, widened(i)
+        return
+    for block in k.loop(depth // blocks.length):
+        first = block * blocks.words
+        if blocks.wide:
+            headings = [(z.view(F32), s.view(F32)) for z, s in zip(vectors(first), vectors(first + 1), strict=True)]
+        else:
+            headings = [halves(word) for word in vectors(first)]
+        lines = [(scale, -(zero * scale)) for zero, scale in headings]
+        for i in k.loop(blocks.words - blocks.heading):
+            words = [word.to(U32) for word in vectors(first + blocks.heading + i)]
+            for u in range(blocks.codes_in_word):
+                codes = [(word >> u * blocks.bits & (1 << blocks.bits) - 1).to(I32).to(F32) for word in words]
+                weights = [k.fma(code, *line) for code, line in zip(codes, lines, strict=True)]
+                yield block * blocks.length + i * blocks.codes_in_word + u, u % UNROLL, weights
+
+
+def _prefetch(k: Memory, tile: Tile, ahead: Ahead | None, step: Dim, place: int | None) -> None:
+    if ahead and place == 0:
+        for line in range(tile.fetches):
+            k.prefetch(ahead.start + step * ahead.pace + line * CACHE_LINE, level=2)
+
+
+def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | None) -> list[list[Val]]:
+    """The sums of each row, for a height that is a number."""
+    height, operands = dims.static(rows.height), tile.operands
+    busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
+    chains = 1 if tile.in_order else min(math.ceil(busy / (height * tile.vectors)), UNROLL)
+    zero = k.spread(k.constant(0, operands.sums))
+    sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]
+    for tap in k.loop(rows.taps):
+        starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
+        for i, place, weights in _steps(k, tile, panel + tap * tile.words(rows.depth), rows.depth):
+            _prefetch(k, tile, ahead, tap * rows.depth + i, place)
+            for row, totals in zip(starts, sums[(place or 0) % chains], strict=True):
+                x = row[i]
+                for total, w in zip(totals, weights, strict=True):
+                    total.set(k.pin(dot(total.get(), x, w, operands.rows)))
+    return [
+        [functools.reduce(Val.__add__, (chain[r][v].get() for chain in sums)) for v in range(tile.vectors)]
+        for r in range(height)
+    ]
+
+
+def _multiply_matrices(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
+    """The two halves of the rows are equally high, so of an odd number they share the middle one."""
+    half, lanes = dims.ceildiv(rows.height, 2), tile.lanes
+    first, second = rows.table[0], rows.table[dims.minimum(rows.height - 1, 1) * rows.stride]
+    apart, x = k.index((second - first) >> 2), k.pointer(first, I32) + rows.start
+    tops, registers = (0, rows.height - half), matrices(k, [half] * 6 + [lanes] * 2)
+    corners = [out + (top * stride + v * lanes) for top in tops for v in range(2)]
+    for sums, corner in enumerate(corners):
+        registers.zero(sums)
+        with k.when(k.integer(onto).ne(0)):
+            registers.load(sums, corner, stride)
+    for step in k.loop(0, rows.depth, lanes):
+        for n, top in enumerate(tops):
+            registers.load(4 + n, x + (top * apart + step), apart)
+            registers.load(6 + n, panel + (step * tile.panel + n * lanes), tile.panel)
+        for sums in range(4):
+            registers.multiply(sums, 4 + sums // 2, 6 + sums % 2, tile.operands.rows)
+    for sums, corner in enumerate(corners):
+        registers.store(sums, corner, stride)
+
+
+def run_tile(
+    k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
+    ahead: Ahead | None = None, onto: Dim = 0,
+) -> None:  # fmt: skip
+    """`multiply` as a shared routine. It writes rows that are `stride` elements apart, or if `onto` adds to them."""
+    k.run(tile_routine(k.target, tile), *rows, panel, out, stride, onto, *ahead or Ahead(panel.view(U8), 0))
+
+
+@functools.cache
+def tile_routine(target: Target, tile: Tile) -> Routine:
+    def body(
+        k: Memory, height: Dim, table: Pointer, depth: Dim, taps: Dim, row_stride: Dim, start: Dim, panel: Pointer,
+        out: Pointer, stride: Dim, onto: Dim, ahead: Pointer, pace: Dim,
+    ) -> None:  # fmt: skip
+        if tile.in_matrices:
+            _multiply_matrices(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
+            return
+
+        def leave() -> None:
+            if tile.flushes:
+                set_flushing(k, on=False)
+            k.leave()
+
+        if tile.flushes:
+            set_flushing(k, on=True)
+        for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
+            with k.when(k.integer(height).eq(n)):
+                sums = multiply(k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Ahead(ahead, pace))
+                results = {r * stride + v * tile.lanes + k.lane: x for r in range(n) for v, x in enumerate(sums[r])}
+                with k.when(k.integer(onto).ne(0)):
+                    for place, total in results.items():
+                        out[place] = out[place] + total
+                    leave()
+                for place, total in results.items():
+                    out[place] = total
+                leave()
+        leave()
+
+    operands = tile.operands
+    parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)
+    kind = "matrices" if tile.in_matrices else "ordered_tile" if tile.in_order else "tile"
+    return routine(f"{kind}_{tile.rows}x{tile.panel}_{operands}", target, parameters, body)
+
+
+@functools.cache
+def widening_routine(target: Target, tile: Tile) -> Routine:
+    """Copies so many steps of a panel into one for `tile.widened`."""
+
+    def body(k: Memory, panel: Pointer, steps: Dim, wide: Pointer) -> None:
+        for i, _, weights in _steps(k, tile, panel, steps):
+            for v, w in enumerate(weights):
+                wide[i * tile.panel + v * tile.lanes + k.lane] = w
+
+    parameters = (tile.operands.word, None, tile.widened.operands.word)
+    return routine(f"widen_{tile.panel}_{tile.operands}", target, parameters, body)
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows cut into tiles of nearly equal height, so that no tile is left too low to keep the processor busy."""
+
+    rows: Dim
+    most: int
+
+    @functools.cached_property
+    def count(self) -> Dim:
+        return dims.ceildiv(self.rows, self.most)
+
+    @functools.cached_property
+    def _lowest(self) -> Dim:
+        return self.rows // dims.maximum(self.count, 1)
+
+    def start(self, number: Dim) -> Dim:
+        return number * self._lowest + dims.minimum(number, self.rows - self._lowest * self.count)
+
+    def height(self, number: Dim) -> Dim:
+        return dims.select(self.rows - self._lowest * self.count - number - 1, self._lowest + 1, self._lowest)

@@ -1,0 +1,136 @@
+"""Kernels along the last axis. Each reads its source once and keeps the row in scratch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from gearline.codegen import maths
+from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Sink, Source
+from gearline.codegen.values import Pointer, Val
+from gearline.graph import dims
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import F32, I16, I32, DType, lowest, working
+from gearline.ops.quantise import SMALLEST_SCALE
+
+_CHAINS = 4  # sums that run side by side, so that none waits for its last addition
+
+
+def fold_lanes(
+    k: Builder,
+    length: Dim,
+    dtype: DType,
+    neutral: float,
+    combine: Callable[[Val, Val], Val],
+    term: Callable[[Dim], Val],
+    chains: int = _CHAINS,
+) -> Val:
+    """Combines `term(i)` for all `i` in `range(length)`, each lane for itself."""
+    start = k.spread(k.constant(neutral, dtype))
+    totals = [k.variable(start) for _ in range(chains)]
+    for i in k.vectors(length):
+        # The chains take turns by swapping registers, which spares unrolling `term`.
+        newest = combine(totals[0].get(), k.or_else(k.spread(term(i)), neutral))
+        for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
+            total.set(following)
+    results = [total.get() for total in totals]
+    while len(results) > 1:
+        results = [*map(combine, results[::2], results[1::2])]
+    return results[0]
+
+
+def fold_row(
+    k: Builder,
+    length: Dim,
+    dtype: DType,
+    neutral: float,
+    combine: Callable[[Val, Val], Val],
+    term: Callable[[Dim], Val],
+) -> Val:
+    return k.across(fold_lanes(k, length, dtype, neutral, combine, term), combine)
+
+
+def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointer, Callable[[Dim], Val]]]:
+    """Each row's index, its place in scratch memory, and a function that reads an element and puts it there."""
+    length = x.shape[-1]
+    row = k.scratch(working(x.dtype), dims.round_up(length, k.target.lanes))
+    for index in k.grid(x.shape[:-1], cost * length // k.target.lanes + 40):
+
+        def fetch(i: Dim, index: dims.Shape = index) -> Val:
+            value = x.load((*index, i))
+            with k.unmasked():
+                row[i] = value
+            return value
+
+        yield index, row, fetch
+
+
+def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val, lift: int = 0) -> Val:
+    """Replaces each element `e` of a padded row by `exp(e - peak) * 2**lift`, and gives their sum in each lane."""
+
+    def term(i: Dim) -> Val:
+        with k.unmasked():
+            row[i] = value = maths.exp_nonpositive(row[i] - peak, lift)
+        return value
+
+    return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1)
+
+
+def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
+    """`log(sum(exp(row - peak)))`. The peak's own 1 is kept out of the sum, in which it would drown small terms."""
+
+    def lesser(i: Dim) -> Val:
+        gap = row[i] - peak
+        return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap, maths.LIFT))
+
+    peaks = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: row[i].eq(peak).to(row.dtype))
+    return maths.log1p(fold_row(k, length, row.dtype, 0, Val.__add__, lesser) * 2.0**-maths.LIFT + (peaks - 1))
+
+
+def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 24):
+        peak = fold_row(k, length, row.dtype, -math.inf, k.larger, fetch)  # a NaN shows in the sum
+        if log:
+            shift = _log_total(k, row, length, peak)
+        else:
+            scale = 1 / k.across(exponentials(k, row, length, peak, maths.LIFT), Val.__add__)
+        for i in k.vectors(length):
+            y.store((*index, i), row[i] - peak - shift if log else row[i] * scale)
+
+
+def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) -> None:
+    """The variance is taken around the mean, in a second pass, so that a large mean costs no accuracy."""
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 12):
+        count = k.integer(length).to(row.dtype)
+
+        def deviation(i: Dim) -> Val:
+            return row[i] - mean if centred else row[i]
+
+        if centred:
+            mean = fold_row(k, length, row.dtype, 0, Val.__add__, fetch) / count
+        source = deviation if centred else fetch
+        squares = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: (d := source(i)) * d)
+        scale = 1 / k.intrinsic("sqrt", squares / count + epsilon)
+        for i in k.vectors(length):
+            y.store((*index, i), deviation(i) * scale)
+
+
+def quantise(k: Builder, x: Source, codes: Sink, scales: Sink, zeros: Sink) -> None:
+    """See `ops.quantise.QuantiseRows`."""
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 12):
+        high = fold_row(k, length, F32, 0, maths.maximum, fetch)
+        low = fold_row(k, length, F32, 0, k.smaller, row.__getitem__)
+        scale = (high - low) / 255
+        inverse = k.select(scale > SMALLEST_SCALE, 1 / scale, 0)
+        first = k.intrinsic("rint", low * inverse)
+        zero = k.constant(0, F32) if codes.dtype == I16 else lowest(codes.dtype) - first
+        scales.store((*index, 0), scale)
+        zeros.store((*index, 0), zero.to(I32).to(codes.dtype))
+        shift = zero + maths.ROUNDER
+        for i in k.vectors(length):
+            rounded = k.smaller(k.larger(k.fma(row[i], inverse, shift), shift + first), shift + first + 255)
+            codes.store((*index, i), rounded.view(I32).to(codes.dtype))

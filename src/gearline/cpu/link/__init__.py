@@ -1,0 +1,1 @@
+"""Links object files into one position-independent image."""

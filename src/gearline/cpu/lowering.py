@@ -1,0 +1,71 @@
+"""The CPU's lowering table: which kernel computes each anchor operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Source, Stored
+from gearline.cpu.kernels import loops, row_gradients, rows
+from gearline.cpu.kernels.attention import attention
+from gearline.cpu.kernels.block_transpose import block_transpose
+from gearline.cpu.kernels.couple import couple
+from gearline.cpu.kernels.cumulate import cumulate
+from gearline.cpu.kernels.forest import forest
+from gearline.cpu.kernels.non_max_suppression import non_max_suppression
+from gearline.cpu.kernels.preprocess import preprocess
+from gearline.cpu.kernels.scatter import scatter
+from gearline.cpu.kernels.sort import argsort
+from gearline.cpu.ops.form import KernelForm
+from gearline.ops.attention import Attention
+from gearline.ops.block_transpose import BlockTranspose
+from gearline.ops.couple import Couple
+from gearline.ops.cumulate import Cumulate
+from gearline.ops.custom import Custom
+from gearline.ops.elementwise import FUNCTIONS
+from gearline.ops.forest import Forest
+from gearline.ops.multi_output import MultiOutput
+from gearline.ops.non_max_suppression import NonMaxSuppression
+from gearline.ops.preprocess import Preprocess
+from gearline.ops.quantise import QuantiseRows
+from gearline.ops.reduce import Norm, NormGradient, Reduce, Softmax, SoftmaxGradient, neutral
+from gearline.ops.scatter import Scatter
+from gearline.ops.sort import Argsort
+from gearline.plan.backend import Lowerings
+
+_OUTPUT_COST = 12  # instructions for one vector of one result of a `MultiOutput`
+
+
+def _reduce(op: Reduce, k: Builder, x: Sequence[Source], y: Sequence[Stored]) -> None:
+    start, combine = neutral(op.function, x[0].dtype), FUNCTIONS[op.function].kernel
+    loops.reduce(k, x[0], y[0], op.axes, start, combine, sums=op.function == "add")
+
+
+def _multi_output(op: MultiOutput, k: Builder, inputs: Sequence[Source], outputs: Sequence[Stored]) -> None:
+    for index in loops.elements(k, inputs[0].shape, [*inputs, *outputs], _OUTPUT_COST * len(inputs)):
+        for y, value in zip(outputs, [x.load(index) for x in inputs], strict=True):
+            y.store(index, value)
+
+
+LOWERINGS: Lowerings = {
+    Argsort: argsort,
+    Attention: lambda op, k, x, y: attention(k, x[0], x[1], x[2], y[0], op.chain.kernel(x[3:]), guarded=op.guarded),
+    BlockTranspose: block_transpose,
+    Couple: couple,
+    Cumulate: cumulate,
+    Custom: Custom.write_kernel,
+    Forest: forest,
+    KernelForm: lambda op, k, x, y: op.lower(k, x, y),
+    MultiOutput: _multi_output,
+    NonMaxSuppression: non_max_suppression,
+    Norm: lambda op, k, x, y: rows.normalise(k, x[0], y[0], op.epsilon, centred=op.centred),
+    NormGradient: lambda op, k, x, y: row_gradients.norm_gradient(
+        k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred
+    ),
+    Preprocess: lambda op, k, x, y: preprocess(k, op.form, x[0], op.settings(k, x[1:]), y[0]),
+    QuantiseRows: lambda op, k, x, y: rows.quantise(k, x[0], *y),
+    Reduce: _reduce,
+    Scatter: scatter,
+    Softmax: lambda op, k, x, y: rows.softmax(k, x[0], y[0], log=op.log),
+    SoftmaxGradient: lambda op, k, x, y: row_gradients.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
+}

@@ -1,0 +1,1 @@
+"""Operators in the forms that CPU kernels compute, with their weights packed."""

@@ -1,0 +1,175 @@
+"""Products in the forms that kernels compute. `cpu/passes/select_kernels.py` makes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
+from gearline.codegen.values import Pointer, Val
+from gearline.cpu.kernels.depthwise import depthwise
+from gearline.cpu.kernels.gemm import Product, product
+from gearline.cpu.kernels.loops import nest
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.ops.form import KernelForm
+from gearline.cpu.ops.panels import unpacked
+from gearline.graph import dims
+from gearline.graph.core import Type, Value
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import F32, I16, Array, is_float
+from gearline.ops.base import Access
+from gearline.ops.elementwise import broadcast_shapes
+from gearline.ops.movement import Pad
+from gearline.ops.products import Conv, MatMul
+
+
+def unpadded(conv: Conv) -> Conv:
+    return replace(conv, before=(0,) * len(conv.before), after=(0,) * len(conv.after))
+
+
+def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
+    """With the operands in a type whose products have the sums of a tile."""
+    dtype = F32 if is_float(x.dtype) else I16
+    return op.evaluate(x.astype(dtype), w.astype(dtype))
+
+
+@dataclass(frozen=True)
+class _Packed(KernelForm):
+    tile: Tile
+    columns: Dim
+
+    def access(self, position: int) -> Access:
+        return Access.DENSE if position or self.tile.in_matrices else Access.ROWS
+
+    def _batch(self, w: Any) -> Shape:
+        """The leading axes of the weights."""
+        return tuple(w.shape[:-4])
+
+    def _first_panel(self, w: Stored, leading: Shape) -> Pointer:
+        return w.at((*leading, 0, 0, 0, 0)).view(self.tile.operands.word)
+
+
+@dataclass(frozen=True)
+class PackedMatMul(_Packed):
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    def infer(self, a: Value, w: Value) -> Sequence[Type]:
+        batch = broadcast_shapes(a.shape[:-2], self._batch(w))
+        return [Type(self.tile.operands.sums, (*batch, a.shape[-2], self.columns))]
+
+    def evaluate(self, a: Array, w: Array) -> Sequence[Array]:
+        return _product(MatMul(), a, unpacked(w, self.tile, self.columns))
+
+    def flops(self, a: Value, w: Value) -> Dim:
+        return 2 * dims.product(self.infer(a, w)[0].shape) * a.shape[-1]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (a, w), (y,) = inputs, outputs
+        own = self._batch(w)
+        # Trailing batch axes along which the weights do not change are just more rows.
+        spread = (1,) * (len(y.shape) - 2 - len(own)) + own
+        cut = max((axis + 1 for axis, length in enumerate(spread) if length != 1), default=0)
+        batch, rows = y.shape[:cut], y.shape[cut:-1]
+
+        def place(index: Shape, row: Dim, column: Dim = 0) -> Shape:
+            return *index, *dims.unravel(row, rows), column
+
+        def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            yield 0, k.address(a.at(broadcast_index(place(index, row), a.shape)))
+
+        def weights(index: Shape) -> Pointer:
+            return self._first_panel(w, broadcast_index(place(index, 0)[:-2], own))
+
+        depth = a.shape[-1] // self.tile.operands.group
+        product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
+
+
+@dataclass(frozen=True)
+class PackedConv(_Packed):
+    """The weights have a leading axis for the groups, each of which has `columns` outputs.
+
+    A third input is a scalar with which to pad, in place of 0.
+    """
+
+    conv: Conv
+    kernel: tuple[int, ...]
+
+    @property
+    def kind(self) -> str:
+        return "conv"
+
+    def infer(self, x: Value, *_: Value) -> Sequence[Type]:
+        image = self.conv.lengths(x.shape[1:-1], self.kernel)
+        return [Type(self.tile.operands.sums, (x.shape[0], *image, self.columns * self.conv.groups))]
+
+    def evaluate(self, x: Array, w: Array, fill: Array | int = 0) -> Sequence[Array]:
+        conv, weights = self.conv, np.moveaxis(unpacked(w, self.tile, self.columns), 0, 1)
+        (padded,) = Pad((0, *conv.before, 0), (0, *conv.after, 0)).evaluate(x, np.asarray(fill))
+        return _product(unpadded(conv), padded, weights.reshape(*self.kernel, x.shape[-1] // conv.groups, -1))
+
+    def flops(self, x: Value, *_: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
+
+    def addresses(self, k: Builder, x: Stored, fill: Source | None = None) -> Callable[..., Iterator[tuple[Dim, Val]]]:
+        """A function that loops over the taps of a result's pixel, each with the address of a group's channels."""
+        conv, channels = self.conv, x.shape[-1] // self.conv.groups
+        padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
+        margin = dims.round_up(channels, k.target.lanes) if any(padded) else 0
+        zeros = k.scratch(x.dtype, margin)
+        for i in k.vectors(margin):
+            zeros[i] = fill.load(()) if fill else 0
+
+        def taps(pixel: Index, group: Dim = 0) -> Iterator[tuple[Dim, Val]]:
+            for tap in nest(k, self.kernel):
+                axes = zip(pixel[1:], tap, conv.strides, conv.dilations, conv.before, strict=True)
+                source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
+                tests = [k.within(i, n) for i, n, pads in zip(source, x.shape[1:-1], padded, strict=True) if pads]
+                address = k.select(
+                    k.all_of(*tests), k.address(x.at((pixel[0], *source, group * channels))), k.address(zeros)
+                )
+                yield dims.dot(tap, dims.dense_strides(self.kernel)), address
+
+        return taps
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (x, w, *fill), (y,), conv = inputs, outputs, self.conv
+        channels, pixels, taps_of = x.shape[-1] // conv.groups, y.shape[:-1], self.addresses(k, x, *fill)
+
+        def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            return taps_of(dims.unravel(row, pixels), group[0])
+
+        def place(group: Shape, row: Dim, column: Dim) -> Shape:
+            return *dims.unravel(row, pixels), group[0] * self.columns + column
+
+        taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
+        depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, w)
+        product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place))
+
+
+@dataclass(frozen=True)
+class Depthwise(KernelForm):
+    """A float32 convolution with one channel in each group. Its weights are not packed."""
+
+    conv: Conv
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        return self.conv.infer(x, w)
+
+    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
+        return self.conv.evaluate(x, w)
+
+    def flops(self, x: Value, w: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[:-2]))
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        depthwise(k, inputs[0], inputs[1], outputs[0], self.conv.strides, self.conv.dilations, self.conv.before)

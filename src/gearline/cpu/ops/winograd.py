@@ -1,0 +1,189 @@
+"""A 3 x 3 convolution by Winograd's F(size x size, 3 x 3), with the direct method wherever that would lose accuracy.
+
+With `n = size + 2`, each patch `d` of n x n pixels gives size x size results `A' [(G w G') * (B' d B)] A`, summed over
+the channels. That is n * n matrix products, and 4 (size 4) or 2.25 (size 2) times fewer multiplications.
+
+Every pixel of the patch enters every result, and those outside a result's window cancel only up to rounding. So each
+patch is checked, by two more matrix products. For one output, let `total[c]` be the sum of the magnitudes of channel
+`c`'s nine taps, and `least[c]` at most the smallest. Let `peak[c]` be the largest magnitude in the patch, and
+`floor[c]` the smallest sum of magnitudes that any of its windows has. Then
+
+    E = sum(total * peak)     bounds every number that the method rounds, up to a constant, and
+    L = sum(least * floor)    is at most `sum |w| |x|` over any one window, which bounds those of the direct method.
+
+The patch passes if `E < MOST_SPREAD * L`, or if `E` is 0, when all its results are 0. Otherwise its results come from
+the direct method. So, underflow aside, a result's error is bounded by `sum |w| |x|` over its own window. A
+window whose terms are all 0 has `L = 0`, and gives exactly 0. A NaN, an infinity or an overflow leaves no finite `E`.
+Scaling an input channel up and its weights down changes neither sum, and scaling an output's weights scales both.
+
+The check cannot tell when the direct method would not round at all. `suitable` refuses the weights for that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gearline.codegen.builder import Builder
+from gearline.cpu.kernels import winograd
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.winograd import BOUNDS, FAR, FLOOR, NEAR, PEAK, PEAK_SCALE, Patches
+from gearline.cpu.ops.form import KernelForm
+from gearline.cpu.ops.panels import unpacked
+from gearline.graph import dims
+from gearline.graph.core import Type, Value
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import F32, Array
+from gearline.ops.base import Access
+from gearline.ops.movement import numbers
+from gearline.ops.products import Conv
+
+__all__ = ["Patches", "WinogradInput", "WinogradProduct", "suitable", "transformed_weights"]
+
+MOST_SPREAD = 512  # ResNet-50 on photographs has about 130, and more than this in a few patches of a hundred
+ERROR_BOUND = 1e-4  # of `sum |w| |x|`, on the tests' worst inputs. Ordinary ones have a hundredth of it
+
+_HEADROOM = 2.0**10  # with `PEAK_SCALE`, more than the transforms can amplify by: `E` overflows before any result does
+_FAINT = 2.0**-100  # smaller weights may underflow when they are transformed, and so err as much as this one
+_LARGEST = 2.0**64  # larger weights might overflow
+_LEAST_SHARE = 1 / 48  # of `total`, as for random taps. Equal taps would otherwise let far larger outliers pass
+_COARSE_BITS = 12
+_MOST_FAILING = 0.25  # of the panels
+
+
+def _g_row(point: float, other: float) -> Array:
+    """The powers of a point, over the product of its distances from 0, from its negative and from both `other`s."""
+    return np.array([point**n / (2 * point**2 * (point**2 - other**2)) for n in range(3)])
+
+
+_G = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array(
+        [[1, 0, 0], *(_g_row(p, q) for p, q in ((NEAR, FAR), (-NEAR, FAR), (FAR, NEAR), (-FAR, NEAR))), [0, 0, 1]]
+    ),
+}
+
+
+def _may_be_exact(w: Array) -> bool:
+    """Whether some weights give exact sums of small integers, as those that count do.
+
+    They are the nine taps of a filter if those are integers, or all of an output's if they are short binary fractions.
+    """
+    filters = (w == np.rint(w)).all((0, 1)) & w.any((0, 1))
+    largest = np.abs(w).max((0, 1, 2))
+    steps = np.ldexp(w, _COARSE_BITS - np.frexp(largest)[1])
+    outputs = (steps == np.rint(steps)).all((0, 1, 2)) & (largest >= np.finfo(F32).tiny)
+    return bool(filters.any() or outputs.any())
+
+
+def _magnitudes(w: Array) -> tuple[Array, Array]:
+    """`total` and `least`, as `[channels, outputs]`. A product may count denormal weights as 0."""
+    magnitudes = np.abs(w)
+    magnitudes[magnitudes < np.finfo(F32).tiny] = 0
+    total = magnitudes.sum((0, 1))
+    return np.where(total > 0, np.maximum(total, _FAINT), 0), np.minimum(magnitudes.min((0, 1)), total * _LEAST_SHARE)
+
+
+def suitable(w: Array, tile: Tile) -> bool:
+    """Whether the check makes the method safe for `[3, 3, channels, outputs]`, and ordinary inputs will pass it.
+
+    They will not where an output's taps are very unequal, as when many are 0.
+    """
+    if not w.size or not np.abs(w).max() <= _LARGEST or _may_be_exact(w):
+        return False
+    total, least = _magnitudes(w)
+    failing = total.sum(0) > MOST_SPREAD / 2 * least.sum(0)
+    return bool(np.logical_or.reduceat(failing, range(0, len(failing), tile.panel)).mean() <= _MOST_FAILING)
+
+
+def transformed_weights(w: Array, cut: Patches) -> Array:
+    """`[3, 3, channels, outputs]` as `[cut.matrices * channels, outputs]`."""
+    total, least = _magnitudes(w)
+    taps, matrices = np.where(total > 0, w, 0).reshape(9, -1), np.empty((cut.matrices, total.size), F32)
+    matrices[PEAK] = total.ravel() * _HEADROOM
+    matrices[FLOOR] = least.ravel() * (_HEADROOM * PEAK_SCALE * MOST_SPREAD)
+    np.matmul(np.kron(_G[cut.size], _G[cut.size]).astype(F32), taps, out=matrices[BOUNDS : cut.rows])
+    matrices[cut.tap_matrices] = taps
+    return matrices.reshape(-1, w.shape[-1])
+
+
+@dataclass(frozen=True)
+class _Winograd(KernelForm):
+    size: int
+    before: Shape
+    image: Shape  # of the convolution's result
+
+    @property
+    def cut(self) -> Patches:
+        return Patches(self.size, self.before, self.image)
+
+
+@dataclass(frozen=True)
+class WinogradInput(_Winograd):
+    """`[batch, height, width, channels]` to `[batch, patch rows, patch columns, cut.rows, channels]`."""
+
+    @property
+    def kind(self) -> str:
+        return "winograd_input"
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        patches = (dims.ceildiv(length, self.size) for length in self.image)
+        return [Type(F32, (x.shape[0], *patches, self.cut.rows, x.shape[3]))]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        size, n, (height, width) = self.size, self.cut.side, numbers(self.image)
+        rows, columns = -(-height // size), -(-width // size)
+        after = rows * size + 3, columns * size + 3
+        padded = np.pad(x, [(0, 0), *zip(numbers(self.before), after, strict=True), (0, 0)])
+        windows = sliding_window_view(np.abs(padded), (3, 3), (1, 2)).sum((-2, -1))
+        windows[:, height:] = windows[:, :, width:] = np.inf
+
+        def squares(image: Array, side: int) -> list[list[Array]]:
+            return [[image[:, i::size, j::size][:, :rows, :columns] for j in range(side)] for i in range(side)]
+
+        d = squares(padded, n)
+        peak, floor = np.abs(d).max((0, 1)) * PEAK_SCALE, np.min(squares(windows, size), (0, 1))
+        points = winograd.both_axes(winograd.to_points, lambda a, factor, c: a * factor + c, d)
+        return [np.stack([peak, floor, *(point for row in points for point in row)], 3)]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        winograd.transform_input(k, inputs[0], outputs[0], self.cut)
+
+
+@dataclass(frozen=True)
+class WinogradProduct(_Winograd):
+    """The result of `WinogradInput`, packed `transformed_weights` and the input itself, to the convolution's result."""
+
+    tile: Tile
+    columns: int
+
+    @property
+    def kind(self) -> str:
+        return "winograd"
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS if position == 2 else Access.DENSE
+
+    def infer(self, points: Value, w: Value, x: Value) -> Sequence[Type]:
+        return [Type(F32, (points.shape[0], *self.image, self.columns))]
+
+    def evaluate(self, points: Array, w: Array, x: Array) -> Sequence[Array]:
+        matrices = unpacked(w, self.tile, self.columns).reshape(self.cut.matrices, -1, self.columns)
+        before, image = numbers(self.before), numbers(self.image)
+        after = tuple(max(n + 2 - pad - length, 0) for n, pad, length in zip(image, before, x.shape[1:3], strict=True))
+        conv = Conv((1, 1), (1, 1), before, after, 1)
+        return conv.evaluate(x, matrices[self.cut.tap_matrices].reshape(3, 3, -1, self.columns))
+
+    def flops(self, points: Value, *_: Value) -> Dim:
+        return 2 * points.size * self.columns
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        points, w, x = inputs
+        winograd.multiply_points(k, points, w, x, outputs[0], self.cut, self.tile)

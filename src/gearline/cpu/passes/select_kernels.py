@@ -1,0 +1,166 @@
+"""Gives each product and reduction the form in which a kernel computes it. This pass cannot be turned off."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gearline.cpu.ops.packed import Depthwise, PackedConv, PackedMatMul, unpadded
+from gearline.cpu.ops.panels import SHORT_SUM, Operands, Tile, pack, padded
+from gearline.cpu.passes.denormals import flushed
+from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
+from gearline.graph import dims
+from gearline.graph.core import Graph, Node, Value, constant
+from gearline.graph.dims import Dim
+from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32
+from gearline.ops.block_transpose import BlockTranspose
+from gearline.ops.movement import Windows, numbers
+from gearline.ops.products import Conv, MatMul
+from gearline.ops.reduce import Reduce
+from gearline.passes.rewrite import Rewriter, Settings, rewrite
+
+_TILED = (F32, F16, BF16, I16)
+_MOST_DEPTHWISE_TAPS = 64  # the kernel unrolls them
+_SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
+_FEW_RESULTS = 8
+_LONG_ROW = 128
+_LARGE_INPUT = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Site:
+    node: Node
+    settings: Settings
+
+    def tile(self, columns: Dim, types: Operands) -> Tile:
+        target = self.settings.target
+        return self.settings.choices.pick("tile", self.node, Tile.choose(target, columns, types).variants(target))
+
+
+def select_kernels(graph: Graph, settings: Settings) -> None:
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, Reduce):
+            return _in_stages(b, node.op, node.inputs[0], node.output)
+        if not isinstance(node.op, MatMul | Conv):
+            return None
+        x, w = node.inputs
+        if _may_not_flush(node):
+            w = flushed(b, w, settings)
+        if isinstance(node.op, Conv):
+            y = _conv(b, node.op, x, w, _Site(node, settings))
+        elif x.dtype in _TILED:
+            fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
+            f = factors(b, x, w, settings.choices.agreed("rows", node, fewest_rows), settings)
+            y = _centred(b, _matmul(b, f, _Site(node, settings)), f, (w.rank - 2,))
+        else:
+            y = b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
+        return b.cast(y, node.output.dtype)
+
+    rewrite(graph, rule)
+
+
+def _may_not_flush(node: Node) -> bool:
+    """Whether a product has weights, and may be summed outside the shared register tile."""
+    x, w = node.inputs
+    if isinstance(node.op, Conv) or x.dtype not in _TILED:
+        return True
+    return w.rank == 2 and dims.at_most(x.shape[-1], SHORT_SUM) and not w.made_by(BlockTranspose)
+
+
+def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:
+    """A reduction with too few results to share among threads reduces its rows first."""
+    *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
+    if not outer or x.dtype in (F16, BF16):
+        return None
+    if last != x.rank - 1:  # the lanes lie along the results, and each pass over a row should find it in the cache
+        if dims.typical(x.size) < _LARGE_INPUT or dims.typical(x.shape[last]) < _SHALLOW:
+            return None
+    elif dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
+        return None
+    return b.reduce(op.function, b.reduce(op.function, x, [last]), outer)
+
+
+def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
+    columns = f.w.shape[-1]
+    tile = Tile.for_matrices(site.settings.target, f.operands) or site.tile(columns, f.operands)
+    x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)
+    return b.emit(PackedMatMul(tile, columns), x, pack(b, w, tile))
+
+
+def _centred(b: Rewriter, y: Value, f: Factors, depth_axes: tuple[int, ...]) -> Value:
+    """Takes off what the zero point has added to the sums."""
+    if f.zero is None:
+        return y
+    assert f.w.data is not None
+    return b.sub(y, b.mul(f.zero, constant(f.w.data.sum(depth_axes, I32, keepdims=True))))
+
+
+def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
+    *kernel, channels, outputs = w.shape
+    lone = outputs == 1 and x.dtype == F32 and dims.at_most(_SHALLOW, channels)  # it would use one lane of a tile
+    if x.dtype not in _TILED or not dims.is_static(*w.shape) or lone:
+        return _unfolded(b, op, x, w)
+    if channels == 1 and outputs == op.groups > 1 and dims.at_most(dims.product(kernel), _MOST_DEPTHWISE_TAPS):
+        # So few products of 9-bit integers, which is what quantised operators have, are exact in float32.
+        return b.emit(Depthwise(op), b.cast(x, F32), b.cast(w, F32))
+    f = factors(b, x, w, MANY_ROWS, site.settings)
+    pads = op != unpadded(op)
+    if f.zero is not None and (f.zero.size != 1 if pads else dims.product(f.zero.shape[1 - x.rank :]) != 1):
+        f = Factors(Operands(I16, I8), x, w)
+    fill = b.cast(b.reshape(f.zero, ()), f.x.dtype) if f.zero is not None and pads else None
+    if op.groups == 1 and Tile.for_matrices(site.settings.target, f.operands):
+        # Matrix registers load rows that are equally far apart, so each window is copied out.
+        n, depth = len(kernel), dims.product(w.shape[:-1])
+        x = b.transpose(
+            _windows(b, op, f.x, kernel, fill), (0, *range(1, 2 * n, 2), *range(2, 2 * n + 1, 2), 2 * n + 1)
+        )
+        y = _matmul(b, replace(f, x=b.reshape(x, (*x.shape[: n + 1], depth)), w=b.reshape(w, (depth, outputs))), site)
+    else:
+        y = _packed_conv(b, op, f, fill, site)
+    return _centred(b, y, f, tuple(range(w.rank - 1)))
+
+
+def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _Site) -> Value:
+    x, w, (*kernel, channels, outputs) = f.x, f.w, f.w.shape
+    if op.groups == 1 and op.dilations[-1] == 1 and kernel[-1] != 1 and dims.at_most(channels, _SHALLOW - 1):
+        # The pixels under a row of the kernel lie side by side, so they can pass for the channels of one pixel.
+        # Those that fill up a last group are the next pixel's, and meet weights that are 0.
+        width, merged = op.lengths(x.shape[1:-1], kernel)[-1], kernel[-1] * channels
+        extra = dims.round_up(merged, f.operands.group) - merged if x.dtype.kind in "iu" else 0
+        right = op.after[-1] + dims.ceildiv(extra, channels)
+        x = b.pad(x, (0, *op.before, 0), (0, *op.after[:-1], right, 0), fill or 0)
+        x = b.reshape(x, (*x.shape[:-2], x.shape[-2] * channels))
+        x = b.emit(Windows(x.rank - 1, dims.maximum(width, 0), merged + extra, op.strides[-1] * channels), x)
+        w = padded(b, b.reshape(w, (*kernel[:-1], 1, merged, outputs)), -2, f.operands.group if extra != 0 else 1)
+        op = replace(unpadded(op), strides=(*op.strides[:-1], 1))
+        shape = (x.shape[0], *op.lengths(x.shape[1:-1], (*kernel[:-1], 1))[:-1], width, outputs)
+        return b.fit(_packed_conv(b, op, replace(f, x=x, w=w), None, site), shape)
+    if channels % f.operands.group != 0:
+        grouped = padded(b, b.reshape(x, (*x.shape[:-1], op.groups, channels)), -1, f.operands.group)
+        x, w = b.reshape(grouped, (*x.shape[:-1], op.groups * grouped.shape[-1])), padded(b, w, -2, f.operands.group)
+    columns = outputs // op.groups
+    tile = site.tile(columns, f.operands)
+    by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
+    return b.emit(PackedConv(tile, columns, op, numbers(kernel)), x, pack(b, by_group, tile), *[fill] if fill else [])
+
+
+def _windows(b: Rewriter, op: Conv, x: Value, kernel: Sequence[Dim], fill: Value | None = None) -> Value:
+    """`[batch, length, size, length, size, ..., channels]`."""
+    lengths = op.lengths(x.shape[1:-1], kernel)
+    x = b.pad(x, (0, *op.before, 0), (0, *op.after, 0), fill or 0)
+    for i, size in enumerate(kernel):
+        x = b.emit(Windows(2 * i + 1, lengths[i], size, op.strides[i], op.dilations[i]), x)
+    return x
+
+
+def _unfolded(b: Rewriter, op: Conv, x: Value, w: Value) -> Value:
+    """Any convolution, as a sum over windows."""
+    *kernel, channels, outputs = w.shape
+    n, lengths = len(kernel), op.lengths(x.shape[1:-1], kernel)
+    x, w = (b.cast(v, {I16: I32, F16: F32, BF16: F32}.get(v.dtype, v.dtype)) for v in (x, w))
+    x = _windows(b, op, x, kernel)
+    x = b.reshape(x, (*x.shape[:-1], op.groups, channels, 1))
+    w = b.reshape(w, (*kernel, channels, op.groups, outputs // op.groups))
+    w = b.unsqueeze(b.move_axis(w, -2, -3), *range(0, 2 * n, 2))
+    y = b.reduce("add", b.mul(x, w), [*range(2, 2 * n + 1, 2), -2])
+    return b.reshape(y, (x.shape[0], *lengths, outputs))

@@ -1,0 +1,45 @@
+"""The CPU's passes in their order, around the portable ones."""
+
+from __future__ import annotations
+
+from gearline.cpu.passes.expand_depthwise import expand_depthwise
+from gearline.cpu.passes.lower_precision import lower_precision
+from gearline.cpu.passes.quantised_products import quantised_products
+from gearline.cpu.passes.select_kernels import select_kernels
+from gearline.cpu.passes.winograd import winograd
+from gearline.passes.arithmetic import arithmetic
+from gearline.passes.attention import attention
+from gearline.passes.defer_waits import defer_waits
+from gearline.passes.fold_constants import fold_constants
+from gearline.passes.merge_equals import common_subexpressions, equal_constants
+from gearline.passes.merge_products import merge_products
+from gearline.passes.movements import movements
+from gearline.passes.pipeline import FINISH, SIMPLIFY, Pass, dead_code, float32_intermediates
+
+_SELECT: tuple[Pass, ...] = (
+    attention,
+    merge_products,
+    fold_constants,  # joins their weights
+    lower_precision,
+    common_subexpressions,  # layers that read one value share its codes
+    winograd,
+    select_kernels,
+    expand_depthwise,
+    *FINISH,
+)
+
+PIPELINE: tuple[Pass, ...] = (
+    dead_code,
+    defer_waits,
+    quantised_products,
+    float32_intermediates,  # before any folding, which would round
+    *SIMPLIFY,
+    *_SELECT,
+)
+
+# Training differentiates between these two; `ops/differentiate.py` says why there. Rounding to codes has no gradient.
+BEFORE_GRADIENTS = dead_code, defer_waits, float32_intermediates, *SIMPLIFY
+AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, *_SELECT
+
+_ALWAYS = (lower_precision, select_kernels)
+OPTIONAL = (*dict.fromkeys(step.__name__ for step in PIPELINE if step not in _ALWAYS), "narrow_weights")

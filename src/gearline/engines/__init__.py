@@ -1,1 +1,0 @@
-"""The native engine and the host engine."""

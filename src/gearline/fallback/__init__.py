@@ -1,0 +1,1 @@
+"""The NumPy fallback, which users know as the `host` engine."""

@@ -1,1 +1,0 @@
-"""Kernels, written against the builder."""

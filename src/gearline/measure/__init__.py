@@ -1,0 +1,1 @@
+"""Compile-time choices that need trial runs: calibration and tuning."""

@@ -1,0 +1,169 @@
+"""`calibration=` and `tolerance=`: measures a model's layers on sample inputs, through compiles that have probes."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gearline.errors import InvalidInput, InvalidOption
+from gearline.runtime.arrays import Array
+
+if TYPE_CHECKING:
+    from gearline.api.model import Model
+
+if TYPE_CHECKING:
+    from gearline.compiler.options import Options
+    from gearline.passes.precision import Layer
+
+Feeds = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    samples: list[Feeds]
+    tolerance: float | None
+
+    @classmethod
+    def of(cls, given: object, tolerance: object) -> Calibration | None:
+        if tolerance is not None and (isinstance(tolerance, bool) or not _is_positive(tolerance)):
+            raise InvalidOption(f"tolerance must be a positive number, such as 0.01, or None, not {tolerance!r}.")
+        if given is None:
+            if tolerance is not None:
+                raise InvalidOption("tolerance needs sample inputs on which to measure the error: pass calibration.")
+            return None
+        if not isinstance(given, Iterable) or isinstance(given, Mapping | str | bytes | np.ndarray):
+            kind = type(given).__name__
+            raise InvalidOption(
+                f"calibration must give one dict of inputs after another, as a list does, not be a {kind}."
+            )
+        samples = [_copied(number, sample) for number, sample in enumerate(given)]
+        if not samples:
+            raise InvalidOption("calibration has no samples. A generator that has been used before gives none.")
+        return cls(samples, float(tolerance) if isinstance(tolerance, numbers.Real) else None)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.tolerance).encode())
+        for name, value in (item for sample in self.samples for item in sorted(sample.items())):
+            array = np.asarray(value)
+            digest.update(
+                repr((name, array.dtype, array.shape, array.tolist() if array.dtype == object else 0)).encode()
+            )
+            digest.update(b"" if array.dtype == object else array.tobytes())
+        return digest.hexdigest()
+
+    def apply(self, build: Callable[[Options], Model], options: Options) -> Options:
+        """The options with what was measured filled in."""
+        if options.precision != "int8" and (self.tolerance is None or not options.lowering.lowers):
+            raise InvalidOption('calibration is for precision="int8", or for any lowered precision with a tolerance.')
+        options = dataclasses.replace(options, calibrated=True)
+        bench = _Bench(build, self.samples)
+        if options.precision == "int8":
+            options = _changed(options, ranges=bench.ranges(options))
+        return options if self.tolerance is None else bench.within(self.tolerance, options)
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, numbers.Real) and float(number) > 0
+
+
+def _copied(number: int, sample: object) -> Feeds:
+    """A generator may fill the same arrays again."""
+    if not isinstance(sample, Mapping):
+        raise InvalidOption(f"Sample {number} of calibration must be a dict of inputs, not a {type(sample).__name__}.")
+    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
+
+
+def _changed(options: Options, **changes: Any) -> Options:
+    return dataclasses.replace(options, measured=dataclasses.replace(options.measured, **changes))
+
+
+def relative_error(got: Array, want: Array) -> float:
+    """The greater of the largest difference over the largest value, and the same for root mean squares."""
+    finite = np.isfinite(want)
+    if got.shape != want.shape or not np.isfinite(got[finite]).all():
+        return np.inf
+    wanted = want[finite].astype(float)
+    gaps = got[finite].astype(float) - wanted
+    if not gaps.any():
+        return 0
+    return max(float(np.linalg.norm(gaps, n)) / max(float(np.linalg.norm(wanted, n)), 1e-30) for n in (2, np.inf))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bench:
+    build: Callable[[Options], Model]
+    samples: Sequence[Feeds]
+
+    def _model(self, options: Options) -> Model:
+        """For this processor, whatever the model is meant for. The seed keeps random operators out of the error."""
+        return self.build(dataclasses.replace(options, target="host", seed=options.seed or 0))
+
+    def _results(self, model: Model, extras: Feeds | None = None) -> Iterable[dict[str, Any]]:
+        for number, sample in enumerate(self.samples):
+            try:
+                yield model.run({**sample, **(extras or {})}, state=model.new_state())
+            except InvalidInput as error:
+                raise InvalidOption(f"Sample {number} of calibration does not fit the model. {error}") from None
+
+    def ranges(self, options: Options) -> dict[Layer, tuple[float, float]]:
+        from gearline.passes.precision import Probe
+
+        probe, ranges = Probe("ranges"), dict["Layer", tuple[float, float]]()
+        with self._model(_changed(options, probe=probe)) as model:
+            for number, results in enumerate(self._results(model)):
+                for name, layer in probe.layers.items():
+                    low, high = results[name].ravel().tolist()
+                    if (low, high) == (np.inf, -np.inf):  # it read no elements
+                        continue
+                    if not np.isfinite([low, high]).all():
+                        problem = f"gives node {layer.nodes[0]!r} values that are not finite"
+                        raise InvalidOption(f"Sample {number} of calibration {problem}.")
+                    least, most = ranges.get(layer, (low, high))
+                    ranges[layer] = min(low, least), max(high, most)
+        return ranges
+
+    def within(self, tolerance: float, options: Options) -> Options:
+        """Ranks the layers by the error that each makes alone, and exempts the worst until the rest will do."""
+        from gearline.passes.precision import Probe
+
+        with self._model(dataclasses.replace(options, precision="f32", weights=None)) as exact:
+            wanted = [{name: y for name, y in results.items() if _is_float(y)} for results in self._results(exact)]
+        if not any(wanted):
+            raise InvalidOption("tolerance needs an output of floats to measure. Choose one with outputs.")
+
+        def error(model: Model, extras: Feeds | None = None) -> float:
+            pairs = zip(self._results(model, extras), wanted, strict=True)
+            return max(relative_error(got[name], y) for got, want in pairs for name, y in want.items())
+
+        def keeping(groups: Sequence[Sequence[Layer]]) -> Options:
+            return _changed(options, kept=frozenset(n for group in groups for layer in group for n in layer.nodes))
+
+        def meets(groups: Sequence[Sequence[Layer]]) -> bool:
+            with self._model(keeping(groups)) as model:
+                return error(model) <= tolerance
+
+        if meets([]):
+            return options
+        probe = Probe("switches")
+        with self._model(_changed(options, probe=probe)) as trial:
+
+            def error_with(lowered: Sequence[str]) -> float:
+                return error(trial, {name: np.array(name in lowered) for name in probe.layers})
+
+            ranked = sorted(probe.layers, key=lambda name: -error_with([name]))
+            count = next((n for n in range(len(ranked)) if error_with(ranked[n:]) <= tolerance), len(ranked))
+        # Layers inside control flow have no switches, so they go together, and last.
+        groups = [*([probe.layers[name]] for name in ranked), probe.nested]
+        # The real model differs a little from the trial, in what it keeps as int8 between layers.
+        while count < len(groups) and not meets(groups[:count]):
+            count += 1 + (len(groups) - count) // 8
+        return keeping(groups[:count])
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name

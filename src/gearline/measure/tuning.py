@@ -1,0 +1,109 @@
+"""`tune=`: times variants of the heavy kernels, and remembers the fastest for this processor.
+
+Variants are timed inside the whole model, so that they meet caches as they will in use. One compile tries a variant
+at every site at once, and the profile tells the sites apart.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gearline.compiler.options import Options
+from gearline.errors import InvalidFile, InvalidInput, InvalidOption
+from gearline.graph.dims import typical_length
+from gearline.observe.profile import Row
+from gearline.passes.choices import Choices, Site
+from gearline.program.record import Program
+from gearline.runtime.image import check_processor
+from gearline.system.disk_cache import tuning_cache
+from gearline.target import processor_name
+
+if TYPE_CHECKING:
+    from gearline.api.model import Model
+
+_SECONDS = 0.5  # for each comparison
+_FEWEST_RUNS = 5
+_CLEAR_GAIN = 0.97  # a smaller difference may be noise
+
+Feeds = Mapping[str, Any]
+
+
+def tuned(build: Callable[[Options], Model], options: Options, sample: Feeds | None) -> Program:
+    def variant(picks: Mapping[str, int]) -> tuple[Model, dict[str, Site]]:
+        choices = Choices(picks)
+        return build(dataclasses.replace(options, choices=choices)), choices.sites
+
+    best, sites = variant({})
+    check_processor(best.program)
+    feeds = sample or _plain_feeds(best)
+    conditions = f"{processor_name()} {best.info.threads} {[np.shape(x) for x in feeds.values()]}"
+    picks: dict[str, int] = {}
+    # A pass's picks decide which sites later passes meet, so the families are settled in the passes' order.
+    while family := next((site.family for key, site in sites.items() if key not in picks), None):
+        members = {key: site for key, site in sites.items() if site.family == family and key not in picks}
+        winners = {key: pick for key in members if (pick := _recall(_entry(conditions, key))) is not None}
+        unknown = {key: site for key, site in members.items() if key not in winners}
+        ratios = {key: [_CLEAR_GAIN] for key in unknown}
+        for number in range(1, max((site.variants for site in unknown.values()), default=0)):
+            trying = {key: number for key, site in unknown.items() if number < site.variants}
+            old, new = _profiles(best, variant(picks | trying)[0], feeds)
+            for key in trying:
+                ratios[key].append(_seconds(new, unknown[key]) / _seconds(old, unknown[key]))
+        for key, found in ratios.items():
+            winners[key] = found.index(min(found))
+            _remember(_entry(conditions, key), winners[key])
+        picks |= winners
+        if any(winners.values()):
+            best, sites = variant(picks)
+    return best.program
+
+
+def _plain_feeds(model: Model) -> Feeds:
+    """Ones, at the lengths that the compiler takes for typical, or those of the first gear."""
+    feeds, lengths = {}, dict(*model.info.gears[:1])
+    for value in model.inputs:
+        if value.name not in model.program.defaults and value.shape is not None:
+            for axis, name in enumerate(value.shape):
+                if isinstance(name, str) and name not in lengths:
+                    lengths[name] = int(np.clip(typical_length(axis), *model.program.ranges[name]))
+            feeds[value.name] = np.ones([lengths[n] if isinstance(n, str) else n for n in value.shape], value.dtype)
+    return feeds
+
+
+def _profiles(old: Model, new: Model, feeds: Feeds) -> tuple[list[Row], list[Row]]:
+    """The two take turns, so that a busy spell on the machine hits both."""
+    end = time.monotonic() + _SECONDS
+    with old.profile() as first, new.profile() as second:
+        while len(first.runs) < _FEWEST_RUNS or time.monotonic() < end:
+            try:
+                old.run(feeds, state=old.new_state())
+            except InvalidInput as error:
+                raise InvalidOption(f"tune needs inputs that the model takes: pass tune=feeds. {error}") from None
+            new.run(feeds, state=new.new_state())
+    return first.rows, second.rows
+
+
+def _seconds(rows: list[Row], site: Site) -> float:
+    return sum(row.seconds for row in rows if not site.nodes.isdisjoint(row.nodes)) + 1e-9
+
+
+def _entry(conditions: str, key: str) -> str:
+    return hashlib.sha256(f"{conditions} {key}".encode()).hexdigest()
+
+
+def _recall(entry: str) -> int | None:
+    stored = tuning_cache().read(entry)
+    return int(stored) if stored else None
+
+
+def _remember(entry: str, pick: int) -> None:
+    cache = tuning_cache()
+    with suppress(InvalidFile):
+        cache.trim(cache.write(entry, str(pick).encode()))

@@ -1,0 +1,1 @@
+"""Looks into runs: profiles, dumps and overflow checks."""

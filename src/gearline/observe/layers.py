@@ -1,0 +1,139 @@
+"""Finds where a plan shows the inputs and outputs of the model's layers."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gearline.errors import InvalidOption
+from gearline.observe.stepper import Sight, Step
+from gearline.program.debug_info import Contents, Held
+from gearline.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a layer."""
+
+    layer: str
+    role: str  # "input" or "output"
+    index: int
+    tensor: str
+
+
+@dataclass(frozen=True)
+class _Site:
+    step: Step
+    value: int
+    written: bool
+    held: Held
+
+
+class Layers:
+    def __init__(self, contents: Contents, steps: Sequence[Step]) -> None:
+        self._layers = {layer.name: layer for layer in contents.layers}
+        self._sites: defaultdict[tuple[int, str], list[_Site]] = defaultdict(list)
+        self._gears = range(len(contents.ends))
+        for step in sorted(steps, key=lambda step: step.work.position):
+            for written, values in ((False, step.work.reads), (True, step.work.writes)):
+                for value in values:
+                    for held in contents.values[value].holds:
+                        self._sites[step.work.gear, held.name].append(_Site(step, value, written, held))
+        self._readers: defaultdict[str, list[str]] = defaultdict(list)
+        self._writers: dict[str, Port] = {}
+        for name in self._layers:
+            for port in self.ports(name, "input"):
+                self._readers[port.tensor].append(name)
+            self._writers.update({port.tensor: port for port in self.ports(name, "output")})
+        self._in_python = {name for step in steps[len(contents.tasks) :] for name in step.nodes}
+
+    def chosen(self, names: object) -> list[str]:
+        """All for None."""
+        if names is None:
+            return list(self._layers)
+        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else None
+        if not listed or not all(isinstance(name, str) for name in listed):
+            raise InvalidOption(f"layers must be a list of node names, or None for all, not {names!r}.")
+        for name in listed:
+            if name not in self._layers:
+                near = difflib.get_close_matches(name, self._layers, 5, 0)
+                writer = self._writers.get(name)
+                advice = f"It is an output of node {writer.layer!r}." if writer else f"The nearest are: {near}."
+                raise InvalidOption(f"layers names {name!r}, but this model has no such node. {advice}")
+        return list(dict.fromkeys(listed))
+
+    def op_type(self, layer: str) -> str:
+        return self._layers[layer].op_type
+
+    def ports(self, layer: str, role: str) -> list[Port]:
+        """Those that are not known before a run."""
+        tensors = self._layers[layer].inputs if role == "input" else self._layers[layer].outputs
+        return [Port(layer, role, index, tensor) for index, tensor in enumerate(tensors) if tensor]
+
+    def sites(self, port: Port) -> list[_Site]:
+        """Where the layer's own work reads or writes the tensor, or else wherever it shows. Empty if fused away."""
+        return [site for gear in self._gears for site in self._sites_in(gear, port)]
+
+    def is_stored(self, port: Port) -> bool:
+        """Whichever gear runs."""
+        return all(self._sites_in(gear, port) for gear in self._gears)
+
+    def _sites_in(self, gear: int, port: Port) -> list[_Site]:
+        sites = self._sites.get((gear, port.tensor), [])
+        if port.role == "input":
+            return [site for site in sites if not site.written and port.layer in site.step.nodes] or sites
+        own = [site for site in sites if site.held.writer == port.layer]
+        return [site for site in own if site.written] or own
+
+    def stand_ins(self, port: Port) -> list[Port]:
+        """The nearest tensors in memory: those of one layer after a missing output, or all before a missing input."""
+        found: list[Port] = []
+        pending, seen = deque([port]), {port.tensor}
+        while pending and not (found and port.role == "output"):
+            tensor = pending.popleft().tensor
+            if port.role == "output":
+                nearby = [x for reader in self._readers.get(tensor, ()) for x in self.ports(reader, "output")]
+            else:
+                nearby = self.ports(self._writers[tensor].layer, "input") if tensor in self._writers else []
+            for other in nearby:
+                if other.tensor not in seen:
+                    seen.add(other.tensor)
+                    (found if self.is_stored(other) else pending).append(other)
+        return found
+
+    def why_idle(self, layer: str) -> str:
+        """For a layer without outputs to show."""
+        if layer in self._in_python:
+            return "runs in Python, in a part whose values cannot be dumped"
+        return "computes no tensor in a run: it is a constant or a shape, or no output needs it"
+
+
+class Watch:
+    """Picks the tensors of some ports out of a run."""
+
+    def __init__(self, layers: Layers, ports: Iterable[Port]) -> None:
+        self.at: dict[int, list[tuple[Port, _Site]]] = {}
+        for port in ports:
+            for site in layers.sites(port):
+                self.at.setdefault(site.step.number, []).append((port, site))
+
+
+class Rounds:
+    """Counts how often a run has shown each port. Several steps may show it in one round of a loop."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._calls: Counter[int] = Counter()
+        self._shown: Counter[Port] = Counter()
+
+    def tensors(self, sight: Sight) -> Iterator[tuple[Port, int, Array]]:
+        number = sight.step.number
+        round_, self._calls[number] = self._calls[number], self._calls[number] + 1
+        for port, site in self._watch.at.get(number, ()):
+            if self._shown[port] <= round_:
+                array = sight.tensor((sight.writes if site.written else sight.reads)[site.value], site.held)
+                if array is not None:
+                    self._shown[port] = round_ + 1
+                    yield port, round_, array

@@ -1,0 +1,71 @@
+"""Collects the timestamps that the task loop writes in a traced run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gearline.program.abi import WORD, Context, Trace
+from gearline.runtime.arrays import Array
+from gearline.runtime.executor import Executor
+from gearline.runtime.limits import check_timeout
+from gearline.system import memory
+
+MOST_EVENTS = 1 << 19  # in one run; only the pages in use are ever touched
+
+
+@dataclass(frozen=True)
+class RunTrace:
+    """Times are nanoseconds of CLOCK_MONOTONIC. Host calls are numbered on from the tasks."""
+
+    start: int
+    end: int
+    events: Array  # a row for each: task, seat, start, end
+    work: Array  # a row for each task: the flops and the bytes of its last call
+    dropped: int  # events for which there was no room
+
+
+class Tracer:
+    """Stands in for `Executor.run`, so that runs which are not traced pay nothing for it."""
+
+    def __init__(self, executor: Executor, record: Callable[[RunTrace], None]) -> None:
+        self._executor, self._record = executor, record
+        self._tasks = executor.program.tasks
+        self._registers = np.array([(task.flops, task.traffic) for task in self._tasks], np.int64).reshape(-1, 2)
+        self._spare: list[memoryview] = []
+
+    def run(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None, workspace: object = None
+    ) -> dict[str, Any]:
+        check_timeout(timeout)
+        trace = self._empty_trace()
+        host_calls: list[tuple[int, int, int]] = []
+        with self._executor.borrowed() as instance:
+            try:
+                instance.words[Context.TRACE], instance.host_log = memory.buffer_address(trace), host_calls
+                start = time.monotonic_ns()
+                results = instance.run(feeds, out, timeout, workspace)
+                end = time.monotonic_ns()
+            finally:
+                instance.words[Context.TRACE], instance.host_log = 0, None
+            work = np.asarray(instance.words)[self._registers]
+
+        kept = min(trace[Trace.COUNT], trace[Trace.CAPACITY])
+        native = np.asarray(trace)[Trace.EVENTS :].reshape(-1, Trace.EVENT_WORDS)[:kept]
+        host = np.array([(len(self._tasks) + site, 0, *times) for site, *times in host_calls], np.int64)
+        events = np.concatenate([native, host.reshape(-1, Trace.EVENT_WORDS)])
+        self._record(RunTrace(start, end, events[events[:, 2].argsort(kind="stable")], work, trace[Trace.COUNT] - kept))
+        self._spare.append(trace)
+        return results
+
+    def _empty_trace(self) -> memoryview:
+        try:
+            trace = self._spare.pop()
+        except IndexError:
+            trace = memory.allocate((Trace.EVENTS + MOST_EVENTS * Trace.EVENT_WORDS) * WORD).cast("q")
+        trace[Trace.COUNT], trace[Trace.CAPACITY] = 0, MOST_EVENTS
+        return trace

@@ -1,0 +1,152 @@
+"""Writes the plan for a graph that a backend's passes have prepared.
+
+A segment's first steps check its guards, work out its buffers' offsets and ask for memory. Buffers that die within
+their segment lie in one region that all segments share. Those that outlive it lie in a region of their own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from gearline.codegen.builder import THREAD_COUNT
+from gearline.errors import Unsupported
+from gearline.graph import dims
+from gearline.graph.core import Graph, Value
+from gearline.graph.dims import Symbol
+from gearline.ops.symbols import RUN_SEED, Require
+from gearline.plan.assembler import Register
+from gearline.plan.backend import Backend
+from gearline.plan.control import Calls
+from gearline.plan.debug_info import Recorder
+from gearline.plan.gears import Gearbox, Gearing
+from gearline.plan.memory import lay_out
+from gearline.plan.overlap import Arrangement, Arranger, Overlap
+from gearline.plan.weights import Weights
+from gearline.program.abi import Context, Status
+from gearline.program.opcodes import Step
+from gearline.program.record import Image, Region, Results, Slot
+from gearline.schedule.jobs import schedule
+from gearline.schedule.segments import Segment, segments
+from gearline.schedule.views import View
+
+
+class Emitter:
+    """Writes the plan of a model, and gathers all that the plan refers to.
+
+    With `gearing`, the plan runs one of its graphs, and `graph` only declares the inputs and outputs.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        output_names: Sequence[str],
+        backend: Backend,
+        disabled: Collection[str],
+        overlap: Overlap | None = None,
+        gearing: Gearing | None = None,
+    ) -> None:
+        overlap = overlap or Overlap()
+        self.weights = Weights()
+        self.asm, self._places, self._tasks = asm, places, _ = backend.new_plan(self.weights)
+        self.results: list[Results] = []
+        self.input_symbols = _input_symbols(graph)
+        self.recorder = Recorder(asm, places)
+        self._calls = Calls(asm, places, self._block)
+        self._arranger = Arranger(overlap, self._tasks.cost, places.offset_in_weights)
+        self._arena = asm.region()
+        self._reuse_memory, self._fused = "reuse_memory" not in disabled, "fusion" not in disabled
+        self._graph, self._output_names, self._marks = graph, output_names, overlap.marks
+        self._outputs: dict[int, Slot] = {}
+        self._output_addresses = [asm.fresh() for _ in graph.outputs]
+        self._gearbox = Gearbox(asm, graph, gearing) if gearing else None
+        self._own_regions: defaultdict[int, Region] = defaultdict(asm.region)  # gears use the same ones
+
+        asm.symbols[RUN_SEED] = Register(Context.SEED)
+        asm.symbols[THREAD_COUNT] = asm.set(asm.fresh(), Register(Context.THREADS))
+        for symbol in self.input_symbols:
+            asm.symbol(symbol)
+        if overlap.weight_pool:
+            self._tasks.reserve_pool()
+        self.inputs = tuple(places.slot(value.name, value, asm.fresh()) for value in graph.inputs)
+        for main in self._gearbox.branches() if self._gearbox else [graph]:
+            self._graph, self._region_numbers = main, itertools.count()
+            self._tasks.begin(_input_symbols(main))
+            views = self._block(main, [Register(slot.address) for slot in self.inputs])
+            asm.emit(Step.PAUSE, Status.DONE, 0)
+            self.recorder.end(main.outputs, views)
+            if gearing and None in views:
+                name = output_names[views.index(None)]
+                raise Unsupported(f"gears need outputs that are numeric tensors of known rank, and {name!r} is not.")
+        self.outputs = tuple(
+            self._outputs.get(number) or places.slot(name, value, places.handle(value, None))
+            for number, (name, value) in enumerate(zip(output_names, graph.outputs, strict=True))
+        )
+        self.tasks, self.stages = self._tasks.finish(), self._tasks.stage_count
+        self.pooled_bytes = sum(self._tasks.fetched.values())
+        self.host_calls, self.attachments = self._calls.host_calls, self._calls.attachments
+
+    def link(self, progress: Callable[[int, int], None]) -> Image:
+        """Generates the machine code. After this the plan's steps are final."""
+        return self._tasks.link(progress)
+
+    def _block(self, graph: Graph, inputs: Sequence[Register]) -> Sequence[View | None]:
+        """Writes the steps of a graph whose inputs' addresses are in these registers, and gives its outputs."""
+        main, places, tasks = graph is self._graph, self._places, self._tasks
+        borders = self._marks.borders(graph)
+        steps = schedule(graph, places.constant, fused=self._fused, own_outputs=main, borders=borders)
+        for value, view, register in zip(graph.inputs, steps.inputs, inputs, strict=True):
+            places.receive(value, view, register)
+        outputs = {view.buffer: (number, view) for number, view in enumerate(steps.outputs) if view and main}
+        for buffer, (number, _) in outputs.items():
+            places.put(buffer, self._output_addresses[number])
+        for number, segment in enumerate(segments(steps, outputs)):
+            self._check_guards(segment)
+            arrangement = self._arranger.arrange(segment.jobs, segment.commit, tasks.stage, staged=main)
+            self._place_buffers(segment, arrangement)
+            batch = tasks.prepare(arrangement)
+            touched = (buffer for use in segment.uses for buffer in (*use.reads, *use.writes))
+            wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
+            self._ask_for_outputs(wanted, at_entry=main and number == 0)
+            tasks.start(batch)
+            self.recorder.tasks(arrangement.entries, steps.joined)
+            if segment.end:
+                if main:
+                    tasks.enter_stage(self._marks.of(segment.end.node).stage or tasks.stage)
+                self._calls.emit(segment.end)
+                self.recorder.call(segment.end)
+        return steps.outputs
+
+    def _check_guards(self, segment: Segment) -> None:
+        for node in segment.guards:
+            assert isinstance(node.op, Require)
+            message = self._tasks.message(node, node.op.message, [node.op.test])
+            self.asm.require(self.asm.dim(node.op.test), node.op.code, message)
+
+    def _place_buffers(self, segment: Segment, arrangement: Arrangement) -> None:
+        asm = self.asm
+        for buffer in segment.lasting if self._reuse_memory else (*segment.lasting, *segment.local):
+            region = self._own_regions[next(self._region_numbers)]
+            self._places.put(buffer, asm.reserve(region, asm.dim(buffer.size)))
+        if self._reuse_memory and segment.local:
+            uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
+            self.recorder.layout(layout := lay_out(uses, segment.local, arrangement.order))
+            offsets, size = layout.offsets(asm.dim, asm.add, asm.largest)
+            base = asm.reserve(self._arena, size)
+            for buffer, offset in offsets.items():
+                self._places.put(buffer, base, offset)
+
+    def _ask_for_outputs(self, wanted: Mapping[int, View], *, at_entry: bool) -> None:
+        for number, view in wanted.items():
+            address = self._places.base(view.buffer)
+            slot = self._places.slot(self._output_names[number], Value(view.type), address)
+            self._outputs[number] = self._gearbox.share(number, slot) if self._gearbox else slot
+        if wanted or at_entry:
+            self.results.append(Results(tuple(wanted), at_entry))
+            self.asm.emit(Step.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
+
+
+def _input_symbols(graph: Graph) -> list[Symbol]:
+    lengths = [length for value in graph.inputs for length in value.type.shape or ()]
+    return list(dict.fromkeys(atom for atom in map(dims.as_atom, lengths) if isinstance(atom, Symbol)))

@@ -1,0 +1,85 @@
+"""The process's one team of native threads, which helps with the runs of all models.
+
+The threads never enter Python and are never joined. They sleep when idle, and end with the process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import threading
+
+from gearline.program import abi
+from gearline.program.abi import WORD, Desk, Team
+from gearline.runtime.image import LoadedImage, libc
+from gearline.system import memory
+from gearline.system.cpus import unpinned
+from gearline.system.cpus import usable_cpus as usable_cpus
+
+_MOST_DESKS = 4096  # only the pages of those in use are ever touched
+
+
+def keep_for_ever(value: object) -> None:
+    """Spares an object even from the interpreter's shutdown, during which team threads may still be using it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+class WorkerTeam:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._words = memory.allocate((Team.DESKS + _MOST_DESKS * Desk.WORDS) * WORD).cast("q")
+        self._image: LoadedImage | None = None
+        self.address = memory.buffer_address(self._words)
+        self.invite = 0
+        self.size = 0
+        self._limit: int | None = None
+
+    def limit(self, count: int | None) -> None:
+        """Lets only so many threads help, or all for None. The others leave their seats after the task in hand."""
+        if count != self._limit:
+            with self._lock:
+                self._limit = count
+                self._open_desks()
+
+    def grow(self, size: int, image: LoadedImage) -> None:
+        """Starts threads until there are `size`, or the system refuses: a run needs none of them to finish."""
+        with self._lock:
+            if self._image is None:
+                self._image, self.invite = image, image.function(abi.INVITE)
+            if self.size >= size:
+                return
+            # A thread inherits its mask. With all signals blocked there, Ctrl-C reaches a thread that runs Python.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                with unpinned():
+                    while self.size < min(size, _MOST_DESKS) and self._start_thread(self._image.function(abi.WORKER)):
+                        self.size += 1
+                self._open_desks()  # last, since `invite` may be reading the desks right now
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def restart_after_fork(self) -> None:
+        """A child has none of its parent's threads."""
+        self._lock, self._limit = threading.RLock(), None
+        self._words[Team.SIZE] = self.size = 0
+
+    def _open_desks(self) -> None:
+        self._words[Team.SIZE] = count = self.size if self._limit is None else min(self.size, self._limit)
+        for number in range(self.size):
+            self._words[Team.DESKS + number * Desk.WORDS + Desk.RESTING] = number >= count
+
+    def _start_thread(self, worker: int) -> bool:
+        desk = self.address + (Team.DESKS + self.size * Desk.WORDS) * WORD
+        ctypes.memset(desk, 0, Desk.WORDS * WORD)  # it may have been in use before a fork
+        libc.sem_init(ctypes.c_void_p(desk + Desk.SEMAPHORE * WORD), 0, 0)
+        thread = ctypes.c_void_p()
+        if libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(worker), ctypes.c_void_p(desk)):
+            return False
+        libc.pthread_setname_np(thread, b"gearline")
+        return True
+
+
+team = WorkerTeam()
+keep_for_ever(team)
+os.register_at_fork(after_in_child=team.restart_after_fork)

@@ -1,0 +1,1 @@
+"""Queues of runs, for many callers and for streams of inputs."""

@@ -1,0 +1,1 @@
+"""Everything that asks the operating system: memory, CPUs, files and deadlines."""

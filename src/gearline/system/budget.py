@@ -1,0 +1,162 @@
+"""How much memory the process can still have, so that too little is an `OutOfMemory` and not its end.
+
+Linux grants memory that the machine or a control group cannot back, and kills the process once that is touched. Under
+`ulimit -v` or `-d` it does refuse, but LLVM, OpenBLAS and the C library then abort. So Gearline asks before each large
+request, and leaves a reserve for the small ones.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import resource
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gearline.errors import OutOfMemory
+from gearline.system import cgroup
+
+Block = TypeVar("Block", memoryview, np.ndarray[Any, Any])
+
+LEAST_COUNTED = 1 << 20  # smaller requests come out of the reserve
+_RESERVE = 8 << 20
+_ADDRESS_RESERVE = 48 << 20  # OpenBLAS maps 32 MB at its first product
+_THREAD_ADDRESSES = 192 << 20  # a stack, the 128 MB that glibc maps to place a thread's heap, and room to work
+
+# Asking what is free takes a fraction of a millisecond, which is nothing beside touching this many bytes.
+_ALWAYS_ASKED = 32 << 20
+# For less, the last answer is used while the memory cannot have been filled at this rate, in bytes a second.
+_FASTEST_FILL, _LONGEST_TRUST = 16e9, 0.1
+
+_mincore = ctypes.CDLL(None).mincore
+_mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        # Blocks that have been granted, by address and size. Linux counts their pages only once they are touched.
+        self.blocks: dict[tuple[int, int], weakref.ref[Any]] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Also for a forked child, where another thread may have held the lock."""
+        self.lock = threading.RLock()
+        self.left, self.asked_at = 0, 0.0
+
+    def take(self, size: int, ask: bool) -> None:
+        with self.lock:
+            age = time.monotonic() - self.asked_at
+            if ask or age > _LONGEST_TRUST or size + age * _FASTEST_FILL > self.left:
+                self.left, self.asked_at = _free() - self._untouched() - _RESERVE, time.monotonic()
+            if size > self.left:
+                raise _shortage(size, self.left, "Use smaller inputs, or give the process more memory.")
+            self.left -= size
+
+    def _untouched(self) -> int:
+        total = 0
+        for (address, size), owner in self.blocks.copy().items():
+            start = address % mmap.PAGESIZE
+            pages = np.ones(-(-(start + size) // mmap.PAGESIZE), np.uint8)
+            if owner() is not None:
+                _mincore(address - start, start + size, pages.ctypes.data)
+            if missing := pages.size - int(np.count_nonzero(pages & 1)):
+                total += missing * mmap.PAGESIZE
+            else:
+                self.blocks.pop((address, size), None)
+        return total
+
+
+_ledger = _Ledger()
+os.register_at_fork(after_in_child=_ledger.restart)
+
+
+def require(size: int) -> None:
+    """Refuses a size that the process is about to fill, and cannot."""
+    if size < 0:
+        raise OutOfMemory("The memory needed is more than a 64-bit number can count. Use smaller inputs.")
+    if size >= LEAST_COUNTED:
+        require_addresses(size)
+        _ledger.take(size, ask=size >= _ALWAYS_ASKED)
+
+
+def expect(size: int) -> None:
+    """Like `require`, for a bound on what some work may need. It is cheap enough to call often."""
+    if size >= LEAST_COUNTED:
+        require_addresses(size)
+        _ledger.take(size, ask=False)
+
+
+def granted(size: int, allocate: Callable[[], Block]) -> Block:
+    """The result of `allocate`, if there is room. Until it is filled or freed, later requests leave that room."""
+    if 0 <= size < LEAST_COUNTED:
+        return allocate()
+    with _ledger.lock:
+        require(size)
+        block = allocate()
+        owner: Any = block.obj if isinstance(block, memoryview) else block
+        _ledger.blocks[np.asarray(block).ctypes.data, size] = weakref.ref(owner)
+        return block
+
+
+def require_addresses(size: int) -> None:
+    """Refuses a size that the process's limits leave no room to map."""
+    if (left := _addresses_left()) is not None and size > left:
+        raise _shortage(size, left, "Raise the process's limit, which `ulimit -v` or `ulimit -d` has set.")
+
+
+def affordable_threads(wanted: int) -> int:
+    """How many of so many new threads, which allocate memory, the process's limits leave room for."""
+    left = _addresses_left()
+    return wanted if left is None else min(wanted, max(left, 0) // _THREAD_ADDRESSES)
+
+
+@contextmanager
+def reported(work: str) -> Iterator[None]:
+    """Turns the ways in which Python says that memory was refused into `OutOfMemory`."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise OutOfMemory(f"{work} needs more memory than there is. {error}".rstrip()) from None
+
+
+def _shortage(size: int, left: int, advice: str) -> OutOfMemory:
+    return OutOfMemory(f"{size:,} bytes of memory are needed, but only {max(left, 0):,} are available. {advice}")
+
+
+def _free() -> int:
+    fields = _sizes("/proc/meminfo", "MemAvailable", "SwapFree")
+    machine = sum(fields.values()) or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    group = cgroup.memory_left(fields.get("SwapFree", 0))
+    return machine if group is None else min(machine, group)
+
+
+def _addresses_left() -> int | None:
+    limits = {
+        name: limit
+        for name, kind in (("VmSize", resource.RLIMIT_AS), ("VmData", resource.RLIMIT_DATA))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    }
+    if not limits:
+        return None
+    used = _sizes("/proc/self/status", *limits)
+    return min(limit - used.get(name, 0) for name, limit in limits.items()) - _ADDRESS_RESERVE
+
+
+def _sizes(path: str, *names: str) -> dict[str, int]:
+    """In bytes, from lines such as "VmSize: 1024 kB"."""
+    try:
+        lines = Path(path).read_text(errors="replace").splitlines()
+    except OSError:
+        return {}
+    return {name: int(line.split()[1]) << 10 for line in lines if (name := line.partition(":")[0]) in names}

@@ -1,0 +1,61 @@
+"""The CPUs that this process may use. Every pool of threads takes its size from here."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gearline.system import cgroup
+
+_OPENMP_SETTINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_OPENMP_LIBRARY = r"(?m)/.*/lib(?:gomp|iomp5|omp)[^/\n]*$"
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may run on, or fewer if its control group has not the time to fill them."""
+    cpus = len(allowed_cpus())
+    return max(1, min(cpus, math.ceil(cgroup.cpu_quota() or cpus)))
+
+
+def allowed_cpus() -> set[int]:
+    """The calling thread's affinity, unless OpenMP has narrowed it.
+
+    When told to bind its threads, OpenMP divides the process's CPUs into *places* and pins the main thread to the
+    first, as soon as a library such as PyTorch is imported. That says nothing about where other threads may run.
+    """
+    own = os.sched_getaffinity(0)
+    for places in _openmp_places() if any(name in os.environ for name in _OPENMP_SETTINGS) else ():
+        if own in places:
+            return own.union(*places)
+    return own
+
+
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """Threads that start in this block may run on all allowed CPUs. They inherit the affinity of their creator."""
+    own, allowed = os.sched_getaffinity(0), allowed_cpus()
+    if own == allowed:
+        yield
+        return
+    try:
+        os.sched_setaffinity(0, allowed)
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def _openmp_places() -> Iterator[list[set[int]]]:
+    """The places of each OpenMP library that is loaded. Wheels bring their own copies."""
+    with suppress(OSError, AttributeError):  # no /proc, or a library from before OpenMP 4.5
+        for path in set(re.findall(_OPENMP_LIBRARY, Path("/proc/self/maps").read_text(errors="surrogateescape"))):
+            library, places = ctypes.CDLL(path, os.RTLD_NOLOAD), []
+            for place in range(library.omp_get_num_places()):
+                cpus = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, cpus)
+                places.append(set(cpus))
+            yield places

@@ -1,0 +1,89 @@
+import signal
+import weakref
+
+import pytest
+
+from gearline.program.abi import WORD, Context, Seat
+from gearline.runtime import context, thread_pool
+from gearline.runtime.image import LoadedImage
+from tests.runtime.toy import in_new_process, toy_program
+
+needs_two_cpus = pytest.mark.skipif(thread_pool.usable_cpus() < 2, reason="a team needs a second CPU")
+
+PRELUDE = """
+import gc, os, pathlib, threading
+from gearline.runtime.thread_pool import team, usable_cpus
+from tests.runtime.toy import Mode, feeds, toy_executor
+
+def helped(executor):
+    return executor.run(feeds(mode=Mode.TEAM))["notes"][2]
+"""
+
+
+@needs_two_cpus
+def test_one_team_serves_all_models_and_outlives_the_first():
+    script = """
+first = toy_executor(threads=1000)
+helped(first)
+first.close()
+gc.collect()
+second = toy_executor(threads=2)
+print(helped(second), helped(second), usable_cpus() - team.size)
+"""
+    assert in_new_process(PRELUDE + script) == "1 2 1"
+
+
+@needs_two_cpus
+def test_team_threads_block_signals_and_the_caller_does_not():
+    script = """
+helped(toy_executor(threads=2))
+tasks = [task for task in pathlib.Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "gearline\\n"]
+for task in [*tasks, pathlib.Path("/proc/thread-self")]:
+    print((task / "status").read_text().partition("SigBlk:")[2].split()[0])
+"""
+    masks = in_new_process(PRELUDE + script).split()
+    assert [int(mask, 16) >> signal.SIGINT - 1 & 1 for mask in masks] == [1, 0]
+
+
+@needs_two_cpus
+def test_a_forked_child_gets_a_team_and_seeds_of_its_own():
+    script = """
+executor = toy_executor(threads=2)
+helped(executor)
+child = os.fork()
+if child:
+    os.waitpid(child, 0)
+print(executor.run(feeds())["notes"][0], helped(executor))
+executor.close()
+"""
+    child_seed, child_helped, parent_seed, parent_helped = in_new_process(PRELUDE + script).split()
+    assert (child_helped, parent_helped) == ("1", "2")
+    assert child_seed != parent_seed
+
+
+@needs_two_cpus
+def test_exit_with_a_run_in_flight():
+    script = """
+executor = toy_executor(threads=2)
+threading.Thread(target=executor.run, args=[feeds(mode=Mode.ENDLESS)], daemon=True).start()
+print(helped(executor))
+"""
+    assert in_new_process(PRELUDE + script) == "1"
+
+
+def test_code_stays_mapped_while_a_seat_is_taken(monkeypatch):
+    monkeypatch.setattr(thread_pool.team, "grow", lambda size, image: None)
+    program = toy_program()
+    image = LoadedImage(program)
+    dropped = context.RunContext(program, image, 2)
+    block = memoryview(dropped.words.obj).cast("q")
+    taken = (dropped.words[Context.SEATS] - dropped.pointer.value) // WORD + Seat.WORDS + Seat.TAKEN
+    block[taken] = 1
+    code = weakref.ref(image)
+    del dropped, image
+
+    context.RunContext(program, LoadedImage(program), 1)
+    assert code() is not None
+    block[taken] = 0
+    context.RunContext(program, LoadedImage(program), 1)
+    assert code() is None
