@@ -33,6 +33,7 @@ from gearline.ops.symbols import Bind, Iota, Require, Sizes, contents
 Operand: TypeAlias = "Value | Expr | float"
 
 SMALL = 256  # elements: a result up to this size may be part of a shape, so it is folded at once
+_MOST_DIMS = 2 * MAX_RANK  # in a result that is folded though not constant: each may become a kernel's argument
 _DEEPEST = 64  # functions of functions, in one length
 _MOST_TERMS = 32  # in the start of a split's part
 
@@ -74,6 +75,8 @@ class GraphBuilder:
             return halves.fold(op, inputs, types)
         result = types[0]
         assert isinstance(result, Type)
+        if dims.static(dims.product(result.shape)) > _MOST_DIMS:
+            return None
         known = [contents(x) for x in inputs]
         if not isinstance(op, Indexed | Reduce) or any(data is None for data in known):
             return None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gearline
-from tests.support import check, imported, one_node, parse, run
+from tests.support import check, imported, one_node, parse, run, with_weights
 
 
 def counting(*shape):
@@ -118,3 +118,8 @@ def test_range_over_a_length_needs_no_new_symbol():
 def test_one_hot_counts_from_the_end_from_opset_11(opset, last):
     model = one_node("OneHot", np.array([-1, 3, 0]), np.array(3), np.array([0, 1]), opset=opset)
     check(*model, [np.array([[0, 0, last], [0, 0, 0], [1, 0, 0]])])
+
+
+def test_many_numbers_are_compared_with_one_length():
+    text = "g (float[n] x) => (y) { length = Size(x) y = Less(steps, length) }"
+    check(with_weights(text, steps=np.arange(256)), {"x": np.zeros(70, np.float32)})
