@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import gearline
 from tests.onnx_io.converters.neural import agrees, floats, ints, refused
+from tests.support import assert_same, one_node
 
 
 def pairs(z):
@@ -16,6 +18,14 @@ def pairs(z):
 def test_dft(n, symbolic):
     x = floats(2, n, 2, scale=n**-0.5)
     agrees("DFT", x, opset=17, symbolic=symbolic, expected=[pairs(np.fft.fft(x[..., 0] + 1j * x[..., 1]))])
+
+
+def test_one_compiled_dft_takes_lengths_with_and_without_short_factors():
+    model, _ = one_node("DFT", floats(3, 5, 1), opset=17, symbolic=True)
+    with gearline.compile(model, engines=["native"], threads=1) as compiled:
+        for n in (1, 2, 251, 257, 400, 2 * 263, 4096, 3 * 5 * 7 * 11 * 13):
+            x = floats(3, n, 1, scale=n**-0.5)
+            assert_same(compiled.run({"x0": x})["y0"], pairs(np.fft.fft(x[..., 0])), atol=1e-5)
 
 
 @pytest.mark.parametrize("n", [7, 20])

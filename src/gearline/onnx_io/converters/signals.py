@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from gearline.graph import dims
@@ -52,15 +53,17 @@ def _direct(b: Context, x: Value, sign: int, bins: Dim) -> Value:
     return split_axis(b, b.matmul(merge_axes(b, x, -2), merge_axes(b, matrix, 1)), -1, bins, 2)
 
 
-def _factored(b: Context, x: Value, sign: int, rows: Dim, columns: Dim) -> Value:
-    """Cooley and Tukey: transform the columns of the signal as a matrix, twiddle, and transform the rows."""
+def _factored(b: Context, x: Value, sign: int, rows: Dim, *others: Dim) -> Value:
+    """Cooley and Tukey: transform the columns of the signal as a matrix, twiddle, and transform the rows.
 
-    def down(y: Value) -> Value:
-        y = b.move_axis(y, -3, -2)
-        return (_transform if dims.is_static(rows) else _direct)(b, y, sign, y.shape[-2])
-
+    The lengths multiply to that of the signal. Those that are not numbers must be short.
+    """
+    if not others:
+        return (_transform if dims.is_static(rows) else _direct)(b, x, sign, rows)
+    columns = dims.product(others)
     twiddles = _roots(b, b.mul(b.iota(columns, 0, 2), b.iota(rows)), rows * columns, sign, x.dtype)
-    y = down(_multiply(b, down(split_axis(b, x, -2, rows, columns)), twiddles))
+    y = _factored(b, b.move_axis(split_axis(b, x, -2, rows, columns), -3, -2), sign, rows)
+    y = _factored(b, b.move_axis(_multiply(b, y, twiddles), -3, -2), sign, *others)
     return merge_axes(b, b.move_axis(y, -3, -2), -3)
 
 
@@ -84,6 +87,35 @@ def _by_convolution(b: Context, x: Value, sign: int) -> Value:
     return b.cast(_multiply(b, convolved, b.div(chirp(b.iota(n), sign), length)), x.dtype)
 
 
+def _short_factors(b: Context, n: Dim) -> Value:
+    """Three numbers up to `_DIRECT`, of about one size, whose product is `n`. All are 1 if none are found."""
+    rest, factors, candidate = b.value(n, I64), [], b.add(b.iota(_DIRECT), 1)
+    for others in (2, 1):
+        # Each of the other factors should be at least as large as this one, and large enough for a product's tile.
+        least = functools.reduce(b.mul, [b.map("max", candidate, 16)] * others, candidate)
+        fits = b.map("and", b.equal(b.map("fmod", rest, candidate), 0), b.map("less_equal", least, rest))
+        factors.append(b.reduce("max", b.where(fits, candidate, 1), [0]))
+        rest = b.div(rest, factors[-1])
+    found = b.where(b.map("less_equal", rest, _DIRECT), b.concat([*factors, rest], 0), 1)
+    return b.map("max", found, 1)
+
+
+def _of_any_length(b: Context, x: Value, sign: int) -> Value:
+    """By factors where a run's length has short ones, and otherwise by a convolution.
+
+    The method that is not chosen gets no signals. Unlike a branch, that has a gradient.
+    """
+    *leading, n, parts = x.shape
+    short, count = _short_factors(b, n), dims.product(leading)
+    factors = b.dims(short, 1, _DIRECT)
+    length, signals = dims.product(factors), b.reshape(x, (count, n, parts))
+    found = b.equal(b.reduce("mul", short, [0]), n)
+    factored, others, awkward = b.dims(b.where(found, b.sizes([count, 0, 1]), b.sizes([0, count, n])), 0)
+    first = _factored(b, resized_axis(b, resized_axis(b, signals, 0, factored), 1, length), sign, *factors)
+    second = _by_convolution(b, resized_axis(b, resized_axis(b, signals, 0, others), 1, awkward), sign)
+    return b.reshape(b.concat([resized_axis(b, y, 1, n) for y in (first, second)], 0), (*leading, n, 2))
+
+
 def _transform(b: Context, x: Value, sign: int, bins: Dim) -> Value:
     """The first `bins` terms of the unscaled transform of `[..., n, 1 or 2]`."""
     n = x.shape[-2]
@@ -95,7 +127,7 @@ def _transform(b: Context, x: Value, sign: int, bins: Dim) -> Value:
             return b.slice(_factored(b, x, sign, rows, n // rows), -2, 0, bins)
         if n <= _LARGEST_PRIME:
             return _direct(b, x, sign, bins)
-    return b.slice(_by_convolution(b, x, sign), -2, 0, bins)
+    return b.slice((_by_convolution if isinstance(n, int) else _of_any_length)(b, x, sign), -2, 0, bins)
 
 
 def _signal(b: Context, x: Value) -> Value:
