@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from gearline.ops.movement import Windows
 from tests.onnx_io.converters.neural import agrees, floats, ints, refused
+from tests.support import imported, one_node
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,18 @@ def test_bad_pools():
 def test_an_image_shorter_than_the_window_gets_one(op_type, attributes, symbolic):
     y, *_ = agrees(op_type, floats(1, 4, 2, 8), kernel_shape=[3, 2], strides=[3, 2], symbolic=symbolic, **attributes)
     assert y.shape == (1, 4, 1, 4)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [("MaxPool", {"outputs": 2}), ("LpPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+def test_a_huge_window_reads_only_the_image(op_type, attributes, symbolic):
+    node = {"kernel_shape": [1000, 9], "strides": [1000, 9], "pads": [1, 0, 2, 0], "ceil_mode": 1, **attributes}
+    agrees(op_type, floats(1, 4, 7, 20), symbolic=symbolic, **node)
+    graph = imported(one_node(op_type, floats(1, 4, 7, 20), **node)[0])
+    assert {node.op.size for node in graph.nodes if isinstance(node.op, Windows)} == {10, 9}
 
 
 def test_an_image_that_falls_short_by_a_whole_stride_gets_no_window():

@@ -13,6 +13,8 @@ from gearline.ops.movement import Windows
 
 AUTO_PADS = "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"
 
+_MANY_TAPS = 8  # fewer are faster as a loop of fixed length, even if some of them lie beyond the image
+
 
 @dataclass(frozen=True)
 class Window:
@@ -83,8 +85,11 @@ def place_windows(
         always_fits = auto_pad.startswith("SAME") or dims.at_most(covered, before + 1 + after)
         taps: Dim = size
         excess: Dim = overhang
+        reach = dims.minimum(size, dims.maximum(dims.ceildiv(padded, dilation), 1))
+        if partial and overhang and (dims.is_static(reach) or dims.at_most(_MANY_TAPS, size)):
+            taps = reach
         if partial and stride > 1 and not overhang and not always_fits:
-            taps = dims.minimum(size, dims.maximum(dims.ceildiv(padded, dilation), 1))
+            taps = reach
             excess = dims.minimum(dims.maximum(covered - padded, 0), stride - 1, length * stride)
         count = (padded + excess - covered) // stride + 1
         b.require(count, "a kernel that covers ", covered, " does not fit in a padded length of ", padded)
