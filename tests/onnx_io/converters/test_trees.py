@@ -95,13 +95,30 @@ def test_transforms(transform, targets):
 @pytest.mark.parametrize(("voted", "base"), [(0, {}), (0, {"base_values": [0.1]}), (1, {})])
 def test_two_classes_with_one_weight(transform, low, voted, base):
     trees = grown("class", lambda *_: [voted], trees=3, low=low, high=0.3, depth=3) | base
-    check(*ml_node("TreeEnsembleClassifier", rows(), classlabels_int64s=[7, 9], post_transform=transform, **trees))
+    model, feeds = ml_node(
+        "TreeEnsembleClassifier", rows(), classlabels_int64s=[7, 9], post_transform=transform, **trees
+    )
+    labels, shares = onnxruntime_outputs(model, feeds)
+    if transform == "LOGISTIC" and low == 0:  # ONNX Runtime's labels then contradict its probabilities
+        labels = np.where(shares[:, 1] > 0.5, 9, 7)
+    check(model, feeds, [labels, shares])
 
 
 def test_two_classes_with_opposite_weights():
     trees = grown("class", lambda *_: [0, 1])
     trees["class_weights"][::2] = [-weight for weight in trees["class_weights"][1::2]]
     check(*ml_node("TreeEnsembleClassifier", rows(), classlabels_int64s=[0, 1], post_transform="LOGISTIC", **trees))
+
+
+@pytest.mark.parametrize(("voted", "base"), [(0, [-0.2]), (1, [0.0, -0.2])])
+def test_a_logistic_label_follows_its_probability_though_no_leaf_is_negative(voted, base):
+    trees = grown("class", lambda *_: [voted])
+    weights = np.abs(trees["class_weights"])
+    trees["class_weights"] = (weights * 0.2 / weights.mean() / len(set(trees["class_treeids"]))).tolist()
+    node = {"classlabels_int64s": [0, 1], "post_transform": "LOGISTIC", "base_values": base}
+    labels, shares = run(*ml_node("TreeEnsembleClassifier", rows(), **node, **trees))
+    assert set(labels) == {0, 1}
+    assert labels.tolist() == (shares[:, 1] > 0.5).tolist()
 
 
 def test_two_classes_with_a_weight_each_follow_the_specification():

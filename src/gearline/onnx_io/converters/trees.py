@@ -128,13 +128,15 @@ def classifier(
     base = _list(attributes, "base_values", dtype=x.dtype)
     vector("base_values", base, 0, len(labels), *[1] * (len(labels) == 2))
 
-    # With two classes, exporters mostly give the leaves one weight. It is a margin if any is negative.
-    voted, margin = np.unique(votes.targets).tolist(), bool((votes.weights < 0).any())
+    # With two classes, exporters mostly give the leaves one weight. It is a margin if any is negative, or if the
+    # logistic function makes a probability of it.
+    voted = np.unique(votes.targets).tolist()
+    margin = bool((votes.weights < 0).any()) or post_transform == "LOGISTIC"
     bar = 0 if margin else 0.5
     if len(labels) == 2 and voted == [0] and len(base) < 2:  # this is the score of the second class, despite its id
         score = combined(b, x, trees, replace(votes, target_count=1), "add")
         score = b.add(score, b.constant(base)) if base.size else score
-        pair = both_classes(b, score, post_transform, margin=margin or post_transform == "LOGISTIC")
+        pair = both_classes(b, score, post_transform, margin=margin)
         return [labelled(b, b.less(bar, score), labels), b.cast(pair, F32)]
 
     scores = combined(b, x, trees, votes, "add")
