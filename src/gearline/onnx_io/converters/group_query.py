@@ -203,10 +203,11 @@ def group_query_attention(
         first = _evicted(b, kept, room, local_window_size)
         staying = b.add(b.iota(room, 2, 4), b.sub(_evicted(b, ends, room, local_window_size), first))
         starts, ends, kept, written = (b.sub(x, first) for x in (starts, ends, kept, written))
+    kept = b.checked(kept, b.map("less_equal", kept, room), "the past must have ", None, " rows, but has ", room)
     presents, used = [], []
     for past, x, kind, factor in ((past_key, k, k_quant_type, k_scale), (past_value, v, v_quant_type, v_scale)):
         coding = _coding(b, kind, factor, kv_cache_bit_width, x)
-        cache = _cache(b, past, coding.encode(b, x), _within(b, kept, room), written, capacity)
+        cache = _cache(b, past, coding.encode(b, x), kept, written, capacity)
         used.append(coding.decode(b, b.slice(cache, 2, 0, keys)))
         if sliding_window_cache:
             cache = _rows(b, pad_axis(b, cache, 2, 0, 1), b.where(b.less(staying, ends), staying, capacity))
@@ -224,10 +225,6 @@ def group_query_attention(
     for mask in masks if b.wants(3) else ():
         shown = b.where(mask, shown, 0)
     return [b.cast(join_heads(b, result.output), q.dtype), *presents, b.cast(shown, q.dtype)]
-
-
-def _within(b: Context, kept: Value, room: Dim) -> Value:
-    return b.checked(kept, b.map("less_equal", kept, room), "the past must have ", None, " rows, but has ", room)
 
 
 def _query_counts(b: Context, counts: Value, queries: Dim, ends: Value) -> Value:
