@@ -13,12 +13,24 @@ from gearline.onnx_io import converters
 from gearline.onnx_io.containers import CONTAINER_CONVERTERS, UNPACK
 from gearline.onnx_io.control import CONTROL_CONVERTERS
 from gearline.onnx_io.host_operators import OPERATORS
+from gearline.onnx_io.left_out import COMPARED_WITH, LEFT_OUT
 from gearline.onnx_io.order import MAX_NESTING
 from gearline.onnx_io.placement import lacks_native_form
 from gearline.onnx_io.registry import CONVERTERS
 from gearline.onnx_io.schemas import OLDEST_OPSET, rules_for
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+
+def _left_out() -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for (domain, op_type), reason in LEFT_OUT.items():
+        groups.setdefault((domain, reason), []).append(op_type)
+    return "\n".join(
+        f"| `{domain}`: {', '.join(names)} | {reason[0].upper()}{reason[1:]} |"
+        for (domain, reason), names in groups.items()
+    )
+
 
 _INTRODUCTION = f"""\
 # Operators
@@ -55,9 +67,34 @@ ONNX Runtime accepts these, and real files rely on them.
 | A subgraph lists its initializers among its inputs | They are constants |
 | The shape [1] where a scalar is due, in a feed or in the graph | The scalar |
 | A part of a Concat is empty along the axis, and its other lengths differ | It adds nothing. Lengths that are numbers above 1, or that belong to a computed part, must still be the result's. With `state=`, all must fit |
+| LayerNormalization, MeanVarianceNormalization and ThresholdedRelu before their opsets | As in ONNX Runtime, whose optimiser writes the first |
 | Squeeze with an empty list of axes | All axes of length 1 |
 | A slope of PRelu that is larger than the input | They broadcast |
 | None or NaN among strings, or anything in an array of objects | Its text, such as "nan" |
+
+## ONNX Runtime's operators
+
+Gearline has all operators that ONNX Runtime {COMPARED_WITH} has for CPUs, except for these {len(LEFT_OUT)}.
+`python scripts/compare_operators.py` compares the two lists.
+
+| Left out | Why, and what to use |
+|---|---|
+{_left_out()}
+
+A `.ort` file is refused too: use the `.onnx` file that it was made from. Inputs and attributes that ONNX Runtime has only
+for GPUs, such as `do_rotary` of Attention, are not supported. One `Unsupported` error at compile time names all
+operators, inputs and attributes that a model has and Gearline lacks.
+
+Where the operators' documents are silent, the results are those of ONNX Runtime on CPUs. These differ:
+
+| Case | ONNX Runtime | Gearline |
+|---|---|---|
+| CDist of close points | Subtracts large squares, and loses the distance | Sums the squared differences |
+| Attention with `cache_indirection` and a bias for each sequence | Sequence i gets the bias of sequence i / beams | Each gets its own |
+| SparseAttention, decoding sequences of different lengths | Is right only for the longest | Each gets the result that it would alone |
+
+SparseAttention masks the blocks that it leaves out, so it is no faster than dense attention. A quantised cache of
+GroupQueryAttention is widened to floats in each step. ConvTransposeWithDynamicPads is compiled for the pads at hand.
 
 ## Strings
 
@@ -80,6 +117,7 @@ Where the specification is silent, as on the scores of two classes, the results 
 |---|---|---|
 | Trees for two classes, with weights for both | The label is 1 if the second score is positive, else 0 | The label of the higher score |
 | Trees for two classes, with two base values, or with one and weights for the second class only | Drops base values or votes | Each class gets its votes and its base value |
+| Trees for two classes with LOGISTIC and no negative weight | The label is 1 if the score before LOGISTIC exceeds 0.5 | The label is 1 if the probability does |
 | A regressor's target for which no tree votes | 0 | Its base value |
 | PROBIT on the one score of two classes | Leaves part of the result unset | Transforms both classes' scores |
 
