@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
+
+from tests.support import with_weights
 
 PROGRAM = """
 import importlib.metadata, importlib.util, sys
@@ -13,7 +16,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 import neighbour
 
-assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.quantization")
+assert importlib.util.find_spec("onnxruntime")
 assert importlib.metadata.version("onnxruntime") == ort.__version__
 session = ort.InferenceSession(sys.argv[1], providers=ort.get_available_providers())
 try:
@@ -62,3 +65,24 @@ def test_install_may_be_repeated():
 def test_install_refuses_to_come_too_late():
     done = python("-c", "import onnxruntime, gearline.compat; gearline.compat.install()")
     assert "onnxruntime is already imported" in done.stderr
+
+
+def test_the_real_packages_tools_work_on_the_stand_in(tmp_path):
+    weights = np.random.default_rng(0).standard_normal((64, 8)).astype(np.float32)
+    onnx.save(
+        with_weights("g (float[n, 64] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=weights), tmp_path / "a.onnx"
+    )
+    (tmp_path / "tools.py").write_text("""
+import numpy as np
+import onnxruntime.tools.onnx_model_utils
+from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.onnx_model import OnnxModel
+
+quantize_dynamic("a.onnx", "b.onnx")
+a, b = (onnxruntime.InferenceSession(f"{name}.onnx") for name in "ab")
+feeds = {"x": np.eye(64, dtype=np.float32)}
+print(type(b).__module__, 0 < abs(a.run(None, feeds)[0] - b.run(None, feeds)[0]).max() < 0.05)
+""")
+    done = python("-m", "gearline.compat", "tools.py", cwd=tmp_path)
+    assert done.stdout == "gearline.compat.session True\n", done.stderr

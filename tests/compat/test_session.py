@@ -1,5 +1,6 @@
 """The stand-in answers as ONNX Runtime does. Tests that take `api` run on both."""
 
+import queue
 import threading
 
 import numpy as np
@@ -148,8 +149,8 @@ def test_the_thread_count_is_used():
 
 
 def test_what_would_change_results_is_refused():
-    with pytest.raises(exceptions.NotImplemented, match="'bias'"):
-        compat.SessionOptions().add_initializer("bias", compat.OrtValue.ortvalue_from_numpy(X[0]))
+    with pytest.raises(exceptions.NotImplemented, match=r"mine\.so"):
+        compat.SessionOptions().register_custom_ops_library("mine.so")
     unknown = '<ir_version: 9, opset_import: ["": 18, "my": 1]> g (float[2] x) => (float[2] y) { y = my.Odd(x) }'
     with pytest.raises(exceptions.NotImplemented, match="Odd"):
         compat.InferenceSession(serialised(unknown))
@@ -202,3 +203,71 @@ def test_terminate_stops_a_run_that_has_begun(api, errors):
         session.run(None, feeds, options)
     options.terminate = False
     assert session.run(None, feeds | {"n": np.array(1)}, options)[0] == -1
+
+
+def opened(api, graph, options=None):
+    return api.InferenceSession(serialised(f'<ir_version: 9, opset_import: ["": 18]> g {graph}'), options)
+
+
+def test_declared_shapes_fill_in_what_only_a_run_knows(api):
+    session = opened(api, "(float[n, 1, 4] x) => (float[n, 4] y) { y = Squeeze(x) }")
+    assert described(session.get_outputs()) == [("y", "tensor(float)", ["n", 4])]
+
+
+def test_an_output_may_be_listed_twice(api):
+    session = opened(api, "(float[3] x) => (float[3] y, float[3] y, float[3] z) { y = Neg(x)  z = Abs(x) }")
+    for _ in range(3):
+        assert [y.tolist() for y in session.run(None, {"x": X[1]})] == [[-3, -4, -5], [-3, -4, -5], [3, 4, 5]]
+
+
+def test_a_feed_of_none_is_left_out(session):
+    assert session.run(["sum"], FEEDS | {"bias": None})[0].tolist() == SUM
+
+
+@pytest.mark.parametrize("body", ["y = Mul(x, x)", "a = Mul(x, x)  y = Squeeze(a)"])
+def test_an_output_may_be_bound_to_its_inputs_buffer(api, body):
+    session, x = opened(api, f"(float[n] x) => (float[n] y) {{ {body} }}"), X[0].copy()
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+    assert x.tolist() == [0, 1, 16]
+    assert binding.get_outputs()[0].data_ptr() == x.ctypes.data
+
+
+def test_run_async_calls_back_with_results_or_an_error(api):
+    options, answers = api.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = api.InferenceSession(serialised(), options)
+    session.run_async(["sum"], FEEDS, lambda *answer: answers.put(answer), "mine")
+    (total,), data, problem = answers.get(timeout=60)
+    assert (total.tolist(), data, problem) == (SUM, "mine", "")
+    wrong = FEEDS | {"x": X.T.copy()}
+    session.run_async(None, wrong, lambda *answer: answers.put(answer), 7)
+    outputs, data, problem = answers.get(timeout=60)
+    assert (outputs, data, "x" in problem) == ([], 7, True)
+
+
+def test_a_seed_makes_later_sessions_repeatable(monkeypatch):
+    monkeypatch.setattr(compat.loading, "_seed", None)
+
+    def draws(seed):
+        compat.set_seed(seed)
+        session = opened(compat, "() => (float[8] y) { y = RandomNormal<shape = [8]>() }")
+        return [session.run(None, {})[0].tolist() for _ in range(2)]
+
+    first, second = draws(1)
+    assert first != second
+    assert [first, second] == draws(1) != draws(2)
+
+
+def test_has_what_libraries_read(api, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(serialised())
+    options = api.SessionOptions()
+    options.intra_op_num_threads = -1
+    session = api.InferenceSession(path, options, ["CPUExecutionProvider"])
+    assert (session._model_path, session._providers) == (str(path), ["CPUExecutionProvider"])
+    assert session._provider_options == {"CPUExecutionProvider": {}}
+    device = api.OrtDevice.make("cpu", 0)
+    assert (device.device_id(), device.device_type()) == (0, 0)

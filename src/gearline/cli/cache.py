@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,7 +18,7 @@ app = typer.Typer(no_args_is_help=True)
 
 @app.callback()
 def _overview() -> None:
-    """Show or empty the caches of kernels, models and tuning results.
+    """Show, fill or empty the caches of kernels, models and tuning results.
 
     Example: gearline cache info
     """
@@ -39,6 +40,20 @@ def info(as_json: Json = False) -> None:
         for name, x in report.items()
     ]
     show_table(rows, left=["cache", "folder"])
+
+
+@app.command()
+def add(models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX files.")]) -> None:
+    """Compile models for this processor, so that their first sessions in gearline.compat start at once.
+
+    Example: gearline cache add model.onnx
+    """
+    from gearline.api.create import compile
+    from gearline.system.disk_cache import model_cache
+
+    for path in models:
+        compile(path, cache=model_cache().folder).close()
+        say(f"Added {path}.")
 
 
 @app.command()

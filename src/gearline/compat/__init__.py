@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from gearline.compat.loading import set_seed
 from gearline.compat.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from gearline.compat.session import PROVIDER, InferenceSession, ModelMetadata, NodeArg
 from gearline.compat.stand_in import API_VERSION, install
-from gearline.compat.values import IOBinding, OrtValue
+from gearline.compat.values import IOBinding, OrtDevice, OrtValue
 
 __version__ = API_VERSION
 
@@ -17,6 +18,7 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtDevice",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
@@ -29,6 +31,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 
 

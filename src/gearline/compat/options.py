@@ -7,9 +7,13 @@ change a model's results are honoured or refused, never ignored.
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gearline.compat import exceptions
+from gearline.compat.values import OrtValue
+from gearline.runtime.arrays import Array
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -34,7 +38,7 @@ class ExecutionOrder(enum.IntEnum):
 # With slots, setting a misspelt option is an error, as it is in ONNX Runtime.
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    intra_op_num_threads: int = 0  # 0 for all usable CPUs
+    intra_op_num_threads: int = 0  # 0 or less for all usable CPUs
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -53,6 +57,8 @@ class SessionOptions:
     _lengths_by_name: dict[str, int] = field(default_factory=dict, init=False)
     _lengths_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
     _entries: dict[str, str] = field(default_factory=dict, init=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
         self._lengths_by_name[name] = length
@@ -66,11 +72,19 @@ class SessionOptions:
     def get_session_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
 
-    def add_initializer(self, name: str, value: object) -> None:
-        raise exceptions.NotImplemented(f"Gearline compiles weights in, so put {name!r} in the model itself.")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """The values are compiled in, so later changes to them have no effect."""
+        self._initializers[name] = value.numpy().copy()
 
-    def add_external_initializers(self, names: list[str], values: list[object]) -> None:
-        raise exceptions.NotImplemented(f"Gearline compiles weights in, so put {names} in the model itself.")
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = bytes(buffer)[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
         raise exceptions.NotImplemented(

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
 import warnings
-from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gearline.api.info import ValueInfo
 from gearline.compat import exceptions
-from gearline.compat.loading import ModelSource, open_model
+from gearline.compat.loading import Loader, ModelSource
 from gearline.compat.options import RunOptions, SessionOptions
 from gearline.compat.values import IOBinding, OrtValue
+from gearline.compat.variants import Variants
 from gearline.errors import Error
 from gearline.program.record import Program
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import unknown_name
 from gearline.runtime.limits import abandoned
+from gearline.system.cpus import usable_cpus
 
 PROVIDER = "CPUExecutionProvider"  # the name that programs look for
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -36,11 +42,13 @@ class NodeArg:
 
 
 def _node_arg(value: ValueInfo, program: Program) -> NodeArg:
-    """A free length has the name that the file gives it, even one such as "?" that Gearline does not use."""
+    """What the file declares, with the numbers that Gearline infers. A free length keeps even a name such as "?"."""
+    declared = program.declared_shapes.get(value.name, ())
     # Gearline names a length that has none after the input axis that it comes from, as in "x[0]".
-    shape = [None if isinstance(n, str) and (not n or "[" in n) else n for n in value.shape or ()]
-    if len(names := program.dim_names.get(value.name, ())) == len(shape):
-        shape = [name if name and not isinstance(n, int) else n for n, name in zip(shape, names, strict=True)]
+    inferred = [None] * len(declared) if value.shape is None else value.shape
+    shape = [None if isinstance(n, str) and (not n or "[" in n) else n for n in inferred]
+    if len(declared) == len(shape):
+        shape = [n if isinstance(n, int) or said == "" else said for n, said in zip(shape, declared, strict=True)]
     return NodeArg(value.name, value.onnx_type, shape)
 
 
@@ -71,11 +79,15 @@ class InferenceSession:
     ) -> None:
         self._options = sess_options or SessionOptions()
         _warn_of_providers(providers)
-        for option in ("enable_profiling", "optimized_model_filepath"):
-            if getattr(self._options, option):
-                warnings.warn(f"Gearline writes no file for SessionOptions.{option}.", stacklevel=2)
-        self.gearline_model = model = open_model(path_or_bytes, self._options)
-        self._output_names = dict.fromkeys(value.name for value in model.outputs)
+        if self._options.enable_profiling:
+            warnings.warn("Gearline writes no file for SessionOptions.enable_profiling.", stacklevel=2)
+        loader = Loader(path_or_bytes, self._options)
+        self.gearline_model = model = loader.open()
+        if self._options.optimized_model_filepath:
+            loader.save_copy(self._options.optimized_model_filepath)
+        self._variants = Variants(model, loader.reopen)
+        self._output_names = [value.name for value in model.outputs]  # a graph may list one twice
+        self._outputs = {value.name: value for value in model.outputs}
         self._required = [
             value.name
             for value in model.inputs
@@ -85,11 +97,40 @@ class InferenceSession:
         info = model.info
         log.info("opened %s: %d native tasks, %d host nodes", self._label, len(info.tasks), len(info.host_nodes))
 
+        # Private in ONNX Runtime too, but Optimum, InsightFace and others read them.
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
+
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The named outputs in the order given; with no names, all of them."""
         return self._run(output_names, input_feed, None, run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Returns at once. Another thread calls `callback(outputs, user_data, "")`, or with an error's text last."""
+        names, feeds = list(output_names or ()), self._fed(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, problem = self._run(names, feeds, None, run_options), ""
+            except Exception as error:
+                outputs, problem = [], str(error) or repr(error)
+            try:
+                callback(outputs, user_data, problem)
+            except Exception:
+                log.exception("The callback of run_async failed.")
+
+        _workers(os.getpid()).submit(work)
 
     def run_with_ort_values(
         self,
@@ -105,8 +146,20 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding._targets:
             raise exceptions.InvalidArgument("No output is bound. Call bind_output first.")
-        out = {name: array for name, array in iobinding._targets.items() if array is not None}
-        iobinding._results = self._run(list(iobinding._targets), iobinding._feeds, out or None, run_options)
+        feeds, targets = iobinding._feeds, iobinding._targets
+        bound = {name: array for name, array in targets.items() if array is not None}
+        out = {name: array for name, array in bound.items() if self._writes_directly(name, array, feeds)}
+        results = dict(zip(targets, self._run(list(targets), feeds, out or None, run_options), strict=True))
+        for name in bound.keys() - out.keys():
+            OrtValue(bound[name]).update_inplace(results[name])
+        iobinding._results = list((results | bound).values())
+
+    def _writes_directly(self, name: str, buffer: Array, feeds: Mapping[str, Any]) -> bool:
+        """Otherwise the result is copied there after the run, as it must be where the buffer is an input's too."""
+        output = self._outputs.get(name)
+        if output is None or output.shape is None or output.dtype == object:
+            return False
+        return not any(isinstance(x, np.ndarray) and np.may_share_memory(buffer, x) for x in feeds.values())
 
     def _run(
         self,
@@ -118,14 +171,12 @@ class InferenceSession:
         if options is not None and options.terminate:
             raise exceptions.Fail("The run was not started, because RunOptions.terminate is set.")
         for name in names or ():
-            if name not in self._output_names:
-                raise exceptions.InvalidArgument(unknown_name("output", name, self._output_names))
-        if missing := [name for name in self._required if name not in feeds]:
-            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
-        feeds = {name: value.numpy() if isinstance(value, OrtValue) else value for name, value in feeds.items()}
+            if name not in self._outputs:
+                raise exceptions.InvalidArgument(unknown_name("output", name, self._outputs))
+        feeds = self._fed(feeds)
         token = abandoned.set(None if options is None else lambda: options.terminate)
         try:
-            results = self.gearline_model.run(feeds, out=out)
+            results = self._variants.run(feeds, lambda model: model.run(feeds, out=out))
         except CancelledError:
             raise exceptions.Fail("The run was stopped, because RunOptions.terminate is set.") from None
         except Error as error:
@@ -134,6 +185,13 @@ class InferenceSession:
             abandoned.reset(token)
         log.debug("ran %s", self._label)
         return [results[name] for name in names or self._output_names]
+
+    def _fed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A feed of None counts as left out."""
+        feeds = {name: x.numpy() if isinstance(x, OrtValue) else x for name, x in given.items() if x is not None}
+        if missing := [name for name in self._required if name not in feeds]:
+            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
+        return feeds
 
     def get_inputs(self) -> list[NodeArg]:
         model = self.gearline_model
@@ -182,6 +240,12 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """The profile's path, which is empty as it is in ONNX Runtime when nothing was profiled."""
         return ""
+
+
+@functools.cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(usable_cpus(), "gearline-run-async")
 
 
 def _warn_of_providers(providers: Providers | None) -> None:

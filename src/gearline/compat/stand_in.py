@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
-from importlib.machinery import ModuleSpec
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 
 from gearline.compat import exceptions
 
@@ -48,19 +50,39 @@ def install() -> None:
         )
     package = importlib.import_module("gearline.compat")
     names = {name: getattr(package, name) for name in (*package.__all__, "__version__")}
-    errors = {name: value for name, value in vars(exceptions).items() if isinstance(value, type)}
-    _add_module(_NAME, names)
-    _add_module(f"{_NAME}.capi", {})
+    errors: dict[str, object] = {name: value for name, value in vars(exceptions).items() if isinstance(value, type)}
+    real = importlib.util.find_spec(_NAME)
+    folders = list(real.submodule_search_locations or ()) if real else []
+    capi = [str(Path(folder, "capi")) for folder in folders]
+    errors["__getattr__"] = functools.partial(_native_tool, tuple(capi))
+    _add_module(_NAME, names, folders)
+    _add_module(f"{_NAME}.capi", {}, capi)
     _add_module(f"{_NAME}.capi.onnxruntime_inference_collection", names)
     _add_module(f"{_NAME}.capi.onnxruntime_pybind11_state", names | errors)
     _add_module(f"{_NAME}.capi._pybind_state", names | errors)
     sys.meta_path.insert(0, _Finder())
 
 
-def _add_module(name: str, contents: Mapping[str, object]) -> None:
-    # `find_spec` gives the spec of a module that is in sys.modules. A package with an empty path has no other parts,
-    # so none of a real ONNX Runtime on the disk gets mixed in.
+def _native_tool(folders: tuple[str, ...], name: str) -> object:
+    """A function of the real package's library that its tools call, such as its 4-bit quantiser. None runs a model."""
+    if not name.startswith(("quantize_", "get_all_op", "get_shape_")) or (library := _library(folders)) is None:
+        raise AttributeError(f"Gearline's stand-in for onnxruntime has no {name!r}.")
+    return getattr(library, name)
+
+
+@functools.cache
+def _library(folders: tuple[str, ...]) -> ModuleType | None:
+    spec = PathFinder.find_spec("onnxruntime_pybind11_state", folders)
+    if spec is None or spec.loader is None:
+        return None
+    spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
+    return library
+
+
+def _add_module(name: str, contents: Mapping[str, object], folders: Sequence[str] = ()) -> None:
+    """`folders` are those of the real package, where Python finds the parts that the stand-in does not replace."""
     module = importlib.util.module_from_spec(ModuleSpec(name, None, origin=__file__, is_package=True))
+    module.__path__.extend(folders)
     vars(module).update(contents, __file__=__file__)
     sys.modules[name] = module
     parent, _, child = name.rpartition(".")

@@ -14,6 +14,24 @@ from gearline.runtime import dlpack
 from gearline.runtime.arrays import Array
 
 
+class OrtDevice:
+    """The CPU, which is the only device."""
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        _check_device(ort_device_name)
+        return OrtDevice()
+
+    def device_id(self) -> int:
+        return 0
+
+    def device_type(self) -> int:
+        return 0
+
+    def device_vendor_id(self) -> int:
+        return 0
+
+
 class OrtValue:
     """Shares the memory of the array it is made from."""
 
@@ -31,6 +49,10 @@ class OrtValue:
     ) -> OrtValue:
         _check_device(device_type)
         return cls(np.zeros(shape, _dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        return cls(dlpack.from_dlpack(data))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)
@@ -57,6 +79,17 @@ class OrtValue:
 
     def device_name(self) -> str:
         return "cpu"
+
+    def element_type(self) -> int:
+        from onnx.helper import np_dtype_to_tensor_dtype
+
+        return int(np_dtype_to_tensor_dtype(self._array.dtype))
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._array.nbytes
+
+    def has_value(self) -> bool:
+        return self._array is not None
 
     def is_tensor(self) -> bool:
         return isinstance(self._array, np.ndarray)

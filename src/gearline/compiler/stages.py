@@ -15,6 +15,7 @@ from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.images import to_records
+from gearline.onnx_io.boundary import declared_shape
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.order import node_name, walk
@@ -131,10 +132,10 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
             "graph_description": model.graph.doc_string,
             "version": str(model.model_version),
         },
-        dim_names={
-            value.name: tuple(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+        declared_shapes={
+            value.name: tuple(shape)
             for value in (*model.graph.output, *model.graph.input)
-            if any(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+            if (shape := declared_shape(value.type))
         },
         options=CompiledWith(
             engines=tuple(options.engines),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,10 +20,16 @@ class ModelFiles:
     """The bytes at each location that a model's tensors name. A file is opened when it is first needed."""
 
     def __init__(
-        self, own_bytes: memoryview, path: Path | None = None, hub: HubFile | None = None, copy: bool = False
+        self,
+        own_bytes: memoryview,
+        path: Path | None = None,
+        hub: HubFile | None = None,
+        copy: bool = False,
+        given: Mapping[str, memoryview] | None = None,
     ) -> None:
+        """`given` has the contents of files that the caller holds in memory."""
         self._path, self._hub, self._copy = path, hub, copy
-        self._opened = {OWN_BYTES: own_bytes}
+        self._opened = {**(given or {}), OWN_BYTES: own_bytes}
 
     def contents(self, location: str) -> memoryview:
         if location not in self._opened:

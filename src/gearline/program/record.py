@@ -170,7 +170,7 @@ class Program:
     weights: memoryview  # aligned to 64 bytes
     state: StatePlan = field(default_factory=StatePlan)
     contents: bytes = b""  # see `contents.py`
-    dim_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as the ONNX file has them, by value and axis
+    declared_shapes: dict[str, tuple[int | str, ...]] = field(default_factory=dict)  # as the ONNX file has them
     stages: int = 1  # how many items a pipeline can work on at once
     options: CompiledWith = field(default_factory=CompiledWith)
     gears: Gears = field(default_factory=Gears)

@@ -218,11 +218,13 @@ class Instance:
         for slot in (slots[index] for index in sorted(request.outputs)):
             shape = tuple(words[register] for register in slot.extents or ())
             dtype = dtype_named(slot.dtype or "")
-            array = callers_array(run.out, slot.name, shape) if slot.name in run.out else empty(shape, dtype)
+            if (array := run.results.get(slot.name)) is None:  # a graph may list an output twice
+                array = callers_array(run.out, slot.name, shape) if slot.name in run.out else empty(shape, dtype)
             words[slot.address] = address_of(array)
             run.results[slot.name] = array
             outputs.append(_Output(slot.name, shape, dtype, slot.address))
-        if request.at_entry:
+        # The shortcut makes an array for each entry, and would free the first of two with one name while it is in use.
+        if request.at_entry and len({output.name for output in outputs}) == len(outputs):
             small = all(run.results[output.name].nbytes < budget.LEAST_COUNTED for output in outputs)
             has_all = len(outputs) == len(slots)
             run.shortcut = _Shortcut(run.shapes, words[_POSITION], outputs, has_all, np.empty if small else empty)

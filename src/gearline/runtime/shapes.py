@@ -42,9 +42,11 @@ def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges
                 continue
             other, other_axis = first_use.setdefault(register, (slot, axis))
             if lengths.setdefault(register, length) != length:
+                apart = [f"{dim}_2" if i == axis else n for i, n in enumerate(declared)]
+                advice = f" To let them differ, compile with shapes={{{slot.name!r}: {apart}}}." * (role == "Input")
                 raise InvalidInput(
                     f"{role} {slot.name!r} has {dim} = {length} on axis {axis}, but {other.name!r} has "
-                    f"{lengths[register]} on axis {other_axis}. The two must be equal."
+                    f"{lengths[register]} on axis {other_axis}. The two must be equal.{advice}"
                 )
     return lengths
 
