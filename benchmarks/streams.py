@@ -86,7 +86,7 @@ def arena(folder: Path) -> float:
         times: dict[Any, list[int]] = {}
         for time_, use in enumerate(uses):
             for buffer in {*use.reads, *use.writes} & buffers:  # a result that overwrites its input counts once
-                times.setdefault(layout.heirs.get(buffer, buffer), []).append(time_)
+                times.setdefault(layout.in_place.get(buffer, buffer), []).append(time_)
         live = np.zeros(len(uses), np.int64)
         for buffer, each in times.items():
             live[each[0] : each[-1] + 1] += dims.typical(buffer.size)

@@ -81,8 +81,8 @@ def test_shelves_are_reused_within_each_stream(monkeypatch):
 @pytest.mark.parametrize("all_live", [False, True])
 def test_the_work_of_planning_is_linear_in_the_buffers(monkeypatch, all_live):
     monkeypatch.setattr(memory, "_MOST_PACKED", 100)
-    rivals, steps = memory._Lives.rivals, []
-    monkeypatch.setattr(memory._Lives, "rivals", lambda lives, n: steps.append(n) or rivals(lives, n))
+    conflicts, steps = memory._Lifetimes.conflicts, []
+    monkeypatch.setattr(memory._Lifetimes, "conflicts", lambda lives, n: steps.append(n) or conflicts(lives, n))
 
     def work(count):
         """The pairs of buffers that are compared, and the terms in the offsets."""

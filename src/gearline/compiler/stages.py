@@ -160,7 +160,7 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
         image=image,
         context=emitter.asm.context.tobytes(),
         plan=emitter.asm.steps.tobytes(),
-        contents=emitter.recorder.packed(unit.layers, emitter.input_symbols),
+        contents=emitter.debug_info.packed(unit.layers, emitter.input_symbols),
         attachments=tuple(emitter.attachments),
         weights=emitter.weights.blob(source.drop_pages),
     )

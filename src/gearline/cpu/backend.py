@@ -8,7 +8,7 @@ from gearline.codegen.builder import Builder, Kernel
 from gearline.codegen.cache import cached_objects
 from gearline.codegen.tensors import Sink, Source
 from gearline.cpu.kernels import loops
-from gearline.cpu.kernels.prefetch import fetch_kernel
+from gearline.cpu.kernels.prefetch import prefetch_kernel
 from gearline.cpu.link.linker import link
 from gearline.cpu.lowering import LOWERINGS
 from gearline.cpu.pipeline import PIPELINE
@@ -48,7 +48,7 @@ class CpuBackend(Backend):
         return link(cached_objects(modules, self.target, progress), self.target)
 
     def prefetch_kernel(self) -> Kernel:
-        return fetch_kernel(self.target)
+        return prefetch_kernel(self.target)
 
     def new_plan(self, weights: Weights) -> tuple[Assembler, Places, Tasks]:
         asm, places, tasks = super().new_plan(weights)

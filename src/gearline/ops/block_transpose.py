@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
 
 
-def is_mirrored(x: Value) -> bool:
+def is_transposed_view(x: Value) -> bool:
     """Whether `x` is a view whose last axis but one is the last in memory."""
     moved = x.made_by(Transpose)
     return moved is not None and moved[0].order[-2] == x.rank - 1
 
 
-def mirrored(b: GraphBuilder, x: Value) -> Value:
+def swap_last_axes(b: GraphBuilder, x: Value) -> Value:
     """`x` with its last two axes swapped, and the new last one contiguous."""
-    return b.move_axis(x, -1, -2) if is_mirrored(x) or 1 in x.shape[-2:] else b.emit(BlockTranspose(), x)
+    return b.move_axis(x, -1, -2) if is_transposed_view(x) or 1 in x.shape[-2:] else b.emit(BlockTranspose(), x)
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,4 @@ class BlockTranspose(Anchor, Differentiable):
         return [x.swapaxes(-1, -2)]
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
-        return mirrored(b, at.dy)
+        return swap_last_axes(b, at.dy)

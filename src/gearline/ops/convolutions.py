@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Shape
-from gearline.ops.block_transpose import mirrored
+from gearline.ops.block_transpose import swap_last_axes
 from gearline.ops.movement import Windows, placed, replaced, reversed_along
 
 if TYPE_CHECKING:
@@ -96,6 +96,6 @@ def weight_gradient(b: GraphBuilder, op: Conv, x: Value, dy: Value, weights: Sha
     parts, rows = (batch, area) if dims.typical(area) >= _LARGE_IMAGE else (1, batch * area)
     x = b.transpose(b.reshape(x, (*x.shape[:-1], op.groups, channels)), (2 * n + 1, 0, *pixels, *taps, 2 * n + 2))
     patches = b.reshape(x, (op.groups, parts, rows, dims.product(kernel) * channels))
-    columns = mirrored(b, b.move_axis(b.reshape(dy, (parts, rows, op.groups, outputs // op.groups)), 2, 0))
+    columns = swap_last_axes(b, b.move_axis(b.reshape(dy, (parts, rows, op.groups, outputs // op.groups)), 2, 0))
     total = b.reduce("add", b.matmul(columns, patches), [] if parts == 1 else [1])
     return b.move_axis(b.reshape(total, (outputs, *kernel, channels)), 0, -1)

@@ -19,7 +19,7 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BF16, F16, F32, I16, I32, Array, DType, is_float
 from gearline.ops import convolutions
 from gearline.ops.base import Backward, Differentiable
-from gearline.ops.block_transpose import is_mirrored, mirrored
+from gearline.ops.block_transpose import is_transposed_view, swap_last_axes
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import numbers
 
@@ -63,11 +63,15 @@ class MatMul(Differentiable):
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         (x, w), dy = at.inputs, at.dy
         if position == 0:
-            return b.matmul(dy, mirrored(b, w))
+            return b.matmul(dy, swap_last_axes(b, w))
         if dims.product(w.shape[:-2]) == 1:  # weights: one product over all rows
             x, dy = (b.reshape(each, (dims.product(each.shape[:-1]), each.shape[-1])) for each in (x, dy))
         # The gradient is computed as the operand lies in memory, so that the transposes after it cancel.
-        dw = b.move_axis(b.matmul(mirrored(b, dy), x), -1, -2) if is_mirrored(w) else b.matmul(mirrored(b, x), dy)
+        dw = (
+            b.move_axis(b.matmul(swap_last_axes(b, dy), x), -1, -2)
+            if is_transposed_view(w)
+            else b.matmul(swap_last_axes(b, x), dy)
+        )
         return b.unsqueeze(b.cast(dw, w.dtype), *range(w.rank - dw.rank))
 
 

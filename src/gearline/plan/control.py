@@ -22,7 +22,7 @@ from gearline.schedule.views import View
 Block = Callable[[Graph, Sequence[Register]], Sequence[View | None]]
 
 
-class Calls:
+class ControlFlow:
     """`block` writes the steps of a subgraph whose inputs are in these registers, and gives its outputs."""
 
     def __init__(self, asm: Assembler, places: Places, block: Block) -> None:

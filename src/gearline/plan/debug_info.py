@@ -62,7 +62,7 @@ def _unmoved(value: Value) -> Value:
     return value
 
 
-class Recorder:
+class DebugInfoWriter:
     def __init__(self, asm: Assembler, places: Places) -> None:
         self._asm, self._places = asm, places
         self._numbers: dict[Dim | Atom, int] = {}

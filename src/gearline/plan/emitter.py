@@ -18,8 +18,8 @@ from gearline.graph.dims import Symbol
 from gearline.ops.symbols import RUN_SEED, Require
 from gearline.plan.assembler import Register
 from gearline.plan.backend import Backend
-from gearline.plan.control import Calls
-from gearline.plan.debug_info import Recorder
+from gearline.plan.control import ControlFlow
+from gearline.plan.debug_info import DebugInfoWriter
 from gearline.plan.gears import Gearbox, Gearing
 from gearline.plan.memory import lay_out
 from gearline.plan.overlap import Arrangement, Arranger, Overlap
@@ -52,8 +52,8 @@ class Emitter:
         self.asm, self._places, self._tasks = asm, places, _ = backend.new_plan(self.weights)
         self.results: list[Results] = []
         self.input_symbols = _input_symbols(graph)
-        self.recorder = Recorder(asm, places)
-        self._calls = Calls(asm, places, self._block)
+        self.debug_info = DebugInfoWriter(asm, places)
+        self._control = ControlFlow(asm, places, self._block)
         self._arranger = Arranger(overlap, self._tasks.cost, places.offset_in_weights)
         self._arena = asm.region()
         self._reuse_memory, self._fused = "reuse_memory" not in disabled, "fusion" not in disabled
@@ -75,7 +75,7 @@ class Emitter:
             self._tasks.begin(_input_symbols(main))
             views = self._block(main, [Register(slot.address) for slot in self.inputs])
             asm.emit(Step.PAUSE, Status.DONE, 0)
-            self.recorder.end(main.outputs, views)
+            self.debug_info.end(main.outputs, views)
             if gearing and None in views:
                 name = output_names[views.index(None)]
                 raise Unsupported(f"gears need outputs that are numeric tensors of known rank, and {name!r} is not.")
@@ -85,7 +85,7 @@ class Emitter:
         )
         self.tasks, self.stages = self._tasks.finish(), self._tasks.stage_count
         self.pooled_bytes = sum(self._tasks.fetched.values())
-        self.host_calls, self.attachments = self._calls.host_calls, self._calls.attachments
+        self.host_calls, self.attachments = self._control.host_calls, self._control.attachments
 
     def link(self, progress: Callable[[int, int], None]) -> Image:
         """Generates the machine code. After this the plan's steps are final."""
@@ -110,12 +110,12 @@ class Emitter:
             wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
             self._ask_for_outputs(wanted, at_entry=main and number == 0)
             tasks.start(batch)
-            self.recorder.tasks(arrangement.entries, steps.joined)
+            self.debug_info.tasks(arrangement.entries, steps.joined)
             if segment.end:
                 if main:
                     tasks.enter_stage(self._marks.of(segment.end.node).stage or tasks.stage)
-                self._calls.emit(segment.end)
-                self.recorder.call(segment.end)
+                self._control.emit(segment.end)
+                self.debug_info.call(segment.end)
         return steps.outputs
 
     def _check_guards(self, segment: Segment) -> None:
@@ -131,7 +131,7 @@ class Emitter:
             self._places.put(buffer, asm.reserve(region, asm.dim(buffer.size)))
         if self._reuse_memory and segment.local:
             uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
-            self.recorder.layout(layout := lay_out(uses, segment.local, arrangement.order))
+            self.debug_info.layout(layout := lay_out(uses, segment.local, arrangement.order))
             offsets, size = layout.offsets(asm.dim, asm.add, asm.largest)
             base = asm.reserve(self._arena, size)
             for buffer, offset in offsets.items():

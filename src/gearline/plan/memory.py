@@ -38,7 +38,7 @@ _MOST_PACKED = 4096
 @dataclass(frozen=True)
 class Layout:
     beneath: dict[Buffer, tuple[Buffer, ...]]  # from the bottom up
-    heirs: dict[Buffer, Buffer]  # buffers that take over the place of another
+    in_place: dict[Buffer, Buffer]  # buffers that take over the place of another
     shelves: Sequence[Sequence[Buffer]] = ()  # from the bottom up
 
     def offsets(
@@ -57,7 +57,7 @@ class Layout:
         for shelf in self.shelves:
             starts |= dict.fromkeys(shelf, top)
             top = add(top, largest(size(buffer.padded) for buffer in shelf))
-        return starts | {heir: starts[first] for heir, first in self.heirs.items()}, top
+        return starts | {new: starts[first] for new, first in self.in_place.items()}, top
 
 
 def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | None = None) -> Layout:
@@ -65,19 +65,19 @@ def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | Non
 
     Without `order` the uses follow each other. With it, those that it does not cover come after all that it does.
     """
-    lives, heirs = _lives(uses, buffers, order or Order((), ()))
+    lives, in_place = _lifetimes(uses, buffers, order or Order((), ()))
     if not lives.buffers:
-        return Layout({}, heirs)
+        return Layout({}, in_place)
     typical = functools.cache(dims.typical)
     sizes = np.array([min(max(typical(buffer.padded), 1), _HUGE) for buffer in lives.buffers])
     large, small = map(np.sort, np.split(np.argsort(-sizes, kind="stable"), [_MOST_PACKED]))
     packed = lives.reordered(large)
     beneath = _beneath(packed.reordered(np.argsort(_best_packing(packed, sizes[large]), kind="stable")))
-    return Layout(beneath, heirs, _shelves(lives.reordered(small), sizes[small]))
+    return Layout(beneath, in_place, _shelves(lives.reordered(small), sizes[small]))
 
 
 @dataclass(frozen=True)
-class _Lives:
+class _Lifetimes:
     """A row for each stream, and a column for each buffer."""
 
     buffers: list[Buffer]
@@ -85,18 +85,20 @@ class _Lives:
     last: Array  # the stream's last step that uses the buffer, or -1
     ended: Array  # its last step that is known to end before any use of the buffer, or -1
 
-    def reordered(self, numbers: Array) -> _Lives:
+    def reordered(self, numbers: Array) -> _Lifetimes:
         buffers = [self.buffers[n] for n in numbers]
-        return _Lives(buffers, self.born[numbers], self.last[:, numbers], self.ended[:, numbers])
+        return _Lifetimes(buffers, self.born[numbers], self.last[:, numbers], self.ended[:, numbers])
 
-    def rivals(self, n: int) -> Array:
+    def conflicts(self, n: int) -> Array:
         """Which of the buffers before the nth may be in use while it is."""
         not_before = (self.last[:, :n] > self.ended[:, n, None]).any(axis=0)
         return np.asarray(not_before & (self.last[:, n, None] > self.ended[:, :n]).any(axis=0))
 
 
-def _lives(uses: Sequence[Use], buffers: Collection[Buffer], order: Order) -> tuple[_Lives, dict[Buffer, Buffer]]:
-    """An heir has no life of its own: it prolongs that of the buffer whose place it takes."""
+def _lifetimes(
+    uses: Sequence[Use], buffers: Collection[Buffer], order: Order
+) -> tuple[_Lifetimes, dict[Buffer, Buffer]]:
+    """An new has no life of its own: it prolongs that of the buffer whose place it takes."""
     streams = [*order.streams, *[0] * (len(uses) - len(order.streams))]
     clocks = order.clocks()
     clocks += [clocks[-1] | {0: time} for time in range(len(order.streams), len(uses))]
@@ -106,23 +108,25 @@ def _lives(uses: Sequence[Use], buffers: Collection[Buffer], order: Order) -> tu
             if buffer in buffers:
                 times[buffer].append(time)
 
-    heirs: dict[Buffer, Buffer] = {}
+    in_place: dict[Buffer, Buffer] = {}
     last = {buffer: {streams[time]: time for time in each} for buffer, each in times.items()}
     for time, use in enumerate(uses):
         for old in use.replaces:
-            new, first = use.writes[0], heirs.get(old, old)
+            new, first = use.writes[0], in_place.get(old, old)
             is_dead = first in last and all(t == time or t <= clocks[time].get(n, -1) for n, t in last[first].items())
             if is_dead and new in last and times[new][0] == time:
-                heirs[new] = first
+                in_place[new] = first
                 last[first] |= last.pop(new)
 
     rows = sorted(set(streams))
     ended = [[min(clocks[time].get(stream, -1) for time in times[buffer]) for buffer in last] for stream in rows]
     latest = [[each.get(stream, -1) for each in last.values()] for stream in rows]
-    return _Lives(list(last), np.array([times[buffer][0] for buffer in last]), np.array(latest), np.array(ended)), heirs
+    return _Lifetimes(
+        list(last), np.array([times[buffer][0] for buffer in last]), np.array(latest), np.array(ended)
+    ), in_place
 
 
-def _best_packing(lives: _Lives, sizes: Array) -> Array:
+def _best_packing(lives: _Lifetimes, sizes: Array) -> Array:
     """Large buffers go first. While some end above what is live at any one time, they get to go earlier."""
     changes = np.zeros(lives.last.max() + 2, np.int64)
     np.add.at(changes, lives.born, sizes)
@@ -138,19 +142,19 @@ def _best_packing(lives: _Lives, sizes: Array) -> Array:
     return min(packings, key=lambda starts: int((starts + sizes).max()))
 
 
-def _pack(lives: _Lives, sizes: Array, sequence: Array) -> Array:
-    """Puts one buffer after another into the lowest gap that its rivals leave, and gives the offsets."""
+def _pack(lives: _Lifetimes, sizes: Array, sequence: Array) -> Array:
+    """Puts one buffer after another into the lowest gap that its conflicts leave, and gives the offsets."""
     lives, sizes, starts = lives.reordered(sequence), sizes[sequence], np.zeros_like(sizes)
     for n in range(1, len(sizes)):
-        rivals = np.flatnonzero(lives.rivals(n))
-        rivals = rivals[starts[rivals].argsort()]
-        floors = np.maximum.accumulate(np.concatenate([[0], starts[rivals] + sizes[rivals]]))
-        gaps = np.flatnonzero(floors[:-1] + sizes[n] <= starts[rivals])
+        conflicts = np.flatnonzero(lives.conflicts(n))
+        conflicts = conflicts[starts[conflicts].argsort()]
+        floors = np.maximum.accumulate(np.concatenate([[0], starts[conflicts] + sizes[conflicts]]))
+        gaps = np.flatnonzero(floors[:-1] + sizes[n] <= starts[conflicts])
         starts[n] = floors[gaps[0] if gaps.size else -1]
     return starts[np.argsort(sequence)]
 
 
-def _shelves(lives: _Lives, sizes: Array) -> list[list[Buffer]]:
+def _shelves(lives: _Lifetimes, sizes: Array) -> list[list[Buffer]]:
     """Puts each buffer, in the order of first uses, on the shelf of a dead one of about its size, or on a new one."""
     shelves: list[list[Buffer]] = []
     last, ended = lives.last.T.tolist(), lives.ended.T.tolist()
@@ -170,12 +174,12 @@ def _shelves(lives: _Lives, sizes: Array) -> list[list[Buffer]]:
     return shelves
 
 
-def _beneath(lives: _Lives) -> dict[Buffer, tuple[Buffer, ...]]:
-    """For buffers from the bottom up: the rivals below each, but for those that are below another of them."""
+def _beneath(lives: _Lifetimes) -> dict[Buffer, tuple[Buffer, ...]]:
+    """For buffers from the bottom up: the conflicts below each, but for those that are below another of them."""
     beneath = {}
     below: list[int] = []  # sets of buffers, as bits
     for n, buffer in enumerate(lives.buffers):
-        left = int.from_bytes(np.packbits(lives.rivals(n), bitorder="little").tobytes(), "little")
+        left = int.from_bytes(np.packbits(lives.conflicts(n), bitorder="little").tobytes(), "little")
         direct, covered = [], 1 << n
         while left:
             highest = left.bit_length() - 1

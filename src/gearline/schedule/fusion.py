@@ -204,8 +204,10 @@ class _Sweep:
         producer = value.producer
         if not self._enabled or producer is None or value in self.fusion.stored or value in self._outputs:
             return False
-        streams = isinstance(producer.op, Indexed) or (isinstance(producer.op, Anchor) and producer.op.takes_epilogue)
-        return streams and self._segments[producer] == self._segments[reader]
+        writes_once = isinstance(producer.op, Indexed) or (
+            isinstance(producer.op, Anchor) and producer.op.takes_epilogue
+        )
+        return writes_once and self._segments[producer] == self._segments[reader]
 
 
 def _row_length(value: Value) -> dims.Dim:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gearline.codegen.llvm import assembly
-from gearline.cpu.kernels.microkernel import UNROLL, Tile, tile_routine
+from gearline.cpu.kernels.microkernel import UNROLL, Tile, microkernel_routine
 from gearline.cpu.kernels.operands import Operands
 from gearline.graph.dtypes import BF16, F32, I8, I16, U8
 from gearline.target import find_target
@@ -32,7 +32,7 @@ from gearline.target import find_target
 def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(name, rows, weights, instruction):
     target = find_target(name)
     tile = Tile.choose(target, 768, Operands(rows, weights))
-    blocks = re.split(r"^\.LBB\w+:", assembly(tile_routine(target, tile).text, target), flags=re.MULTILINE)
+    blocks = re.split(r"^\.LBB\w+:", assembly(microkernel_routine(target, tile).text, target), flags=re.MULTILINE)
     busiest = max(blocks, key=lambda block: len(re.findall(instruction, block)))
     loop = re.split(r"\n\s+(?:j\w+|b\.\w+|cbn?z)\s", busiest)[0]
     assert len(re.findall(instruction, loop)) == UNROLL * tile.rows * tile.vectors
@@ -42,7 +42,7 @@ def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(na
 @pytest.mark.parametrize(("rows", "weights", "instruction"), [(U8, I8, "tdpbusd"), (BF16, BF16, "tdpbf16ps")])
 def test_the_matrix_tile_sums_four_products_of_four_loads(rows, weights, instruction):
     target = find_target("x86-64-v4-amx")
-    text = assembly(tile_routine(target, Tile.for_matrices(target, Operands(rows, weights))).text, target)
+    text = assembly(microkernel_routine(target, Tile.for_matrices(target, Operands(rows, weights))).text, target)
     (loop,) = [block for block in re.split(r"^\.LBB\w+:", text, flags=re.MULTILINE) if instruction in block]
     products = re.findall(instruction + r"\s+%tmm(\d), %tmm(\d), %tmm(\d)", loop)
     assert ["".join(registers) for registers in products] == ["640", "741", "652", "753"]

@@ -10,7 +10,7 @@ import pytest
 
 import gearline
 from gearline.codegen.llvm import assembly
-from gearline.cpu.kernels.microkernel import Tile, tile_routine
+from gearline.cpu.kernels.microkernel import Tile, microkernel_routine
 from gearline.cpu.passes.denormals import has_denormals
 from gearline.target import find_target
 from tests.support import interpreted, one_node, run, with_weights
@@ -135,7 +135,9 @@ def test_denormals_are_told_from_their_neighbours(dtype):
 def test_a_tile_switches_to_flushing_only_where_that_gains_time():
     def switches(target):
         return len(
-            re.findall("ldmxcsr|fpcr", assembly(tile_routine(target, Tile.choose(target, 64)).text, target), re.I)
+            re.findall(
+                "ldmxcsr|fpcr", assembly(microkernel_routine(target, Tile.choose(target, 64)).text, target), re.I
+            )
         )
 
     assert switches(find_target("x86-64-v3")) > 1

@@ -18,7 +18,7 @@ from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.tensors import Index, Sink, Source, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.gemm import panel_columns
-from gearline.cpu.kernels.microkernel import Rows, RowTiles, Tile, run_tile
+from gearline.cpu.kernels.microkernel import Rows, RowTiles, Tile, call_microkernel
 from gearline.cpu.kernels.rows import exponentials, fold_row
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
@@ -140,7 +140,7 @@ def _pack_values(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Di
                 packed[(number * count + key) * tile.panel + column] = value
 
 
-class _RunningSoftmax:
+class _OnlineSoftmax:
     """For each query, over the keys so far: the largest score, and the sum of the numerators in each lane."""
 
     def __init__(self, head: _Head, queries: Dim, strip: int) -> None:
@@ -154,7 +154,7 @@ class _RunningSoftmax:
         self._peaks[i] = _LOWEST  # finite, so that a block of masked keys makes no NaN
         self._totals[i * k.target.lanes + k.lane] = 0
 
-    def soften(self, scores: Pointer, stride: Dim, first: Dim, rows: Dim, corner: Shape, keys: Dim) -> Pointer:
+    def update(self, scores: Pointer, stride: Dim, first: Dim, rows: Dim, corner: Shape, keys: Dim) -> Pointer:
         """Turns rows of scores into numerators. It gives the factors by which the earlier ones have shrunk.
 
         Each stage is a loop of its own, so that the processor can overlap the rows.
@@ -186,7 +186,7 @@ def _packed(head: _Head, tile: Tile, tiles: RowTiles, first_tile: Dim, last_tile
     values, scores = k.scratch(F32, most_keys * padded_width), k.scratch(F32, strip * stride)
     queries, sums = k.scratch(F32, most_queries * depth), k.scratch(F32, most_queries * padded_width)
     query_rows, score_rows = k.scratch(I64, most_queries), k.local(I64, strip)
-    softmax = _RunningSoftmax(head, most_queries, strip)
+    softmax = _OnlineSoftmax(head, most_queries, strip)
 
     def place(t: Dim) -> Dim:
         return k.index(k.integer(tiles.start(t) - first), 0)
@@ -211,8 +211,8 @@ def _packed(head: _Head, tile: Tile, tiles: RowTiles, first_tile: Dim, last_tile
                 for t in k.loop(start, end):
                     at, panel = place(t), keys + number * depth * tile.panel
                     out = scores + ((at - top) * stride + number * tile.panel)
-                    run_tile(k, tile, Rows(tiles.height(t), query_rows + at, depth), panel, out, stride)
-            factors = softmax.soften(scores, stride, top, rows, (first + top, first_key), count)
+                    call_microkernel(k, tile, Rows(tiles.height(t), query_rows + at, depth), panel, out, stride)
+            factors = softmax.update(scores, stride, top, rows, (first + top, first_key), count)
             for _ in k.where(k.less(0, block)):
                 for r in k.loop(rows):
                     row, factor = sums + (top + r) * padded_width, factors[r]
@@ -223,7 +223,7 @@ def _packed(head: _Head, tile: Tile, tiles: RowTiles, first_tile: Dim, last_tile
                     at, panel = place(t), values + number * count * value_tile.panel
                     out = sums + (at * padded_width + number * value_tile.panel)
                     weights = Rows(tiles.height(t), score_rows + (at - top), count)
-                    run_tile(k, value_tile, weights, panel, out, padded_width, onto=block)
+                    call_microkernel(k, value_tile, weights, panel, out, padded_width, onto=block)
 
     for i in k.loop(place(last_tile)):
         row, total = sums + i * padded_width, softmax.total(i)

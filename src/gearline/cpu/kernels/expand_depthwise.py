@@ -17,7 +17,7 @@ from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.tensors import Index, Sink, Stored
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.gemm import inlined_results, panel_columns, stored_results
-from gearline.cpu.kernels.microkernel import Ahead, Rows, RowTiles, Tile, run_tile
+from gearline.cpu.kernels.microkernel import Prefetch, Rows, RowTiles, Tile, call_microkernel
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I64
@@ -124,8 +124,10 @@ class _Frame:
         for t in k.loop(tiles.count):
             start = k.index(k.integer(tiles.start(t)), 0)
             rows = Rows(tiles.height(t), self._sources + start * first.taps, first.depth, first.taps, first.taps)
-            ahead = Ahead.share(k, tile, panel + tile.words(steps), steps, t, tiles.count) if _far(k, first) else None
-            for r, c, value in inlined_results(k, tile, rows, panel, number, channels, ahead):
+            prefetch = (
+                Prefetch.share(k, tile, panel + tile.words(steps), steps, t, tiles.count) if _far(k, first) else None
+            )
+            for r, c, value in inlined_results(k, tile, rows, panel, number, channels, prefetch):
                 row, column = dims.unravel(start + r, (self._count, width))
                 index = self._n, self._start + row, column, number * tile.panel + c
                 self._values[k.index(self._places[start + r]) + c] = first.after(index, value)
@@ -167,6 +169,6 @@ def _project(
             table[row] = k.address(x + (start + row) * depth)
         for number in k.loop(dims.ceildiv(columns, tile.panel)):
             panel = last.weights + number * tile.words(depth)
-            run_tile(k, tile, Rows(tiles.height(t), table, depth), panel, sums, tile.panel)
+            call_microkernel(k, tile, Rows(tiles.height(t), table, depth), panel, sums, tile.panel)
             for r, c, value in stored_results(k, tile, tiles.height(t), sums, number, columns):
                 yield start + r, number * tile.panel + c, value

@@ -9,7 +9,16 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Sink
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.blocking import LONGEST_SLICED_RUN, Blocking, Slices
-from gearline.cpu.kernels.microkernel import FEW_ROWS, Ahead, Rows, RowTiles, Tile, multiply, run_tile, widening_routine
+from gearline.cpu.kernels.microkernel import (
+    FEW_ROWS,
+    Prefetch,
+    Rows,
+    RowTiles,
+    Tile,
+    call_microkernel,
+    microkernel,
+    widening_routine,
+)
 from gearline.cpu.kernels.operands import Blocks
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
@@ -21,7 +30,7 @@ _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and n
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """For each index of `batch`, a matrix of `rows` by `taps * depth` steps, times weights with `columns` columns."""
 
     tile: Tile
@@ -57,7 +66,7 @@ def stored_results(
 
 
 def inlined_results(
-    k: Builder, tile: Tile, rows: Rows, panel: Pointer, number: Dim, columns: Dim, ahead: Ahead | None = None
+    k: Builder, tile: Tile, rows: Rows, panel: Pointer, number: Dim, columns: Dim, prefetch: Prefetch | None = None
 ) -> Iterator[tuple[Dim, Dim, Val]]:
     """Multiplies one tile, and loops over its results.
 
@@ -66,16 +75,16 @@ def inlined_results(
     """
     whole = k.less(tile.rows - 1, rows.height) if columns % tile.panel == 0 else k.less(0, 0)
     for _ in k.where(whole):
-        for r, totals in enumerate(multiply(k, tile, rows._replace(height=tile.rows), panel, ahead)):
+        for r, totals in enumerate(microkernel(k, tile, rows._replace(height=tile.rows), panel, prefetch)):
             for v, total in enumerate(totals):
                 yield r, v * tile.lanes + k.lane, total
     for _ in k.where(k.negated(whole)):
         sums = k.local(tile.operands.sums, tile.rows * tile.panel)
-        run_tile(k, tile, rows, panel, sums, tile.panel, ahead=ahead)
+        call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch)
         yield from stored_results(k, tile, rows.height, sums, number, columns)
 
 
-def product(k: Builder, p: Product) -> None:
+def gemm(k: Builder, p: Gemm) -> None:
     chunk = _Chunk(k, p)
     if chunk.resident:
         for t in k.loop(*chunk.tiles):
@@ -93,7 +102,7 @@ def product(k: Builder, p: Product) -> None:
 class _Chunk:
     """A range of `tiles` and one of `panels`. A *part* is the number of a slice."""
 
-    def __init__(self, k: Builder, p: Product) -> None:
+    def __init__(self, k: Builder, p: Gemm) -> None:
         self._k, self._p, tile = k, p, p.tile
         self._all = tiles = RowTiles(p.rows, tile.rows)
         self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.ceildiv(p.columns, tile.panel)
@@ -146,21 +155,21 @@ class _Chunk:
         rows = self.slices.rows(part, self._all.height(t), self._table + (start - self._first_row) * p.taps)
         panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
         steps = rows.taps * rows.depth
-        ahead = Ahead.share(k, tile, following, steps, t - first, last - first) if following else None
+        prefetch = Prefetch.share(k, tile, following, steps, t - first, last - first) if following else None
 
         def place(row: Dim, column: Dim) -> Index:
             return p.place(self._batch, start + row, number * tile.panel + column)
 
         if self._inline:
-            for r, c, value in inlined_results(k, tile, rows, panel, number, p.columns, ahead):
+            for r, c, value in inlined_results(k, tile, rows, panel, number, p.columns, prefetch):
                 p.result.store(place(r, c), value)
             return
         row_number = (number - self.panels[0]) * self._most_rows + start - self._first_row
         sums = self._sums + row_number * tile.panel if self._sliced else self._sums
         for _ in k.where(self._widens):
-            run_tile(k, tile.widened, rows, self._wide, sums, tile.panel, ahead=ahead, onto=part)
+            call_microkernel(k, tile.widened, rows, self._wide, sums, tile.panel, prefetch=prefetch, onto=part)
         for _ in k.where(k.negated(self._widens)):
-            run_tile(k, tile, rows, panel, sums, tile.panel, ahead=ahead, onto=part)
+            call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, onto=part)
         for _ in k.where(k.less(self.slices.count - 2, part)):
             for r, c, value in stored_results(k, tile, rows.height, sums, number, p.columns):
                 p.result.store(place(r, c), value)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
+from gearline.cpu.kernels.amx import tile_registers
 from gearline.cpu.kernels.dot import dot, halves
-from gearline.cpu.kernels.matrices import matrices
 from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
 from gearline.cpu.primitives import set_flushing
 from gearline.graph import dims
@@ -44,7 +44,7 @@ class Tile:
     @classmethod
     def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
         """Two by two matrix registers, if the target has them for these operands."""
-        fits = target.matrices and operands.group > 1 and operands.rows.name in target.dots
+        fits = target.tile_registers and operands.group > 1 and operands.rows.name in target.dots
         return cls(2 * target.lanes, 2, target.lanes, operands, in_matrices=True) if fits else None
 
     @classmethod
@@ -78,7 +78,7 @@ class Tile:
 
     @property
     def flushes(self) -> bool:
-        """Whether its routine flushes denormals. `multiply` does not, and tiles `in_order` must agree with that."""
+        """Whether its routine flushes denormals. `microkernel` does not, and tiles `in_order` must agree with that."""
         return self.operands.sums == F32 and not self.in_order
 
     @property
@@ -109,14 +109,14 @@ class Rows(NamedTuple):
     start: Dim = 0
 
 
-class Ahead(NamedTuple):
+class Prefetch(NamedTuple):
     """Memory to prefetch during a tile: where it begins, and the bytes to move on in each step."""
 
     start: Pointer
     pace: Dim
 
     @classmethod
-    def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Ahead:
+    def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Prefetch:
         """The part of a panel that falls to one of `tiles` tiles in a row."""
         step_bytes = math.ceil(dims.static(tile.bytes(1024)) / 1024)
         pace = dims.minimum(dims.ceildiv(step_bytes, dims.maximum(tiles, 1)), tile.fetches * CACHE_LINE // UNROLL)
@@ -144,25 +144,25 @@ def _steps(k: Memory, tile: Tile, panel: Pointer, depth: Dim) -> Iterator[tuple[
     for block in k.loop(depth // blocks.length):
         first = block * blocks.words
         if blocks.wide:
-            headings = [(z.view(F32), s.view(F32)) for z, s in zip(vectors(first), vectors(first + 1), strict=True)]
+            headers = [(z.view(F32), s.view(F32)) for z, s in zip(vectors(first), vectors(first + 1), strict=True)]
         else:
-            headings = [halves(word) for word in vectors(first)]
-        lines = [(scale, -(zero * scale)) for zero, scale in headings]
-        for i in k.loop(blocks.words - blocks.heading):
-            words = [word.to(U32) for word in vectors(first + blocks.heading + i)]
+            headers = [halves(word) for word in vectors(first)]
+        lines = [(scale, -(zero * scale)) for zero, scale in headers]
+        for i in k.loop(blocks.words - blocks.header):
+            words = [word.to(U32) for word in vectors(first + blocks.header + i)]
             for u in range(blocks.codes_in_word):
                 codes = [(word >> u * blocks.bits & (1 << blocks.bits) - 1).to(I32).to(F32) for word in words]
                 weights = [k.fma(code, *line) for code, line in zip(codes, lines, strict=True)]
                 yield block * blocks.length + i * blocks.codes_in_word + u, u % UNROLL, weights
 
 
-def _prefetch(k: Memory, tile: Tile, ahead: Ahead | None, step: Dim, place: int | None) -> None:
-    if ahead and place == 0:
+def _issue_prefetches(k: Memory, tile: Tile, prefetch: Prefetch | None, step: Dim, place: int | None) -> None:
+    if prefetch and place == 0:
         for line in range(tile.fetches):
-            k.prefetch(ahead.start + step * ahead.pace + line * CACHE_LINE, level=2)
+            k.prefetch(prefetch.start + step * prefetch.pace + line * CACHE_LINE, level=2)
 
 
-def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | None) -> list[list[Val]]:
+def microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, prefetch: Prefetch | None) -> list[list[Val]]:
     """The sums of each row, for a height that is a number."""
     height, operands = dims.static(rows.height), tile.operands
     busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
@@ -172,7 +172,7 @@ def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | N
     for tap in k.loop(rows.taps):
         starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
         for i, place, weights in _steps(k, tile, panel + tap * tile.words(rows.depth), rows.depth):
-            _prefetch(k, tile, ahead, tap * rows.depth + i, place)
+            _issue_prefetches(k, tile, prefetch, tap * rows.depth + i, place)
             for row, totals in zip(starts, sums[(place or 0) % chains], strict=True):
                 x = row[i]
                 for total, w in zip(totals, weights, strict=True):
@@ -183,12 +183,12 @@ def multiply(k: Memory, tile: Tile, rows: Rows, panel: Pointer, ahead: Ahead | N
     ]
 
 
-def _multiply_matrices(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
+def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
     """The two halves of the rows are equally high, so of an odd number they share the middle one."""
     half, lanes = dims.ceildiv(rows.height, 2), tile.lanes
     first, second = rows.table[0], rows.table[dims.minimum(rows.height - 1, 1) * rows.stride]
     apart, x = k.index((second - first) >> 2), k.pointer(first, I32) + rows.start
-    tops, registers = (0, rows.height - half), matrices(k, [half] * 6 + [lanes] * 2)
+    tops, registers = (0, rows.height - half), tile_registers(k, [half] * 6 + [lanes] * 2)
     corners = [out + (top * stride + v * lanes) for top in tops for v in range(2)]
     for sums, corner in enumerate(corners):
         registers.zero(sums)
@@ -204,22 +204,24 @@ def _multiply_matrices(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: P
         registers.store(sums, corner, stride)
 
 
-def run_tile(
+def call_microkernel(
     k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
-    ahead: Ahead | None = None, onto: Dim = 0,
+    prefetch: Prefetch | None = None, onto: Dim = 0,
 ) -> None:  # fmt: skip
-    """`multiply` as a shared routine. It writes rows that are `stride` elements apart, or if `onto` adds to them."""
-    k.run(tile_routine(k.target, tile), *rows, panel, out, stride, onto, *ahead or Ahead(panel.view(U8), 0))
+    """`microkernel` as a shared routine. It writes rows that are `stride` elements apart, or if `onto` adds to them."""
+    k.run(
+        microkernel_routine(k.target, tile), *rows, panel, out, stride, onto, *prefetch or Prefetch(panel.view(U8), 0)
+    )
 
 
 @functools.cache
-def tile_routine(target: Target, tile: Tile) -> Routine:
+def microkernel_routine(target: Target, tile: Tile) -> Routine:
     def body(
         k: Memory, height: Dim, table: Pointer, depth: Dim, taps: Dim, row_stride: Dim, start: Dim, panel: Pointer,
-        out: Pointer, stride: Dim, onto: Dim, ahead: Pointer, pace: Dim,
+        out: Pointer, stride: Dim, onto: Dim, prefetch: Pointer, pace: Dim,
     ) -> None:  # fmt: skip
         if tile.in_matrices:
-            _multiply_matrices(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
+            _amx_microkernel(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
             return
 
         def leave() -> None:
@@ -231,7 +233,9 @@ def tile_routine(target: Target, tile: Tile) -> Routine:
             set_flushing(k, on=True)
         for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
             with k.when(k.integer(height).eq(n)):
-                sums = multiply(k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Ahead(ahead, pace))
+                sums = microkernel(
+                    k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Prefetch(prefetch, pace)
+                )
                 results = {r * stride + v * tile.lanes + k.lane: x for r in range(n) for v, x in enumerate(sums[r])}
                 with k.when(k.integer(onto).ne(0)):
                     for place, total in results.items():

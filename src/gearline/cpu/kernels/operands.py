@@ -31,12 +31,12 @@ class Blocks:
         return 32 // self.bits
 
     @property
-    def heading(self) -> int:
+    def header(self) -> int:
         return 1 + self.wide
 
     @property
     def words(self) -> int:
-        return self.heading + self.length // self.codes_in_word
+        return self.header + self.length // self.codes_in_word
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class _Builder(Builder, System):
 
 
 @functools.cache
-def fetch_kernel(target: Target) -> Kernel:
+def prefetch_kernel(target: Target) -> Kernel:
     """Its operands are two addresses, to and from, a count of bytes, and the context's words from RELEASE on.
 
     Pages of a file count as resident once they are read, so each piece is let go after its copy. The system may have

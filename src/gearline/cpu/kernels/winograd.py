@@ -13,7 +13,7 @@ from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.gemm import panel_columns
 from gearline.cpu.kernels.loops import nest
-from gearline.cpu.kernels.microkernel import Ahead, Rows, RowTiles, Tile, run_tile
+from gearline.cpu.kernels.microkernel import Prefetch, Rows, RowTiles, Tile, call_microkernel
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BOOL, F32, I32, I64
@@ -168,8 +168,8 @@ def multiply_points(k: Builder, points: Stored, w: Stored, x: Stored, y: Sink, c
                 table[r] = k.address(points.pointer + ((start + r) * cut.rows + row) * channels)
             panel, next_panel = (weights + matrix * tile.words(channels) for matrix in (row, following))
             out = sums + ((start - first) * stride + row * tile.panel)
-            ahead = Ahead.share(k, tile, next_panel, channels, t - first_tile, last_tile - first_tile)
-            run_tile(k, tile, Rows(tiles.height(t), table, channels), panel, out, stride, ahead=ahead)
+            prefetch = Prefetch.share(k, tile, next_panel, channels, t - first_tile, last_tile - first_tile)
+            call_microkernel(k, tile, Rows(tiles.height(t), table, channels), panel, out, stride, prefetch=prefetch)
 
     for row in k.loop(BOUNDS):
         multiply(row)
@@ -228,4 +228,4 @@ def _convolve_directly(
         for t in k.loop(tiles.count):
             start = k.index(k.integer(tiles.start(t)), 0)
             rows = Rows(tiles.height(t), table + start, channels)
-            run_tile(k, tile, rows, panel, pixels + start * tile.panel, tile.panel, onto=3 * i + j)
+            call_microkernel(k, tile, rows, panel, pixels + start * tile.panel, tile.panel, onto=3 * i + j)

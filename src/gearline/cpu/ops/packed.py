@@ -13,7 +13,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.depthwise import depthwise
-from gearline.cpu.kernels.gemm import Product, product
+from gearline.cpu.kernels.gemm import Gemm, gemm
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.ops.form import KernelForm
@@ -88,7 +88,7 @@ class PackedMatMul(_Packed):
             return self._first_panel(w, broadcast_index(place(index, 0)[:-2], own))
 
         depth = a.shape[-1] // self.tile.operands.group
-        product(k, Product(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
+        gemm(k, Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class PackedConv(_Packed):
 
         taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
         depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, w)
-        product(k, Product(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place))
+        gemm(k, Gemm(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place))
 
 
 @dataclass(frozen=True)

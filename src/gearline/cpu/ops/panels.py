@@ -40,10 +40,9 @@ def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
     assert not isinstance(operands.weights, Blocks)
     w = padded(b, b.cast(w, operands.weights), -1, tile.panel)
     *batch, depth, columns = w.shape
-    if (
-        mirror := w.made_by(BlockTranspose)
-    ) and operands.group == 1:  # a panel is the mirror of its rows: one pass, not two
-        rows = b.reshape(mirror[1][0], (*batch, columns // tile.panel, tile.panel, depth))
+    transposed = w.made_by(BlockTranspose)
+    if transposed and operands.group == 1:  # transpose straight into panels: one pass over memory, not two
+        rows = b.reshape(transposed[1][0], (*batch, columns // tile.panel, tile.panel, depth))
         return b.unsqueeze(b.emit(BlockTranspose(), rows), -1)
     n, grouped = len(batch), (depth // operands.group, operands.group, columns // tile.panel, tile.panel)
     return b.transpose(b.reshape(w, (*batch, *grouped)), (*range(n), n + 2, n, n + 3, n + 1))
@@ -74,5 +73,5 @@ def _decoded(words: Array, blocks: Blocks) -> Array:
     words = words.reshape(-1, blocks.words, 1, words.shape[-1])
     zero, scale = (words[:, :1], words[:, 1:2]) if blocks.wide else (words[:, :1] << 16, words[:, :1] >> 16 << 16)
     shifts = np.arange(0, 32, blocks.bits, dtype=U32)[:, None]
-    codes = words[:, blocks.heading :] >> shifts & (1 << blocks.bits) - 1
+    codes = words[:, blocks.header :] >> shifts & (1 << blocks.bits) - 1
     return np.asarray((codes.astype(F32) - zero.view(F32)) * scale.view(F32)).reshape(-1, words.shape[-1])

@@ -19,7 +19,7 @@ _CONFIGURATION_WORDS = 16
 _ROW_BYTES_AT, _ROWS_AT = 16, 48  # where the configuration's two arrays begin, in bytes
 
 
-class Matrices(Protocol):
+class TileRegisters(Protocol):
     """Strides count 32-bit words."""
 
     def zero(self, register: int) -> None: ...
@@ -32,7 +32,7 @@ class Matrices(Protocol):
         """`element` is uint8 or bfloat16, as for `dot`."""
 
 
-def matrices(k: Memory, heights: Sequence[Dim]) -> Matrices:
+def tile_registers(k: Memory, heights: Sequence[Dim]) -> TileRegisters:
     """Gives each register its number of rows, at least one, for the calling thread."""
     return _Instructions(k, heights) if "amx_tile" in k.target.features else _Plain(k, heights)
 
