@@ -43,7 +43,9 @@ def info(as_json: Json = False) -> None:
 
 
 @app.command()
-def add(models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX files.")]) -> None:
+def add(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX files.")], as_json: Json = False
+) -> None:
     """Compile models for this processor, so that their first sessions in gearline.compat start at once.
 
     Example: gearline cache add model.onnx
@@ -53,7 +55,10 @@ def add(models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="O
 
     for path in models:
         compile(path, cache=model_cache().folder).close()
-        say(f"Added {path}.")
+        if not as_json:
+            say(f"Added {path}.")
+    if as_json:
+        show_json({"added": list(map(str, models))})
 
 
 @app.command()
