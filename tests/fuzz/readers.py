@@ -26,7 +26,7 @@ from gearline.observe import dumps
 from gearline.onnx_io.importer import import_model
 from gearline.onnx_io.source import read_model
 from gearline.program import file
-from gearline.program.debug_info import Contents
+from gearline.program.debug_info import DebugInfo
 from tests.program.descriptions import description_of, with_description
 from tests.support import parse
 
@@ -113,7 +113,7 @@ def read_file(data):
     with gearline.Model(program, threads=1) as model:
         _ = repr(model), str(program.gears), model.preprocess, dict(model.new_state()), model._executor.held_bytes
         model._executor._new_instance()
-        Contents.unpack(program.contents)
+        DebugInfo.unpack(program.contents)
     file.verify(data)
 
 

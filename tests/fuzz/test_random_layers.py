@@ -18,7 +18,7 @@ from gearline.fallback.interpreter import interpret
 from gearline.passes.pipeline import optimise
 from gearline.passes.rewrite import Settings
 from gearline.runtime import executor
-from gearline.runtime.thread_pool import team
+from gearline.runtime.thread_pool import pool
 from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.layers import LAYERS, Case, group_norm, suppression
 from tests.support import assert_same, imported, interpreted, onnxruntime_outputs
@@ -46,8 +46,8 @@ def test_kernels_agree_with_numpy(seed, monkeypatch):
     model, processor = case.model(layer(case)), like_another_processor(case)
     monkeypatch.setattr(target, "_host_target", lambda: processor)
     monkeypatch.setattr(executor, "usable_cpus", lambda: 64)
-    # The chunks are cut for all the threads, but a team that large would outlast the test.
-    monkeypatch.setattr(team, "grow", lambda size, image: type(team).grow(team, min(size, 2), image))
+    # The chunks are cut for all the threads, but a pool that large would outlast the test.
+    monkeypatch.setattr(pool, "grow", lambda size, image: type(pool).grow(pool, min(size, 2), image))
     print(layer.__name__, processor, case.options)
     # These two have their logic in the converter, which the interpreter shares.
     reference = onnxruntime_outputs if layer in (suppression, group_norm) else interpreted

@@ -3,38 +3,38 @@ import weakref
 
 import pytest
 
-from gearline.program.abi import WORD, Context, Seat
+from gearline.program.abi import WORD, Context, WorkerSlot
 from gearline.runtime import context, thread_pool
 from gearline.runtime.image import LoadedImage
 from tests.runtime.toy import in_new_process, toy_program
 
-needs_two_cpus = pytest.mark.skipif(thread_pool.usable_cpus() < 2, reason="a team needs a second CPU")
+needs_two_cpus = pytest.mark.skipif(thread_pool.usable_cpus() < 2, reason="a pool needs a second CPU")
 
 PRELUDE = """
 import gc, os, pathlib, threading
-from gearline.runtime.thread_pool import team, usable_cpus
+from gearline.runtime.thread_pool import pool, usable_cpus
 from tests.runtime.toy import Mode, feeds, toy_executor
 
 def helped(executor):
-    return executor.run(feeds(mode=Mode.TEAM))["notes"][2]
+    return executor.run(feeds(mode=Mode.POOL))["notes"][2]
 """
 
 
 @needs_two_cpus
-def test_one_team_serves_all_models_and_outlives_the_first():
+def test_one_pool_serves_all_models_and_outlives_the_first():
     script = """
 first = toy_executor(threads=1000)
 helped(first)
 first.close()
 gc.collect()
 second = toy_executor(threads=2)
-print(helped(second), helped(second), usable_cpus() - team.size)
+print(helped(second), helped(second), usable_cpus() - pool.size)
 """
     assert in_new_process(PRELUDE + script) == "1 2 1"
 
 
 @needs_two_cpus
-def test_team_threads_block_signals_and_the_caller_does_not():
+def test_pool_threads_block_signals_and_the_caller_does_not():
     script = """
 helped(toy_executor(threads=2))
 tasks = [task for task in pathlib.Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "gearline\\n"]
@@ -46,7 +46,7 @@ for task in [*tasks, pathlib.Path("/proc/thread-self")]:
 
 
 @needs_two_cpus
-def test_a_forked_child_gets_a_team_and_seeds_of_its_own():
+def test_a_forked_child_gets_a_pool_and_seeds_of_its_own():
     script = """
 executor = toy_executor(threads=2)
 helped(executor)
@@ -71,13 +71,13 @@ print(helped(executor))
     assert in_new_process(PRELUDE + script) == "1"
 
 
-def test_code_stays_mapped_while_a_seat_is_taken(monkeypatch):
-    monkeypatch.setattr(thread_pool.team, "grow", lambda size, image: None)
+def test_code_stays_mapped_while_a_slot_is_taken(monkeypatch):
+    monkeypatch.setattr(thread_pool.pool, "grow", lambda size, image: None)
     program = toy_program()
     image = LoadedImage(program)
     dropped = context.RunContext(program, image, 2)
     block = memoryview(dropped.words.obj).cast("q")
-    taken = (dropped.words[Context.SEATS] - dropped.pointer.value) // WORD + Seat.WORDS + Seat.TAKEN
+    taken = (dropped.words[Context.SLOTS] - dropped.pointer.value) // WORD + WorkerSlot.WORDS + WorkerSlot.TAKEN
     block[taken] = 1
     code = weakref.ref(image)
     del dropped, image

@@ -1,7 +1,7 @@
 """A program written directly against the contract, which can be told to stop in each way that the contract allows.
 
 It computes y = a + b by way of a region of 4n bytes. Its input `mode` picks what else it does, and its output `notes`
-holds the run's seed, how many times this context has planned a run, and how many times a team thread has helped it.
+holds the run's seed, how many times this context has planned a run, and how many times a worker has helped it.
 """
 
 import functools
@@ -28,7 +28,7 @@ class Mode(IntEnum):
     FAULT = 1
     ENDLESS = 2
     HOST = 3  # y is what the host makes of a + b
-    TEAM = 4  # waits until a team thread has helped
+    POOL = 4  # waits until a worker has helped
 
 
 Register = IntEnum("Register", "N A B MODE Y NOTES THREE SIZE ARENA CAPACITY RESULT M PLANS HELPED", start=16)
@@ -76,7 +76,7 @@ add:
 choose:
   %modes = load ptr, ptr %MODE
   %mode = load i64, ptr %modes
-  switch i64 %mode, label %done [i64 1, label %fault  i64 2, label %slice  i64 3, label %host  i64 4, label %team]
+  switch i64 %mode, label %done [i64 1, label %fault  i64 2, label %slice  i64 3, label %host  i64 4, label %pooled]
 fault:
   ret i64 $FAULT
 slice:
@@ -91,17 +91,17 @@ answered:
   %filled = mul i64 %shorter, 4
   call void @llvm.memcpy.p0.p0.i64(ptr %arena, ptr %result, i64 %filled, i1 false)
   br label %done
-team:
-  %seats = load ptr, ptr %SEATS
-  %seat = getelementptr i64, ptr %seats, i64 16
-  store atomic i64 1, ptr %seat seq_cst, align 8
+pooled:
+  %slots = load ptr, ptr %SLOTS
+  %slot = getelementptr i64, ptr %slots, i64 16
+  store atomic i64 1, ptr %slot seq_cst, align 8
   %invite = load ptr, ptr %INVITE
-  %desks = load ptr, ptr %TEAM
-  call void %invite(ptr %desks, ptr %seat)
+  %workers = load ptr, ptr %POOL
+  call void %invite(ptr %workers, ptr %slot)
   br label %wait
 wait:
   call i32 @sched_yield()
-  %taken = load atomic i64, ptr %seat seq_cst, align 8
+  %taken = load atomic i64, ptr %slot seq_cst, align 8
   %vacant = icmp eq i64 %taken, 0
   br i1 %vacant, label %done, label %wait
 done:
@@ -114,34 +114,34 @@ done:
   ret i64 $DONE
 }
 
-define i64 @gearline_help(ptr %c, i64 %seat) {
+define i64 @gearline_help(ptr %c, i64 %slot) {
   FIELDS
-  atomicrmw add ptr %HELPED, i64 %seat seq_cst
+  atomicrmw add ptr %HELPED, i64 %slot seq_cst
   ret i64 -1
 }
 
-define void @gearline_invite(ptr %team, ptr %seat) {
-  %desk = getelementptr i64, ptr %team, i64 16
-  store atomic ptr %seat, ptr %desk seq_cst, align 8
-  %semaphore = getelementptr i64, ptr %desk, i64 8
+define void @gearline_invite(ptr %pool, ptr %slot) {
+  %worker = getelementptr i64, ptr %pool, i64 16
+  store atomic ptr %slot, ptr %worker seq_cst, align 8
+  %semaphore = getelementptr i64, ptr %worker, i64 8
   call i32 @sem_post(ptr %semaphore)
   ret void
 }
 
-define void @gearline_worker(ptr %desk) {
-  %semaphore = getelementptr i64, ptr %desk, i64 8
+define void @gearline_worker(ptr %worker) {
+  %semaphore = getelementptr i64, ptr %worker, i64 8
   br label %sleep
 sleep:
   call i32 @sem_wait(ptr %semaphore)
-  %seat = load atomic ptr, ptr %desk seq_cst, align 8
-  %helps = getelementptr i64, ptr %seat, i64 1
-  %contexts = getelementptr i64, ptr %seat, i64 2
-  %numbers = getelementptr i64, ptr %seat, i64 3
+  %slot = load atomic ptr, ptr %worker seq_cst, align 8
+  %helps = getelementptr i64, ptr %slot, i64 1
+  %contexts = getelementptr i64, ptr %slot, i64 2
+  %numbers = getelementptr i64, ptr %slot, i64 3
   %help = load ptr, ptr %helps
   %context = load ptr, ptr %contexts
   %number = load i64, ptr %numbers
   call i64 %help(ptr %context, i64 %number)
-  store atomic i64 0, ptr %seat seq_cst, align 8
+  store atomic i64 0, ptr %slot seq_cst, align 8
   br label %sleep
 }
 
@@ -196,7 +196,7 @@ def toy_program(**changes):
 
 
 def toy_executor(function=None, threads=1, **changes):
-    """`function` plays the host. One thread is the default so that the toy's `worker` never becomes the team's."""
+    """`function` plays the host. One thread is the default so that the toy's `worker` never becomes the pool's."""
     return Executor(toy_program(**changes), lambda program, call: function, threads)
 
 
@@ -205,7 +205,7 @@ def feeds(n=4, **more):
 
 
 def in_new_process(script):
-    """What a script prints, for tests of what a process has only one of: its team, its imports and its exit."""
+    """What a script prints, for tests of what a process has only one of: its pool, its imports and its exit."""
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

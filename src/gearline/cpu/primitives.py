@@ -1,4 +1,4 @@
-"""What threads need of the processor and the C library."""
+"""The primitives that threading code is built from: atomics, the clock, spinning and the floating-point mode."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gearline.codegen.values import Operand, Pointer, Val
 from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.target import Target
 
-_PATIENCE = 512  # spins after which a waiting thread starts to offer its core to others
+_SPINS_BEFORE_YIELD = 512  # spins after which a waiting thread starts to offer its core to others
 _IEEE_MXCSR = 0x1FBF  # with the exception flags already raised, so that a switch changes no other bit
 _FLUSH = 0x8040  # flush-to-zero and denormals-are-zero
 
@@ -37,7 +37,7 @@ def _set_mxcsr(k: Memory, mode: Val) -> None:
 
 
 class System(Memory):
-    """The builder for the task loop and the team. All atomic operations are on int64 words."""
+    """A function builder with those primitives. All atomic operations are on int64 words."""
 
     def words(self, address: Val) -> Pointer:
         return self.pointer(address, I64)
@@ -77,18 +77,18 @@ class System(Memory):
         return self.emit(f"call i64 {self.words(address).ref}({', '.join(map(str, args))})", I64)
 
     def now(self) -> Val:
-        """Nanoseconds."""
+        """The time in nanoseconds of CLOCK_MONOTONIC."""
         spec = self.local(I64, 2)
         self.call("clock_gettime", I32, self.constant(time.CLOCK_MONOTONIC, I32), spec)
         return spec[0] * 1_000_000_000 + spec[1]
 
     def spin(self, spins: Val) -> None:
-        """One round of waiting, of which there have been `spins` already."""
+        """Waits for a moment, in a busy loop that has gone round `spins` times already."""
         if self.target.architecture == "x86_64":
             self.call_void("llvm.x86.sse2.pause")
         else:
             self.call_void("llvm.aarch64.hint", self.constant(1, I32))
-        with self.when((spins > _PATIENCE) & (spins & 15).eq(0)):
+        with self.when((spins > _SPINS_BEFORE_YIELD) & (spins & 15).eq(0)):
             self.call("sched_yield", I32)
 
     def float_mode(self) -> Val:

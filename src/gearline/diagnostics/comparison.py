@@ -213,7 +213,7 @@ class _Run(Observer):
             self._outputs = model.run({name: x for name, x in feeds.items() if name not in variables}, state=state)
 
     def _start(self, stepper: Stepper) -> _Run:
-        self._layers = layers = Layers(stepper.contents, stepper.steps)
+        self._layers = layers = Layers(stepper.debug_info, stepper.steps)
         self._watch = Watch(layers, [port for name in layers.chosen(None) for port in layers.ports(name, "output")])
         return self
 

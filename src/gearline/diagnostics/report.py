@@ -17,7 +17,7 @@ from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidOption
 from gearline.observe.profile import Profile
 from gearline.observe.stepper import Step, steps_of
-from gearline.program.debug_info import Contents
+from gearline.program.debug_info import DebugInfo
 from gearline.system.writing import saving
 
 if TYPE_CHECKING:
@@ -51,19 +51,19 @@ def save_report(
 
 def _facts(model: Model, profile: object) -> dict[str, Any]:
     program = model.program
-    contents = Contents.unpack(program.contents)
-    steps = sorted(steps_of(program, contents), key=lambda step: step.work.position)
+    debug_info = DebugInfo.unpack(program.contents)
+    steps = sorted(steps_of(program, debug_info), key=lambda step: step.work.position)
     shown = [step for step in steps if step.number < len(program.tasks) + len(program.host_calls)]
     rows = {step.number: row for row, step in enumerate(shown)}
     seconds = None if profile is None else _seconds(profile, {step.number: step for step in shown})
 
     def value(number: int) -> tuple[str, str]:
-        stored = contents.values[number]
+        stored = debug_info.values[number]
         whole = next((held.name for held in stored.holds if all(move[0] != "slice" for move in held.moves)), "")
-        return "constant" if stored.buffer < 0 else whole, contents.type_text(stored)
+        return "constant" if stored.buffer < 0 else whole, debug_info.type_text(stored)
 
     tasks = []
-    for step, sources in zip(shown, _sources(contents, shown), strict=True):
+    for step, sources in zip(shown, _sources(debug_info, shown), strict=True):
         task = program.tasks[step.number] if step.number < len(program.tasks) else None
         facts = {"kind": task.kind if task else "host", "nodes": step.nodes, "sources": sources, "gear": step.work.gear}
         facts |= {"stream": task.stream if task else 0, "stage": task.stage if task else 0}
@@ -74,33 +74,33 @@ def _facts(model: Model, profile: object) -> dict[str, Any]:
     users: defaultdict[int, list[int]] = defaultdict(list)
     for row, step in enumerate(shown):
         for number in (*step.work.reads, *step.work.writes):
-            users[contents.values[number].buffer].append(row)
-    blocks = [(x.offset, x.size, users[x.buffer][0], users[x.buffer][-1]) for x in contents.blocks if users[x.buffer]]
+            users[debug_info.values[number].buffer].append(row)
+    blocks = [(x.offset, x.size, users[x.buffer][0], users[x.buffer][-1]) for x in debug_info.blocks if users[x.buffer]]
     return {
         "title": program.about.get("graph_name") or "Model",
         "target": program.target,
         "weights": program.weights.nbytes,
         "code": len(program.image.code),
-        "gears": len(contents.ends),
-        "typical": contents.typical,
-        "opTypes": [(layer.name, layer.op_type) for layer in contents.layers],
+        "gears": len(debug_info.ends),
+        "typical": debug_info.typical,
+        "opTypes": [(layer.name, layer.op_type) for layer in debug_info.layers],
         "profiled": seconds is not None,
         "tasks": tasks,
         "blocks": blocks,
     }
 
 
-def _sources(contents: Contents, steps: Sequence[Step]) -> Iterable[list[int]]:
+def _sources(debug_info: DebugInfo, steps: Sequence[Step]) -> Iterable[list[int]]:
     """For each step, the earlier ones whose results it reads. A subgraph's inputs are known only by their names."""
     by_buffer: defaultdict[int, list[int]] = defaultdict(list)
     by_name: dict[tuple[int, str], int] = {}
     for row, step in enumerate(steps):
         found: set[int] = set()
-        for value in (contents.values[number] for number in step.work.reads):
+        for value in (debug_info.values[number] for number in step.work.reads):
             keys = ((step.work.gear, held.name) for held in value.holds)
             found.update(by_buffer.get(value.buffer) or (by_name[key] for key in keys if key in by_name))
         yield sorted(found)
-        for value in (contents.values[number] for number in step.work.writes):
+        for value in (debug_info.values[number] for number in step.work.writes):
             by_buffer[value.buffer].append(row)
             by_name.update({(step.work.gear, held.name): row for held in value.holds})
 

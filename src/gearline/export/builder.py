@@ -10,7 +10,7 @@ from gearline.codegen.values import Operand, Pointer, Val
 from gearline.cpu.primitives import System
 from gearline.export.interface import Code
 from gearline.graph.dtypes import I32, I64, U8
-from gearline.program.abi import ALIGNMENT, WORD, Seat
+from gearline.program.abi import ALIGNMENT, WORD, WorkerSlot
 from gearline.program.record import Program
 from gearline.target import find_target
 
@@ -30,7 +30,7 @@ def encoded(text: str) -> bytes:
 
 
 class Common:
-    """An open model is one allocation. The attributes from `busy` to `seats` say at which word its parts start."""
+    """An open model is one allocation. The attributes from `busy` to `slots` say at which word its parts start."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -51,8 +51,8 @@ class Common:
             2 * len(self.capacities),  # the address and the size of each region's own memory
             len(program.context) // WORD,
         )
-        starts = itertools.accumulate(size + -size % Seat.WORDS for size in sizes)
-        self.message, self.spans, self.blocks, self.context, self.seats = starts  # the team and its threads follow
+        starts = itertools.accumulate(size + -size % WorkerSlot.WORDS for size in sizes)
+        self.message, self.spans, self.blocks, self.context, self.slots = starts  # the pool and its threads follow
 
     def store(self, contents: bytes, alignment: int = ALIGNMENT) -> int:
         """Where these bytes lie in the data, which starts with the image."""

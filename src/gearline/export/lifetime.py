@@ -1,4 +1,4 @@
-"""The exported functions `open`, `error` and `close`. Each open model has a team of its own."""
+"""The exported functions `open`, `error` and `close`. Each open model has a thread pool of its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gearline.export.processor import require_processor
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I32, I64
 from gearline.program import abi
-from gearline.program.abi import ALIGNMENT, WORD, Context, Desk, Seat, Team
+from gearline.program.abi import ALIGNMENT, WORD, Context, Pool, WorkerSlot, WorkerState
 
 _NO_SLICE = 1 << 60
 _SIG_SETMASK, _SIGSET_WORDS = 2, 16
@@ -33,52 +33,52 @@ def _open(common: Common, stamp: bytes) -> str:
     k.leave_if(checksum.computed(k, k.words(weights), end).ne(checksum.of(program.weights)), Code.INVALID_WEIGHTS)
 
     count = k.index(threads)
-    total = k.integer(WORD * (common.seats + Team.DESKS + count * (Seat.WORDS + 2 * Desk.WORDS)))
-    address = k.c("aligned_alloc", Seat.WORDS * WORD, total)
+    total = k.integer(WORD * (common.slots + Pool.WORKERS + count * (WorkerSlot.WORDS + 2 * WorkerState.WORDS)))
+    address = k.c("aligned_alloc", WorkerSlot.WORDS * WORD, total)
     k.leave_if(address.eq(0), Code.OUT_OF_MEMORY)
     k.c("memset", address, 0, total)
     model, image = k.words(address), k.address(k.data)
     model[common.seed] = k.now() ^ address if program.seed is None else program.seed
 
-    context, seats = model + common.context, model + common.seats
+    context, slots = model + common.context, model + common.slots
     k.c("memcpy", k.address(context), k.stored(program.context), len(program.context))
     context[Context.SLICE], context[Context.PLAN] = _NO_SLICE, k.stored(program.plan)
     context[Context.IMAGE], context[Context.WEIGHTS] = image, weights
-    context[Context.THREADS], context[Context.SEATS] = threads, k.address(seats)
+    context[Context.THREADS], context[Context.SLOTS] = threads, k.address(slots)
     for number in k.loop(count):
-        seat = seats + number * Seat.WORDS
-        seat[Seat.HELP], seat[Seat.CONTEXT] = image + program.image.symbols[abi.HELP], k.address(context)
-        seat[Seat.NUMBER] = k.integer(number)
+        slot = slots + number * WorkerSlot.WORDS
+        slot[WorkerSlot.HELP], slot[WorkerSlot.CONTEXT] = image + program.image.symbols[abi.HELP], k.address(context)
+        slot[WorkerSlot.NUMBER] = k.integer(number)
     with k.when(threads > 1):
-        team = _team(k, model)
-        context[Context.TEAM], context[Context.INVITE] = k.address(team), image + program.image.symbols[abi.INVITE]
+        pool = _pool(k, model)
+        context[Context.POOL], context[Context.INVITE] = k.address(pool), image + program.image.symbols[abi.INVITE]
         _start_threads(k, model, count - 1, image + program.image.symbols[abi.WORKER])
     k.words(result)[0] = address
     return k.module("open")
 
 
-def _team(k: Runtime, model: Pointer) -> Pointer:
-    return model + (k.common.seats + k.index(model[k.common.context + Context.THREADS]) * Seat.WORDS)
+def _pool(k: Runtime, model: Pointer) -> Pointer:
+    return model + (k.common.slots + k.index(model[k.common.context + Context.THREADS]) * WorkerSlot.WORDS)
 
 
-def _helper(k: Runtime, model: Pointer, number: Dim) -> tuple[Pointer, Pointer]:
-    """A thread's desk, and its `pthread_t`. Those lie after the desks."""
-    desks = _team(k, model) + Team.DESKS
-    return desks + number * Desk.WORDS, desks + (
-        k.index(model[k.common.context + Context.THREADS]) * Desk.WORDS + number
+def _worker(k: Runtime, model: Pointer, number: Dim) -> tuple[Pointer, Pointer]:
+    """The addresses of a worker's state and of its `pthread_t`. The latter lie after all the states."""
+    workers = _pool(k, model) + Pool.WORKERS
+    return workers + number * WorkerState.WORDS, workers + (
+        k.index(model[k.common.context + Context.THREADS]) * WorkerState.WORDS + number
     )
 
 
-def _start_threads(k: Runtime, model: Pointer, count: Dim, worker: Val) -> None:
+def _start_threads(k: Runtime, model: Pointer, count: Dim, loop: Val) -> None:
     """As many as the system allows: a run needs none of them to finish. They leave all signals to other threads."""
-    team, (blocked, mask) = _team(k, model), (k.address(k.local(I64, _SIGSET_WORDS)) for _ in range(2))
+    pool, (blocked, mask) = _pool(k, model), (k.address(k.local(I64, _SIGSET_WORDS)) for _ in range(2))
     k.c("sigfillset", blocked)
     k.c("pthread_sigmask", _SIG_SETMASK, blocked, mask)
     for _ in k.loop(count):
-        desk, thread = _helper(k, model, k.index(team[Team.SIZE]))
-        k.c("sem_init", k.address(desk + Desk.SEMAPHORE), 0, 0)
-        with k.when(k.c("pthread_create", k.address(thread), 0, worker, k.address(desk)).to(I32).eq(0)):
-            team[Team.SIZE] += 1
+        worker, thread = _worker(k, model, k.index(pool[Pool.SIZE]))
+        k.c("sem_init", k.address(worker + WorkerState.SEMAPHORE), 0, 0)
+        with k.when(k.c("pthread_create", k.address(thread), 0, loop, k.address(worker)).to(I32).eq(0)):
+            pool[Pool.SIZE] += 1
     k.c("pthread_sigmask", _SIG_SETMASK, mask, 0)
 
 
@@ -94,14 +94,14 @@ def _close(common: Common) -> str:
     (address,) = k.parameters
     k.leave_if(address.eq(0), Code.OK)
     model = k.words(address)
-    for number in k.loop(k.index(_team(k, model)[Team.SIZE])):
-        desk, thread = _helper(k, model, number)
-        k.exchange(desk + Desk.RESTING, -1)
-        k.c("sem_post", k.address(desk + Desk.SEMAPHORE))
+    for number in k.loop(k.index(_pool(k, model)[Pool.SIZE])):
+        worker, thread = _worker(k, model, number)
+        k.exchange(worker + WorkerState.RESTING, -1)
+        k.c("sem_post", k.address(worker + WorkerState.SEMAPHORE))
         k.c("pthread_join", thread[0], 0)
     # Only now, since a thread that is still at work may wake another.
-    for number in k.loop(k.index(_team(k, model)[Team.SIZE])):
-        k.c("sem_destroy", k.address(_helper(k, model, number)[0] + Desk.SEMAPHORE))
+    for number in k.loop(k.index(_pool(k, model)[Pool.SIZE])):
+        k.c("sem_destroy", k.address(_worker(k, model, number)[0] + WorkerState.SEMAPHORE))
     for number in k.loop(len(common.capacities)):
         k.c("free", model[common.blocks + 2 * number])
     k.c("free", address)

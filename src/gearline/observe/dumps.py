@@ -53,7 +53,7 @@ class Dump:
         self.files: list[DumpedTensor] = []
         self.notes: dict[str, str] = {}
         self._is_wanted, self._steps, self._thread = _step_filter(steps), itertools.count(), threading.local()
-        self._layers, self._in_place = Layers(stepper.contents, stepper.steps), dict[str, list[Port]]()
+        self._layers, self._in_place = Layers(stepper.debug_info, stepper.steps), dict[str, list[Port]]()
         ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, _MODES[mode])]
         self._watch = Watch(self._layers, dict.fromkeys(ports))
         self._folder = made_folder(folder)
@@ -123,7 +123,7 @@ class ExceptionDump:
 
     def __init__(self, stepper: Stepper, folder: object) -> None:
         self.folders: list[Path] = []
-        self._contents, self._folder = stepper.contents, made_folder(folder)
+        self._debug_info, self._folder = stepper.debug_info, made_folder(folder)
 
     def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
         return _OnFailure(lambda error, sight: self._write(feeds, error, sight))
@@ -133,7 +133,7 @@ class ExceptionDump:
 
     def _write(self, feeds: Mapping[str, Any], error: Exception, sight: Sight | None) -> None:
         if sight:
-            inputs = [named_tensor(self._contents, sight, number, array) for number, array in sight.reads.items()]
+            inputs = [named_tensor(self._debug_info, sight, number, array) for number, array in sight.reads.items()]
         else:  # a guard or the run itself failed, so the model's inputs are what there is to see
             given = feeds.items() if isinstance(feeds, Mapping) else ()
             inputs = [(str(name), x) for name, x in given if isinstance(x, np.ndarray) and x.dtype != object]

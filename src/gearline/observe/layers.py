@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gearline.errors import InvalidOption
 from gearline.observe.stepper import Sight, Step
-from gearline.program.debug_info import Contents, Held
+from gearline.program.debug_info import DebugInfo, Held
 from gearline.runtime.arrays import Array
 
 
@@ -32,14 +32,14 @@ class _Site:
 
 
 class Layers:
-    def __init__(self, contents: Contents, steps: Sequence[Step]) -> None:
-        self._layers = {layer.name: layer for layer in contents.layers}
+    def __init__(self, debug_info: DebugInfo, steps: Sequence[Step]) -> None:
+        self._layers = {layer.name: layer for layer in debug_info.layers}
         self._sites: defaultdict[tuple[int, str], list[_Site]] = defaultdict(list)
-        self._gears = range(len(contents.ends))
+        self._gears = range(len(debug_info.ends))
         for step in sorted(steps, key=lambda step: step.work.position):
             for written, values in ((False, step.work.reads), (True, step.work.writes)):
                 for value in values:
-                    for held in contents.values[value].holds:
+                    for held in debug_info.values[value].holds:
                         self._sites[step.work.gear, held.name].append(_Site(step, value, written, held))
         self._readers: defaultdict[str, list[str]] = defaultdict(list)
         self._writers: dict[str, Port] = {}
@@ -47,7 +47,7 @@ class Layers:
             for port in self.ports(name, "input"):
                 self._readers[port.tensor].append(name)
             self._writers.update({port.tensor: port for port in self.ports(name, "output")})
-        self._in_python = {name for step in steps[len(contents.tasks) :] for name in step.nodes}
+        self._in_python = {name for step in steps[len(debug_info.tasks) :] for name in step.nodes}
 
     def chosen(self, names: object) -> list[str]:
         """All for None."""

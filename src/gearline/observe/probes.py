@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from gearline.observe.stepper import Observer, Sight, Stepper
-from gearline.program.debug_info import Contents
+from gearline.program.debug_info import DebugInfo
 from gearline.runtime.arrays import Array
 from gearline.runtime.context import NoRoom
 from gearline.runtime.executor import Executor
@@ -43,9 +43,9 @@ class Probes:
             raise
 
 
-def named_tensor(contents: Contents, sight: Sight, number: int, array: Array) -> tuple[str, Array]:
+def named_tensor(debug_info: DebugInfo, sight: Sight, number: int, array: Array) -> tuple[str, Array]:
     """The model's tensor that is all of a value, or else the value as the kernel has it, and no name."""
-    for held in contents.values[number].holds:
+    for held in debug_info.values[number].holds:
         if (tensor := sight.tensor(array, held)) is not None and tensor.size == array.size:
             return held.name, tensor
     return "", array

@@ -133,9 +133,9 @@ class Profile:
         """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""
         origin = min((run.start for run in self.runs), default=0)
 
-        def span(name: str, group: int, seat: int, start: int, end: int) -> dict[str, Any]:
+        def span(name: str, group: int, slot: int, start: int, end: int) -> dict[str, Any]:
             times = {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
-            return {"name": name, "ph": "X", "pid": group + 1, "tid": seat + 1, **times}
+            return {"name": name, "ph": "X", "pid": group + 1, "tid": slot + 1, **times}
 
         events = []
         busy_until: dict[int, int] = {}
@@ -143,10 +143,10 @@ class Profile:
             group = next((group for group, end in busy_until.items() if end <= run.start), len(busy_until))
             busy_until[group] = run.end
             events.append({**span(f"run {number}", group, 0, run.start, run.end), "cat": "run"})
-            for task, seat, start, end in run.events.tolist():
+            for task, slot, start, end in run.events.tolist():
                 kind, nodes, _ = self._labels[task]
                 details = {"cat": kind, "args": {"nodes": nodes, "task": task}}
-                events.append({**span(_abridged(nodes) or kind, group, seat, start, end), **details})
+                events.append({**span(_abridged(nodes) or kind, group, slot, start, end), **details})
         for pid, tid in sorted({(event["pid"], event["tid"]) for event in events}):
             name = f"helper {tid - 1}" if tid > 1 else "caller"
             events.append({"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}})

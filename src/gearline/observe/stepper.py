@@ -16,7 +16,7 @@ import numpy as np
 
 from gearline.errors import Timeout
 from gearline.program.abi import WORD, Context, Status, Trace
-from gearline.program.debug_info import Contents, Formula, Held, Work
+from gearline.program.debug_info import DebugInfo, Formula, Held, Work
 from gearline.program.record import Program
 from gearline.runtime.arrays import Array, dtype_named
 from gearline.runtime.executor import Executor
@@ -42,13 +42,13 @@ class Step:
     work: Work
 
 
-def steps_of(program: Program, contents: Contents) -> list[Step]:
+def steps_of(program: Program, debug_info: DebugInfo) -> list[Step]:
     nodes = [
         *(task.nodes for task in program.tasks),
         *(call.nodes for call in program.host_calls),
-        *[()] * len(contents.ends),
+        *[()] * len(debug_info.ends),
     ]
-    works = [*contents.tasks, *contents.host_calls, *contents.ends]
+    works = [*debug_info.tasks, *debug_info.host_calls, *debug_info.ends]
     return [Step(number, *pair) for number, pair in enumerate(zip(nodes, works, strict=True))]
 
 
@@ -97,8 +97,8 @@ class Observer:
 class Stepper:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self.contents = Contents.unpack(executor.program.contents)
-        self.steps = steps_of(executor.program, self.contents)
+        self.debug_info = DebugInfo.unpack(executor.program.contents)
+        self.steps = steps_of(executor.program, self.debug_info)
         self._has_streams = any(task.stream for task in executor.program.tasks)
 
     def run(
@@ -111,19 +111,19 @@ class Stepper:
     ) -> dict[str, Any]:
         check_timeout(timeout)
         with self._executor.borrowed() as instance:
-            words, resume, team = instance.words, instance.resume, instance.words[Context.TEAM]
+            words, resume, pool = instance.words, instance.resume, instance.words[Context.POOL]
             walk = _Walk(self, observers, words, resume)
             try:
                 instance.resume, words[Context.TRACE] = walk.resume, memory.buffer_address(walk.trace)
-                if self._has_streams:  # a thread on another lane could pause the run again and again
-                    words[Context.TEAM] = 0
+                if self._has_streams:  # a thread on another stream could pause the run again and again
+                    words[Context.POOL] = 0
                 return instance.run(feeds, out, timeout, workspace)
             except Exception as error:
                 for observer in observers:
                     observer.failed(error, None if isinstance(error, Timeout) else walk.suspect)
                 raise
             finally:
-                instance.resume, words[Context.TRACE], words[Context.TEAM] = resume, 0, team
+                instance.resume, words[Context.TRACE], words[Context.POOL] = resume, 0, pool
 
 
 class _Walk:
@@ -132,14 +132,14 @@ class _Walk:
     def __init__(
         self, stepper: Stepper, observers: Sequence[Observer], words: memoryview, run: Callable[[ctypes.c_void_p], int]
     ) -> None:
-        self._contents, self._steps, self._observers = stepper.contents, stepper.steps, observers
+        self._debug_info, self._steps, self._observers = stepper.debug_info, stepper.steps, observers
         self._words, self._run = words, run
         self.trace = memoryview(bytearray(Trace.EVENTS * WORD)).cast("q")  # with room for no events: only counted
         self.trace[Trace.PERMIT] = _NONE
         self.suspect: Sight | None = None  # the step to blame if the run fails now
         self._waiting: Step | None = None
         self._host_call: Sight | None = None
-        self._registers = [dim[1] for dim in self._contents.dims if isinstance(dim, list) and dim[0] == "register"]
+        self._registers = [dim[1] for dim in self._debug_info.dims if isinstance(dim, list) and dim[0] == "register"]
         self._lengths = functools.lru_cache(1)(self._evaluate)
 
     def resume(self, context: ctypes.c_void_p) -> int:
@@ -163,10 +163,10 @@ class _Walk:
         elif before and trace[Trace.COUNT]:
             self._report(before)
         if status == Status.HOST_CALL:
-            call = self._look(self._steps[len(self._contents.tasks) + words[Context.DETAIL]])
+            call = self._look(self._steps[len(self._debug_info.tasks) + words[Context.DETAIL]])
             self._host_call = self.suspect = call and self._copied(call)
         elif status == Status.DONE:
-            stops = self._contents.stops
+            stops = self._debug_info.stops
             if end := self._look(self._steps[stops.index(words[Context.POSITION]) - len(stops)]):
                 self._report(end)
         return status
@@ -175,9 +175,9 @@ class _Walk:
         """At a step that is about to run."""
         if not any(observer.wants(step) for observer in self._observers):
             return None
-        lengths, values = self._current_lengths(), self._contents.values
+        lengths, values = self._current_lengths(), self._debug_info.values
         reads = {number: self._window(number, lengths) for number in step.work.reads}
-        if step.number < len(self._contents.tasks):
+        if step.number < len(self._debug_info.tasks):
             targets = [self._window(number, lengths) for number in step.work.writes]
             for number, array in reads.items():
                 if values[number].buffer >= 0 and any(np.may_share_memory(array, target) for target in targets):
@@ -185,7 +185,7 @@ class _Walk:
         return Sight(step, reads, {}, lengths)
 
     def _copied(self, sight: Sight) -> Sight:
-        values = self._contents.values
+        values = self._debug_info.values
         reads = {number: x if values[number].buffer < 0 else x.copy() for number, x in sight.reads.items()}
         return Sight(sight.step, reads, {}, sight.lengths)
 
@@ -214,12 +214,12 @@ class _Walk:
                 return sum(factor * math.prod(lengths[dim] for dim in dims) for factor, *dims in operands)
             return _FUNCTIONS[kind](*(lengths[dim] for dim in operands))
 
-        for formula in self._contents.dims:
+        for formula in self._debug_info.dims:
             lengths.append(value(formula))
         return lengths
 
     def _window(self, number: int, lengths: Sequence[int]) -> Array:
-        value = self._contents.values[number]
+        value = self._debug_info.values[number]
         dtype, shape = dtype_named(value.dtype), [max(lengths[dim], 0) for dim in value.shape]
         if 0 in shape:
             return np.empty(shape, dtype)

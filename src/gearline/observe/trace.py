@@ -24,7 +24,7 @@ class RunTrace:
 
     start: int
     end: int
-    events: Array  # a row for each: task, seat, start, end
+    events: Array  # a row for each: task, slot, start, end
     work: Array  # a row for each task: the flops and the bytes of its last call
     dropped: int  # events for which there was no room
 

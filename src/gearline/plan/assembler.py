@@ -14,14 +14,14 @@ from gearline.errors import OutOfMemory
 from gearline.graph import dims
 from gearline.graph.dims import Atom, Derived, Dim, Symbol
 from gearline.program.abi import WORD, Context
-from gearline.program.opcodes import Lane, Step
+from gearline.program.opcodes import Opcode, StreamState
 from gearline.program.record import Fault, Region
 
 Register = NewType("Register", int)
 
 _TOO_LARGE = "A tensor would be too large to address."
-_FOLDS: dict[Step, Callable[[int, int], int]] = {Step.ADD: int.__add__, Step.MUL: int.__mul__, Step.MAX: max}
-_ATOM_STEPS = {"floordiv": Step.FLOORDIV, "min": Step.MIN, "max": Step.MAX}
+_FOLDS: dict[Opcode, Callable[[int, int], int]] = {Opcode.ADD: int.__add__, Opcode.MUL: int.__mul__, Opcode.MAX: max}
+_ATOM_STEPS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX}
 
 
 class Assembler:
@@ -29,7 +29,7 @@ class Assembler:
 
     def __init__(self) -> None:
         self.steps = array("i")
-        self.context = array("q", [0] * Lane.WORDS)
+        self.context = array("q", [0] * StreamState.WORDS)
         self.regions: list[Region] = []
         self.weights = Register(Context.WEIGHTS)  # has the address at which tasks find the constants
         self.faults = [Fault(OutOfMemory.code, (_TOO_LARGE,))]
@@ -38,7 +38,7 @@ class Assembler:
         self._numbers: dict[Register, int] = {}
         self._known: ChainMap[Hashable, Register] = ChainMap()
 
-    def emit(self, step: Step, *operands: int) -> None:
+    def emit(self, step: Opcode, *operands: int) -> None:
         self.steps.extend((step, *operands))
 
     def fresh(self) -> Register:
@@ -58,12 +58,12 @@ class Assembler:
             self.symbols[symbol] = self.fresh()
         return self.symbols[symbol]
 
-    def compute(self, step: Step, *operands: Register) -> Register:
+    def compute(self, step: Opcode, *operands: Register) -> Register:
         if step in _FOLDS:
             a, b = operands = tuple(sorted(operands))
             if a in self._numbers and b in self._numbers:
                 return self.constant(_FOLDS[step](self._numbers[a], self._numbers[b]))
-            if step == Step.MAX and a == b:
+            if step == Opcode.MAX and a == b:
                 return a
         if (key := (step, *operands)) not in self._known:
             self._known[key] = self.fresh()
@@ -73,23 +73,23 @@ class Assembler:
     def add(self, a: Register, b: Register) -> Register:
         """Only for registers that keep their values, as `compute` demands."""
         zero = self.constant(0)
-        return b if a == zero else a if b == zero else self.compute(Step.ADD, a, b)
+        return b if a == zero else a if b == zero else self.compute(Opcode.ADD, a, b)
 
     def largest(self, registers: Iterable[Register]) -> Register:
         """0 if there are none."""
         distinct = sorted(set(registers)) or [self.constant(0)]
-        return functools.reduce(functools.partial(self.compute, Step.MAX), distinct)
+        return functools.reduce(functools.partial(self.compute, Opcode.MAX), distinct)
 
     def set(self, result: Register, a: Register, b: Register | None = None) -> Register:
         """`result = a + b`, for registers that change."""
-        self.emit(Step.ADD, result, a, self.constant(0) if b is None else b)
+        self.emit(Opcode.ADD, result, a, self.constant(0) if b is None else b)
         return result
 
     def dim(self, dim: Dim) -> Register:
         if not isinstance(dim, dims.Expr):
             return self.constant(int(dim))
         if dim not in self._known:
-            multiply = functools.partial(self.compute, Step.MUL)
+            multiply = functools.partial(self.compute, Opcode.MUL)
             terms = [
                 functools.reduce(multiply, [*map(self._atom, monomial), *[self.constant(c)] * (c != 1 or not monomial)])
                 for monomial, c in dims.ordered_terms(dim)
@@ -106,13 +106,13 @@ class Assembler:
             return self.dim(dims.select(dims.equality(first, 1), dims.broadcast(*rest), first))
         args = [self.dim(arg) for arg in atom.args]
         if atom.kind == "select":
-            return self.compute(Step.SELECT, *args)
+            return self.compute(Opcode.SELECT, *args)
         return functools.reduce(functools.partial(self.compute, _ATOM_STEPS[atom.kind]), args)
 
     @contextmanager
     def when(self, test: Register) -> Iterator[None]:
         """Steps that run only if `test >= 0`. What they compute is forgotten afterwards."""
-        self.emit(Step.JUMP, test, 0)
+        self.emit(Opcode.JUMP, test, 0)
         hole = len(self.steps) - 1
         self._known = self._known.new_child()
         yield
@@ -121,15 +121,15 @@ class Assembler:
 
     def require(self, test: Register, code: str, message: Sequence[str | int]) -> None:
         self.faults.append(Fault(code, tuple(message)))
-        self.emit(Step.REQUIRE, test, len(self.faults) - 1)
+        self.emit(Opcode.REQUIRE, test, len(self.faults) - 1)
 
     def copy(self, to: Register, source: Register, size: Register) -> None:
-        self.emit(Step.COPY, to, source, size)
+        self.emit(Opcode.COPY, to, source, size)
 
     def load(self, results: Sequence[Register], address: Register) -> None:
         """Reads neighbouring int64 values, which a task has written."""
         for n, result in enumerate(results):
-            self.emit(Step.LOAD, result, self.set(self.fresh(), address, self.constant(n * WORD)))
+            self.emit(Opcode.LOAD, result, self.set(self.fresh(), address, self.constant(n * WORD)))
 
     def region(self, *, keep: bool = False, address: Register | None = None) -> Region:
         """Memory that is not asked for yet."""
@@ -141,7 +141,7 @@ class Assembler:
         Each request keeps its own size, so that after a run the runtime can see the largest.
         """
         self.regions.append(replace(region, size=size))
-        self.emit(Step.RESERVE, size, region.capacity, len(self.regions) - 1)
+        self.emit(Opcode.RESERVE, size, region.capacity, len(self.regions) - 1)
         return Register(region.address)
 
     def room(self, words: int) -> Register:

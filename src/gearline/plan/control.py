@@ -14,7 +14,7 @@ from gearline.ops.symbols import Bind
 from gearline.plan.assembler import Assembler, Register
 from gearline.plan.places import Places
 from gearline.program.abi import Status
-from gearline.program.opcodes import Step
+from gearline.program.opcodes import Opcode
 from gearline.program.record import HostCall, Region
 from gearline.schedule.jobs import Call
 from gearline.schedule.views import View
@@ -116,9 +116,9 @@ class ControlFlow:
                 else:
                     asm.set(result, address)
             left = asm.add(trips, asm.dim(-2 - op.index.dim))
-            asm.emit(Step.MIN, go, left, asm.dim(op.again))
+            asm.emit(Opcode.MIN, go, left, asm.dim(op.again))
             self._bind(lengths | _bindings(op, body.inputs[:n], _next_values(op)) | {op.index: op.index.dim + 1})
-            asm.emit(Step.JUMP, asm.constant(-1), top)
+            asm.emit(Opcode.JUMP, asm.constant(-1), top)
         for stack in stacks:
             if isinstance(count := dims.as_atom(stack.shape[0]), Symbol) and count in op.binds:
                 asm.set(asm.symbol(count), index)
@@ -133,7 +133,7 @@ class ControlFlow:
         )
         model = self.attachments.setdefault(op.model, len(self.attachments))
         self.host_calls.append(HostCall(op.mode, model, call.node.origin, given, taken, op.constants))
-        self._asm.emit(Step.PAUSE, Status.HOST_CALL, len(self.host_calls) - 1)
+        self._asm.emit(Opcode.PAUSE, Status.HOST_CALL, len(self.host_calls) - 1)
 
 
 def _bindings(op: Control, declared: Sequence[Value], actual: Sequence[Value]) -> dict[Symbol, Dim]:

@@ -19,7 +19,7 @@ from gearline.plan.assembler import Assembler
 from gearline.plan.memory import Layout
 from gearline.plan.overlap import Entry
 from gearline.plan.places import Places
-from gearline.program.debug_info import Block, Contents, Formula, Held, Layer, Move, Stored, Work
+from gearline.program.debug_info import Block, DebugInfo, Formula, Held, Layer, Move, Stored, Work
 from gearline.schedule.jobs import Call, is_literal
 from gearline.schedule.uses import Buffer
 from gearline.schedule.views import View
@@ -107,7 +107,7 @@ class DebugInfoWriter:
     def packed(self, layers: Sequence[Layer], symbols: Sequence[Symbol]) -> bytes:
         typical = {symbol.name: symbol.typical for symbol in symbols}
         plan = self._values, self._tasks, self._host_calls, self._ends, self._stops, self._blocks
-        return Contents(layers, self._formulas, self._texts, typical, *plan).packed()
+        return DebugInfo(layers, self._formulas, self._texts, typical, *plan).packed()
 
     def _work(self, reads: Iterable[tuple[Value, View | None]], writes: Iterable[tuple[Value, View | None]]) -> Work:
         position = len(self._tasks) + len(self._host_calls) + len(self._ends)

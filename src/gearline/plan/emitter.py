@@ -25,7 +25,7 @@ from gearline.plan.memory import lay_out
 from gearline.plan.overlap import Arrangement, Arranger, Overlap
 from gearline.plan.weights import Weights
 from gearline.program.abi import Context, Status
-from gearline.program.opcodes import Step
+from gearline.program.opcodes import Opcode
 from gearline.program.record import Image, Region, Results, Slot
 from gearline.schedule.jobs import schedule
 from gearline.schedule.segments import Segment, segments
@@ -74,7 +74,7 @@ class Emitter:
             self._graph, self._region_numbers = main, itertools.count()
             self._tasks.begin(_input_symbols(main))
             views = self._block(main, [Register(slot.address) for slot in self.inputs])
-            asm.emit(Step.PAUSE, Status.DONE, 0)
+            asm.emit(Opcode.PAUSE, Status.DONE, 0)
             self.debug_info.end(main.outputs, views)
             if gearing and None in views:
                 name = output_names[views.index(None)]
@@ -144,7 +144,7 @@ class Emitter:
             self._outputs[number] = self._gearbox.share(number, slot) if self._gearbox else slot
         if wanted or at_entry:
             self.results.append(Results(tuple(wanted), at_entry))
-            self.asm.emit(Step.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
+            self.asm.emit(Opcode.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
 
 
 def _input_symbols(graph: Graph) -> list[Symbol]:

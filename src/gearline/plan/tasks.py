@@ -19,7 +19,7 @@ from gearline.plan.overlap import Arrangement, Entry, Fetch, nodes_of, phases
 from gearline.plan.places import Address, Places
 from gearline.plan.streams import Cost
 from gearline.program.abi import PREFETCH, Context, Status
-from gearline.program.opcodes import MOST_ARGUMENTS, Lane, Private, Step, TaskField
+from gearline.program.opcodes import MOST_ARGUMENTS, Opcode, Private, StreamState, TaskField
 from gearline.program.record import Fault, Image, Task
 from gearline.schedule.jobs import Job
 from gearline.schedule.uses import Buffer
@@ -80,7 +80,7 @@ class Tasks:
     def enter_stage(self, stage: int) -> None:
         """Work of this stage follows. A run never goes back to an earlier one."""
         if stage > self.stage:
-            self._asm.emit(Step.PAUSE, Status.STAGE, stage)
+            self._asm.emit(Opcode.PAUSE, Status.STAGE, stage)
         if stage > self.stage or not self._stages:
             self._stages.append(stage)
             self.stage_count = max(self.stage_count, len(self._stages))
@@ -99,7 +99,7 @@ class Tasks:
         """An error's text. It ends with the values of those dims of the inputs that `about` depends on."""
         message: list[str | int] = [f"Node {node.origin[0]!r}: " if node.origin else ""]
         for part in parts:
-            culprit = Lane.ARGUMENTS + Argument.VALUE
+            culprit = StreamState.ARGUMENTS + Argument.VALUE
             message.append(culprit if part is None else part if isinstance(part, str) else self._asm.dim(part))
         causes = dims.symbols_of(*about)
         for n, symbol in enumerate(symbol for symbol in self._input_symbols if symbol in causes):
@@ -119,7 +119,7 @@ class Tasks:
             self._records.append(Task(kind, origins, ready[n].kernel.name, asm.fresh(), asm.fresh(), *placement))
         if scratch := [asm.dim(task.kernel.scratch_bytes) for task in ready if task.kernel.scratch_bytes != 0]:
             stride, size = asm.largest(scratch), asm.fresh()
-            asm.emit(Step.MUL, size, stride, Context.THREADS)
+            asm.emit(Opcode.MUL, size, stride, Context.THREADS)
             asm.reserve(self._scratch, size)
         commit = next((n for n, entry in enumerate(arrangement.entries) if entry.commits), None)
         return Batch(ready, order.joins, commit, stride)
@@ -133,7 +133,7 @@ class Tasks:
             tasks = batch.tasks[phase.start : phase.stop]
             self.enter_stage(self._records[tasks[0].number].stage)
             if phase.start == batch.commit:
-                self._asm.emit(Step.COMMIT)
+                self._asm.emit(Opcode.COMMIT)
             self._start_phase(tasks)
 
     def _start_phase(self, tasks: Sequence[Ready]) -> None:
@@ -147,7 +147,7 @@ class Tasks:
     def finish(self) -> tuple[Task, ...]:
         """Makes room for the lanes, and gives the tasks' records, with their streams numbered from 0."""
         if self._lanes > 1:
-            self._asm.context[Private.MORE_LANES] = self._asm.room((self._lanes - 1) * Lane.WORDS)
+            self._asm.context[Private.MORE_STREAMS] = self._asm.room((self._lanes - 1) * StreamState.WORDS)
         streams = sorted({task.stream for task in self._records})
         return tuple(replace(task, stream=streams.index(task.stream)) for task in self._records)
 
@@ -207,25 +207,25 @@ class Tasks:
 
     def _start(self, task: Ready) -> None:
         self._kernel_at[len(self._asm.steps) + TaskField.KERNEL] = task.kernel
-        self._asm.emit(Step.TASK, *task.operands)
+        self._asm.emit(Opcode.TASK, *task.operands)
 
     def _fork(self, tasks: Sequence[Ready], lanes: Mapping[int, int]) -> None:
         """`lanes` gives the lane of each stream."""
         asm, self._lanes = self._asm, max(self._lanes, len(lanes))
-        asm.emit(Step.FORK, len(lanes), *[0] * len(lanes))
+        asm.emit(Opcode.FORK, len(lanes), *[0] * len(lanes))
         starts = len(asm.steps) - len(lanes)
-        asm.emit(Step.JOIN, len(lanes), 0)
+        asm.emit(Opcode.JOIN, len(lanes), 0)
         end = len(asm.steps) - 1
         for stream, lane in lanes.items():
             asm.steps[starts + lane] = len(asm.steps)
             for task in tasks:
                 if (record := self._records[task.number]).stream == stream:
                     for other in record.waits:
-                        asm.emit(Step.WAIT, lanes[self._records[other].stream], task.number, other)
+                        asm.emit(Opcode.WAIT, lanes[self._records[other].stream], task.number, other)
                     self._start(task)
                     if record.signals:
-                        asm.emit(Step.SIGNAL, 0, task.number, 0)
-            asm.emit(Step.END, 0, 0, 0)
+                        asm.emit(Opcode.SIGNAL, 0, task.number, 0)
+            asm.emit(Opcode.END, 0, 0, 0)
         asm.steps[end] = len(asm.steps)
 
     def _count_work(self, tasks: Sequence[Ready]) -> None:

@@ -3,11 +3,11 @@
 Every image exports these C functions, in which all integers have 64 bits:
 
     status run(context)           carries on from POSITION until it has a `Status` to report
-    int    help(context, seat)    does work that is ready: 1 if it did some, 0 if none, -1 if no run is going on
-    void   worker(desk)           a team thread's loop
-    void   invite(team, seat)     hands a vacant seat to an idle thread of the team, if there is one
+    int    help(context, slot)    does work that is ready: 1 if it did some, 0 if none, -1 if no run is going on
+    void   worker(state)          the loop of a *worker*, which is a thread of the pool
+    void   invite(pool, slot)     assigns a vacant `WorkerSlot` to an idle worker, if there is one
 
-The process's one team takes `worker` and `invite` from the first image that needs it, and never unloads that image.
+The process's thread pool takes `worker` and `invite` from the first image that needs it, and never unloads that image.
 """
 
 from __future__ import annotations
@@ -43,9 +43,9 @@ class Context(IntEnum):
     PLAN = 3  # the addresses of the plan, the image and the weights
     IMAGE = 4
     WEIGHTS = 5
-    THREADS = 6  # the number of seats
-    SEATS = 7  # their address
-    TEAM = 8  # the team's address and its `invite`; 0 to run alone
+    THREADS = 6  # the number of worker slots
+    SLOTS = 7  # their address
+    POOL = 8  # the thread pool's address and its `invite`; 0 to run alone
     INVITE = 9
     SEED = 10  # a new number for each run, from which random operators draw
     TRACE = 11  # 0, or the address of a trace to append to
@@ -54,35 +54,35 @@ class Context(IntEnum):
     MAPPING_END = 14
 
 
-class Seat(IntEnum):
-    """The words of one thread's place in a context. Seat 0 is the caller's. Other words start as 0."""
+class WorkerSlot(IntEnum):
+    """The words through which one thread takes part in a run. Slot 0 is the caller's. Other words start as 0."""
 
-    TAKEN = 0  # nonzero while a team thread may touch the context or the image
+    TAKEN = 0  # nonzero while a worker may touch the context or the image
     HELP = 1
     CONTEXT = 2
     NUMBER = 3
     WORDS = 16
 
 
-class Team(IntEnum):
-    """The words of the team: how many desks may be offered seats. Each belongs to one running thread."""
+class Pool(IntEnum):
+    """The words of the thread pool: how many workers may be given slots, and then a `WorkerState` for each."""
 
     SIZE = 0
-    DESKS = 16
+    WORKERS = 16
 
 
-class Desk(IntEnum):
-    """The words of a team thread's own state. They start as 0, but for a POSIX semaphore with the value 0."""
+class WorkerState(IntEnum):
+    """The words of a worker's own state. They start as 0, but for a POSIX semaphore with the value 0."""
 
-    SEAT = 0
+    SLOT = 0
     ASLEEP = 1
-    RESTING = 2  # set by the runtime while callers need the CPU: give up the seat, and sleep; below 0, return
+    RESTING = 2  # set by the runtime while callers need the CPU: give up the slot, and sleep; below 0, return
     SEMAPHORE = 8
     WORDS = 16
 
 
 class Trace(IntEnum):
-    """The words of a trace. An event is a task's index, a seat, and two times in nanoseconds of CLOCK_MONOTONIC.
+    """The words of a trace. An event is a task's index, a thread's slot, and two times in ns of CLOCK_MONOTONIC.
 
     PERMIT, WAITING and FAILED name a task by its index plus one.
     """

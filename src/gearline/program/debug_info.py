@@ -1,7 +1,7 @@
 """What a program's tasks read and write, by the model's own names.
 
 Only diagnostics need it, so a program carries it as compressed JSON, and nothing here is imported to load or run one.
-A length is an index into `Contents.dims`, and a value an index into `Contents.values`. A record is stored as a list,
+A length is an index into `DebugInfo.dims`, and a value an index into `DebugInfo.values`. A record is stored as a list,
 so a new field goes at its end, with a default.
 """
 
@@ -70,7 +70,7 @@ class Block(NamedTuple):
     size: int
 
 
-class Contents(NamedTuple):
+class DebugInfo(NamedTuple):
     layers: Sequence[Layer]
     dims: Sequence[Formula]
     dim_texts: Sequence[str]
@@ -86,7 +86,7 @@ class Contents(NamedTuple):
         return zlib.compress(json.dumps(self, separators=(",", ":")).encode())
 
     @classmethod
-    def unpack(cls, packed: bytes) -> Contents:
+    def unpack(cls, packed: bytes) -> DebugInfo:
         try:
             raw = _record(cls, json.loads(zlib.decompress(packed)))
             values = (_record(Stored, item) for item in raw.values)

@@ -1,7 +1,8 @@
-"""The language of a plan, and the words of a context that only the task loop knows.
+"""The instruction set of a plan, and the words of a context that only the task loop knows.
 
-The task loop is stored in the same file as the plan that it reads, so all of this may change from release to release.
-A plan is a list of 32-bit numbers: a `Step`, then its operands. Unless said otherwise, an operand is a register.
+The task loop is stored in the same file as the plan that it reads, so all of this may change from release to release. A
+plan is a list of 32-bit numbers. Each *step* is an `Opcode` and then its operands, which are registers unless said
+otherwise.
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ from enum import IntEnum, auto
 
 TOO_LARGE = 0  # the fault of a size that overflows
 MOST_ARGUMENTS = 240
-MOST_STREAMS = 8  # what a seat has room for
+MOST_STREAMS = 8  # what a worker slot has room for
 
 
-class Step(IntEnum):
+class Opcode(IntEnum):
     TASK = 0  # see `TaskField`
     ADD = auto()  # result, a, b
     MUL = auto()
@@ -29,8 +30,8 @@ class Step(IntEnum):
     PAUSE = auto()  # a status and its detail, as numbers
     COMMIT = auto()  # what follows cannot be undone, so the run no longer pauses for time
     FORK = auto()  # see `ForkField`; a join follows
-    JOIN = auto()  # the number of lanes, and the position after their steps: runs them all
-    # The steps of a lane are these and tasks.
+    JOIN = auto()  # the number of streams, and the position after their steps: runs them all
+    # The steps of a stream are these and tasks.
     WAIT = auto()  # see `EventField`
     SIGNAL = auto()
     END = auto()  # as long as those two, so that a thread may look at it as at any other
@@ -50,7 +51,7 @@ class TaskField(IntEnum):
 class EventField(IntEnum):
     """The operands of WAIT and SIGNAL, as numbers. SIGNAL uses only NUMBER."""
 
-    LANE = 1  # the lane whose event it waits for
+    STREAM = 1  # the stream whose event it waits for
     NUMBER = TaskField.NUMBER  # the task that waits, or that has ended
     AWAITED = 3
 
@@ -58,32 +59,32 @@ class EventField(IntEnum):
 class ForkField(IntEnum):
     """The operands of a fork, as numbers."""
 
-    LANES = 1
-    STARTS = 2  # the position of each lane's first step
+    STREAMS = 1
+    STARTS = 2  # the position of each stream's first step
 
 
 class Private(IntEnum):
-    """The words of a whole run. Words that different threads write lie in different cache lines, here as in lanes."""
+    """The task loop's own words in a context. Words that different threads write lie in different cache lines."""
 
     ACTIVE = 16
     FLOAT_MODE = 17
     SCRATCH = 18  # the address of the threads' scratch memory, and the bytes that each has
     SCRATCH_STRIDE = 19
-    LANES = 20  # how many are open; 0 outside a fork
-    MORE_LANES = 21  # the register at which lane 1 starts
+    STREAMS = 20  # how many are open; 0 outside a fork
+    MORE_STREAMS = 21  # the register at which stream 1 starts
     LIMIT = 22  # no task with a higher number may start
     DEADLINE = 23  # the time after which the run pauses
-    CLAIMED = 24  # lanes that a thread is following
-    OPEN = 25  # lanes that have not retired
+    CLAIMED = 24  # streams that a thread is following
+    OPEN = 25  # streams that have not retired
     FAULTED = 26  # the lowest number of a task that has failed
 
 
-class Lane(IntEnum):
-    """The words of a stream that is running. Lane 0 starts where the context does, so none uses its first words."""
+class StreamState(IntEnum):
+    """The words of a running stream. Stream 0's lie over the context's first words, so none uses those."""
 
     DONE = 32  # chunks of the current task
-    RESUME = 33  # in a paused task: the next chunk, or -1 if the seats' ranges are frozen. Otherwise 0
-    SEATS = 34  # how many seats the current task has dealt ranges to
+    RESUME = 33  # in a paused task: the next chunk, or -1 if the slots' ranges are frozen. Otherwise 0
+    SLOTS = 34  # how many slots the current task has given ranges of chunks to
     NEXT = 48  # the position of its next step, if it is open and no thread has claimed it; else 0
     SAVED = 49  # where it carries on when it is opened again; 0 if nowhere
     FAULT = 50
@@ -94,4 +95,5 @@ class Lane(IntEnum):
     WORDS = ARGUMENTS + MOST_ARGUMENTS + 14
 
 
-RANGES = 8  # from here a seat has a word per lane, with its chunks yet to do: the next in the low half, the end above
+# From this word on, a worker slot has a range of chunks for each stream: the next in the low half, the end above.
+RANGES = 8

@@ -169,7 +169,7 @@ class Program:
     attachments: tuple[bytes, ...]
     weights: memoryview  # aligned to 64 bytes
     state: StatePlan = field(default_factory=StatePlan)
-    contents: bytes = b""  # see `contents.py`
+    contents: bytes = b""  # the debug info: see `debug_info.py`
     declared_shapes: dict[str, tuple[int | str, ...]] = field(default_factory=dict)  # as the ONNX file has them
     stages: int = 1  # how many items a pipeline can work on at once
     options: CompiledWith = field(default_factory=CompiledWith)

@@ -1,1 +1,1 @@
-"""Runs a program: the image, the worker team, memory and the run loop."""
+"""Runs a program: the image, the thread pool, memory and the run loop."""

@@ -1,11 +1,11 @@
-"""Shares the process's CPUs among the runs of all its models.
+"""Admission control: limits how many runs, of all the process's models, use the CPUs at once.
 
-Many more runs than CPUs finish no sooner for starting together: they push each other out of the caches, and each
-needs an arena. So a run waits for its turn, asleep and in order of arrival, and team threads help only on the CPUs
-left over.
+Many more runs than CPUs finish no sooner for starting together: they push each other out of the caches, and each needs
+an arena. So a run sleeps until it is admitted, in order of arrival, and the thread pool helps only on the CPUs left
+over.
 
-A turn is advice and never a lock. No run waits for one that is long, or for longer than its own patience, so one that
-blocks or never ends holds nobody up for long.
+Admission is not a lock. A run stops counting after `LEASE` seconds, and each waits only for a limited time, so a run
+that blocks or never ends holds nobody up for long.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gearline.runtime.thread_pool import team, usable_cpus
+from gearline.runtime.thread_pool import pool, usable_cpus
 
 LEASE = 0.1  # seconds after which a run keeps nobody waiting, and the system's scheduler shares out the CPUs
 
@@ -29,38 +29,38 @@ _SPARE = 1
 
 class _Waiter(NamedTuple):
     thread: int
-    bell: threading.Lock  # held until the turn has come
+    wakeup: threading.Lock  # held until the run is admitted
 
 
-class Turns:
+class Admission:
     def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
-        """Also for a forked child, which has none of its parent's runs."""
+        """Forgets all runs. A forked child has none of its parent's."""
         self._lock = threading.RLock()  # a signal handler may run a model
         self._running: dict[int, float] = {}  # since when, by thread
         self._waiting: deque[_Waiter] = deque()
         self._crowded = False  # while it is not, a run comes and goes without the lock
         self._cpus = 0
 
-    def has_turn(self, thread: int) -> bool:
-        """A run that starts inside another, from a host call, uses the outer one's turn."""
+    def is_admitted(self, thread: int) -> bool:
+        """Whether the thread has a run already. One that a host call starts inside it needs no admission."""
         return thread in self._running
 
-    def take(self, thread: int, patience: float) -> None:
+    def enter(self, thread: int, patience: float) -> None:
         """Waits for a free CPU, for at most `patience` seconds. Call `leave` afterwards, even if this raises."""
         now = time.monotonic()
         if not self._running and not self._crowded:
             self._running[thread] = now
             return
         give_up, waiter = now + patience, _Waiter(thread, threading.Lock())
-        waiter.bell.acquire()
+        waiter.wakeup.acquire()
         try:
             self._waiting.append(waiter)
             while True:
                 wake = min(self._admit(), give_up)
-                if waiter.bell.acquire(timeout=max(wake - time.monotonic(), 0)):
+                if waiter.wakeup.acquire(timeout=max(wake - time.monotonic(), 0)):
                     return
                 if time.monotonic() >= give_up:
                     break
@@ -80,14 +80,14 @@ class Turns:
     def lent(self) -> Iterator[None]:
         """Lets another run have this thread's CPU, while it waits for something else."""
         thread = threading.get_ident()
-        had_turn = self.has_turn(thread)
+        was_admitted = self.is_admitted(thread)
         self.leave(thread)
         yield
-        if had_turn:
-            self.take(thread, 0)
+        if was_admitted:
+            self.enter(thread, 0)
 
     def _admit(self) -> float:
-        """Gives free CPUs to those who wait and the rest to the team. Returns when the next lease runs out."""
+        """Gives free CPUs to waiting runs and the rest to the thread pool. Returns when the next lease runs out."""
         with self._lock:
             self._crowded = True  # before counting, so that a run that leaves uncounted comes here too
             if not self._cpus:
@@ -98,12 +98,12 @@ class Turns:
                 waiter = self._waiting.popleft()
                 self._running[waiter.thread] = now
                 leases.append(now + LEASE)
-                waiter.bell.release()
+                waiter.wakeup.release()
             runs = len(self._running)
             self._crowded = runs > 1 or bool(self._waiting)
-            team.limit(max(self._cpus - runs, 0) if self._crowded else None)
+            pool.limit(max(self._cpus - runs, 0) if self._crowded else None)
             return min(leases, default=now + LEASE)
 
 
-turns = Turns()
-os.register_at_fork(after_in_child=turns.restart)
+admission = Admission()
+os.register_at_fork(after_in_child=admission.restart)

@@ -1,4 +1,4 @@
-"""The memory that holds a run's state, and the seats from which team threads help with it."""
+"""A run's context: the memory with its registers, and the worker slots through which the thread pool helps."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from gearline import errors
 from gearline.program import abi
-from gearline.program.abi import WORD, Context, Seat
+from gearline.program.abi import WORD, Context, WorkerSlot
 from gearline.program.record import Program
 from gearline.program.variables import NO_ROOM
 from gearline.runtime.image import LoadedImage, libc
 from gearline.runtime.mapping import releasable
-from gearline.runtime.thread_pool import keep_for_ever, team
+from gearline.runtime.thread_pool import keep_for_ever, pool
 from gearline.system import memory
 
 SLICE_NANOSECONDS = 20_000_000  # Ctrl-C and a timeout wait this long, or five times as long inside a long task
 
-_SEAT_BYTES = Seat.WORDS * WORD
+_SLOT_BYTES = WorkerSlot.WORDS * WORD
 _ERRORS = {kind.code: kind for kind in errors.Error.__subclasses__()}
 
 
@@ -30,14 +30,14 @@ class NoRoom(errors.InvalidInput):
 
 @dataclass(frozen=True, eq=False)
 class _Shared:
-    """What a team thread may touch for a moment after a run has returned."""
+    """What a worker may touch for a moment after a run has returned."""
 
-    taken: memoryview  # Seat.TAKEN of each helper's seat; as a view, it keeps the whole context mapped
+    taken: memoryview  # WorkerSlot.TAKEN of each worker's slot; as a view, it keeps the whole context mapped
     image: LoadedImage
 
 
-# Contexts that were dropped while a seat was still taken. Freeing them later means that nothing ever has to wait for
-# a team thread: not the garbage collector, not the interpreter's exit, and not a forked child, which has none.
+# Contexts that were dropped while a slot was still taken. Freeing them later means that nothing ever has to wait for
+# a worker: not the garbage collector, not the interpreter's exit, and not a forked child, which has none.
 _lingering: set[_Shared] = set()
 keep_for_ever(_lingering)
 
@@ -51,13 +51,13 @@ class RunContext:
         _lingering.difference_update([shared for shared in _lingering.copy() if not any(shared.taken)])
         self._program = program
         self._image = image
-        seats_offset = len(program.context) + -len(program.context) % _SEAT_BYTES
-        block = memory.allocate(seats_offset + threads * _SEAT_BYTES)
+        slots_offset = len(program.context) + -len(program.context) % _SLOT_BYTES
+        block = memory.allocate(slots_offset + threads * _SLOT_BYTES)
         block[: len(program.context)] = program.context
         address = memory.buffer_address(block)
         self.pointer = ctypes.c_void_p(address)
 
-        self.words = words = block[:seats_offset].cast("q")
+        self.words = words = block[:slots_offset].cast("q")
         words[Context.SLICE] = SLICE_NANOSECONDS
         words[Context.PLAN] = image.plan_address
         words[Context.IMAGE] = image.address
@@ -66,16 +66,20 @@ class RunContext:
             words[Context.RELEASE] = ctypes.cast(libc.madvise, ctypes.c_void_p).value or 0
             words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
         words[Context.THREADS] = threads
-        words[Context.SEATS] = address + seats_offset
+        words[Context.SLOTS] = address + slots_offset
 
-        seats = block[seats_offset:].cast("q")
+        slots = block[slots_offset:].cast("q")
         for number in range(threads):
-            seat = seats[number * Seat.WORDS :]
-            seat[Seat.HELP], seat[Seat.CONTEXT], seat[Seat.NUMBER] = image.function(abi.HELP), address, number
+            slot = slots[number * WorkerSlot.WORDS :]
+            slot[WorkerSlot.HELP], slot[WorkerSlot.CONTEXT], slot[WorkerSlot.NUMBER] = (
+                image.function(abi.HELP),
+                address,
+                number,
+            )
         if threads > 1:
-            team.grow(threads - 1, image)
-            words[Context.TEAM], words[Context.INVITE] = team.address, team.invite
-            self._shared = _Shared(seats[Seat.WORDS + Seat.TAKEN :: Seat.WORDS], image)
+            pool.grow(threads - 1, image)
+            words[Context.POOL], words[Context.INVITE] = pool.address, pool.invite
+            self._shared = _Shared(slots[WorkerSlot.WORDS + WorkerSlot.TAKEN :: WorkerSlot.WORDS], image)
 
     def fault(self) -> errors.Error:
         """The error for a run that has returned FAULT."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from gearline.errors import Error
 from gearline.program.record import Program
-from gearline.runtime.admission import turns
+from gearline.runtime.admission import admission
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.arrays import Array
 from gearline.runtime.feeds import Inputs
@@ -29,7 +29,7 @@ CLOSED = "The model is closed. Load or compile it again."
 
 # A model's typical time, in seconds, is a running mean of its runs' times. It decides how they wait for a CPU.
 _FIRST_GUESS, _NEWEST_SHARE = 0.02, 0.25
-_BRIEF = 200e-6  # up to here a run takes no turn, since sleeping and waking would cost as much as it does
+_BRIEF = 200e-6  # up to here a run skips admission, since sleeping and waking would cost as much as it does
 _PATIENCE = 20  # how many of its own typical times a run waits at most, so that long runs do not starve short ones
 
 
@@ -78,15 +78,15 @@ class Executor:
             check_timeout(timeout)
         thread, callers, idle = get_ident(), self._callers, self._idle
         asked = started = monotonic()
-        takes_turn = self._typical > _BRIEF and not turns.has_turn(thread)
+        needs_admission = self._typical > _BRIEF and not admission.is_admitted(thread)
         instance = None
         try:
             callers.append(thread)
             if self._is_closing:
                 raise Error(CLOSED)
-            if takes_turn:  # before an instance is picked, so that those who wait need none
+            if needs_admission:  # before an instance is picked, so that those who wait need none
                 patience = _PATIENCE * self._typical
-                turns.take(thread, patience if timeout is None else min(patience, timeout / 2))
+                admission.enter(thread, patience if timeout is None else min(patience, timeout / 2))
                 started = monotonic()
             try:
                 instance = idle.pop()
@@ -106,8 +106,8 @@ class Executor:
                 try:
                     callers.remove(thread)
                 finally:
-                    if takes_turn:
-                        turns.leave(thread)
+                    if needs_admission:
+                        admission.leave(thread)
                     if self._is_closing:
                         self._wake_closers()
 
@@ -146,7 +146,7 @@ class Executor:
             self._instances, self._idle = [], []
 
     def restart_after_fork(self) -> None:
-        """The parent's instances have seats and locks that are held by threads the child does not have."""
+        """The parent's instances have slots and locks that are held by threads the child does not have."""
         self._lock = threading.Condition()
         self._instances, self._idle, self._callers = [], [], []
         if self._program and self._program.seed is None:

@@ -13,7 +13,7 @@ from gearline.errors import InternalError, OutOfMemory
 from gearline.program.abi import Context, Status
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
-from gearline.runtime.admission import turns
+from gearline.runtime.admission import admission
 from gearline.runtime.arrays import DATA_POINTERS, Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
@@ -205,7 +205,7 @@ class Instance:
             if not (run.workspace and run.workspace.provide(program.regions[detail])):
                 self._regions.provide(program.regions[detail])
         elif status == Status.STAGE:
-            with turns.lent():
+            with admission.lent():
                 stages.reached(detail)
         elif status == Status.FAULT:
             raise self._context.fault()

@@ -18,12 +18,12 @@ class Pipeline:
         self._numbers = itertools.count()
         self._stages: dict[int, int] = {}  # the stage that each item in flight holds or waits for, oldest first
 
-    def admit(self) -> Turn:
+    def admit(self) -> Ticket:
         """The next item's place in the queue. Later items wait for it, so it must be run or left."""
         with self._changed:
             number = next(self._numbers)
             self._stages[number] = 0
-        return Turn(self, number)
+        return Ticket(self, number)
 
     def advance(self, number: int, stage: int) -> None:
         def is_free() -> bool:
@@ -41,8 +41,8 @@ class Pipeline:
             self._changed.notify_all()
 
 
-class Turn:
-    """An item's way through a pipeline. Run the item inside `with turn:`, which first waits for stage 0."""
+class Ticket:
+    """An item's way through a pipeline. Run the item inside `with ticket:`, which first waits for stage 0."""
 
     def __init__(self, pipeline: Pipeline, number: int) -> None:
         self._pipeline, self._number = pipeline, number
@@ -60,14 +60,14 @@ class Turn:
         except BaseException:
             self.leave()
             raise
-        _current.turn = self
+        _current.ticket = self
 
     def __exit__(self, *_: object) -> None:
-        _current.turn = None
+        _current.ticket = None
         self.leave()
 
 
 def reached(stage: int) -> None:
     """Answers `Status.STAGE`. A run that is no item of a pipeline goes straight on."""
-    if turn := getattr(_current, "turn", None):
-        turn.enter(stage)
+    if ticket := getattr(_current, "ticket", None):
+        ticket.enter(stage)

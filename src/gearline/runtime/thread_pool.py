@@ -1,4 +1,4 @@
-"""The process's one team of native threads, which helps with the runs of all models.
+"""The process's one pool of native threads, which helps with the runs of all models.
 
 The threads never enter Python and are never joined. They sleep when idle, and end with the process.
 """
@@ -11,24 +11,24 @@ import signal
 import threading
 
 from gearline.program import abi
-from gearline.program.abi import WORD, Desk, Team
+from gearline.program.abi import WORD, Pool, WorkerState
 from gearline.runtime.image import LoadedImage, libc
 from gearline.system import memory
 from gearline.system.cpus import unpinned
 from gearline.system.cpus import usable_cpus as usable_cpus
 
-_MOST_DESKS = 4096  # only the pages of those in use are ever touched
+_MOST_WORKERS = 4096  # only the pages of those in use are ever touched
 
 
 def keep_for_ever(value: object) -> None:
-    """Spares an object even from the interpreter's shutdown, during which team threads may still be using it."""
+    """Spares an object even from the interpreter's shutdown, during which workers may still be using it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-class WorkerTeam:
+class ThreadPool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._words = memory.allocate((Team.DESKS + _MOST_DESKS * Desk.WORDS) * WORD).cast("q")
+        self._words = memory.allocate((Pool.WORKERS + _MOST_WORKERS * WorkerState.WORDS) * WORD).cast("q")
         self._image: LoadedImage | None = None
         self.address = memory.buffer_address(self._words)
         self.invite = 0
@@ -36,11 +36,11 @@ class WorkerTeam:
         self._limit: int | None = None
 
     def limit(self, count: int | None) -> None:
-        """Lets only so many threads help, or all for None. The others leave their seats after the task in hand."""
+        """Lets only so many workers help, or all for None. The others leave their slots after the task in hand."""
         if count != self._limit:
             with self._lock:
                 self._limit = count
-                self._open_desks()
+                self._apply_limit()
 
     def grow(self, size: int, image: LoadedImage) -> None:
         """Starts threads until there are `size`, or the system refuses: a run needs none of them to finish."""
@@ -53,33 +53,33 @@ class WorkerTeam:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
                 with unpinned():
-                    while self.size < min(size, _MOST_DESKS) and self._start_thread(self._image.function(abi.WORKER)):
+                    while self.size < min(size, _MOST_WORKERS) and self._start_thread(self._image.function(abi.WORKER)):
                         self.size += 1
-                self._open_desks()  # last, since `invite` may be reading the desks right now
+                self._apply_limit()  # last, since `invite` may be reading the workers right now
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def restart_after_fork(self) -> None:
-        """A child has none of its parent's threads."""
+        """Empties the pool, since a forked child has none of its parent's threads."""
         self._lock, self._limit = threading.RLock(), None
-        self._words[Team.SIZE] = self.size = 0
+        self._words[Pool.SIZE] = self.size = 0
 
-    def _open_desks(self) -> None:
-        self._words[Team.SIZE] = count = self.size if self._limit is None else min(self.size, self._limit)
+    def _apply_limit(self) -> None:
+        self._words[Pool.SIZE] = count = self.size if self._limit is None else min(self.size, self._limit)
         for number in range(self.size):
-            self._words[Team.DESKS + number * Desk.WORDS + Desk.RESTING] = number >= count
+            self._words[Pool.WORKERS + number * WorkerState.WORDS + WorkerState.RESTING] = number >= count
 
-    def _start_thread(self, worker: int) -> bool:
-        desk = self.address + (Team.DESKS + self.size * Desk.WORDS) * WORD
-        ctypes.memset(desk, 0, Desk.WORDS * WORD)  # it may have been in use before a fork
-        libc.sem_init(ctypes.c_void_p(desk + Desk.SEMAPHORE * WORD), 0, 0)
+    def _start_thread(self, loop: int) -> bool:
+        state = self.address + (Pool.WORKERS + self.size * WorkerState.WORDS) * WORD
+        ctypes.memset(state, 0, WorkerState.WORDS * WORD)  # it may have been in use before a fork
+        libc.sem_init(ctypes.c_void_p(state + WorkerState.SEMAPHORE * WORD), 0, 0)
         thread = ctypes.c_void_p()
-        if libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(worker), ctypes.c_void_p(desk)):
+        if libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(loop), ctypes.c_void_p(state)):
             return False
         libc.pthread_setname_np(thread, b"gearline")
         return True
 
 
-team = WorkerTeam()
-keep_for_ever(team)
-os.register_at_fork(after_in_child=team.restart_after_fork)
+pool = ThreadPool()
+keep_for_ever(pool)
+os.register_at_fork(after_in_child=pool.restart_after_fork)

@@ -49,21 +49,21 @@ class Order:
         self._lock = threading.RLock()  # a queue's order must be this one, or its places could all wait for a later
 
     def submit(self, requests: RunQueue, work: Callable[[], Outputs], counted: bool) -> Request:
-        def in_turn() -> Outputs:
+        def in_order() -> Outputs:
             if self._staged:
-                with turn:
+                with ticket:
                     return work()
-            turn.enter(0)
+            ticket.enter(0)
             return work()
 
         with self._lock:
-            turn = self._pipeline.admit()
+            ticket = self._pipeline.admit()
             try:
-                request = requests.submit(in_turn, counted=counted)
+                request = requests.submit(in_order, counted=counted)
             except BaseException:
-                turn.leave()
+                ticket.leave()
                 raise
-        request.future.add_done_callback(lambda _: turn.leave())  # also for one that is cancelled before it starts
+        request.future.add_done_callback(lambda _: ticket.leave())  # also for one that is cancelled before it starts
         return request
 
 

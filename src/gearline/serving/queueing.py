@@ -31,7 +31,7 @@ _EXIT_SECONDS = 3.0  # how long the process's exit waits for requests that are s
 
 
 def default_width(cpus: int) -> int:
-    """More than there are CPUs, so that short requests can pass long ones. `turns` keeps the CPUs from crowding."""
+    """More than there are CPUs, so that short requests can pass long ones. Admission keeps the CPUs from crowding."""
     return 2 * cpus + 4
 
 

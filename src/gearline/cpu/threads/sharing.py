@@ -1,9 +1,10 @@
-"""The machine code that starts a task, and shares its chunks among threads.
+"""The machine code that starts a task, and shares its chunks among threads by work stealing.
 
-A task's chunks are dealt out to the seats in runs, so that a thread works on neighbouring data. A thread takes chunks
-from the front of its own run, and then from the back of the others'. The task ends when its chunks are done, whoever
-did them, so one thread can finish alone. While a thread holds a chunk the task cannot end, which is why it may read
-the task's arguments without a lock.
+A task is a kernel call cut into *chunks*. Each thread of a run has a *worker slot* in the run's context, and each slot
+is given a range of consecutive chunks, so that a thread works on neighbouring data. A thread takes chunks from the
+front of its own range, and then steals from the back of the others'. The task ends when its chunks are done, whoever
+did them, so one thread can finish alone. While a thread holds a chunk the task cannot end, which is why it may read the
+task's arguments without a lock.
 
 A run pauses between tasks, unless one is so long that the pause is overdue. Then the first thread to notice *freezes*
 the ranges: it swaps the ends of each, which makes it look empty, and counts its chunks as done. The task stops once the
@@ -20,8 +21,8 @@ from gearline.codegen.values import Pointer, Val
 from gearline.cpu.primitives import System
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I64
-from gearline.program.abi import Context, Seat, Team, Trace
-from gearline.program.opcodes import RANGES, Lane, Private, TaskField
+from gearline.program.abi import Context, Pool, Trace, WorkerSlot
+from gearline.program.opcodes import RANGES, Private, StreamState, TaskField
 from gearline.target import Target
 
 TAKE = "gearline_take"
@@ -31,18 +32,18 @@ _GRACE = 4  # slices for which a pause waits for the end of a task, since stoppi
 
 
 @dataclass(frozen=True)
-class Post:
-    """A thread at work on a lane, which holds one task at a time."""
+class Worker:
+    """Emits the code of one thread, in the worker slot `slot`, that works on the current task of `stream`."""
 
     k: System
     context: Pointer
-    seat: Val
-    lane: Pointer
-    lane_number: Val
+    slot: Val
+    stream: Pointer
+    stream_number: Val
 
     def load(self, step: Pointer) -> Val:
-        """Makes the task at `step` the lane's, and gives the number of its chunks."""
-        k, context, arguments = self.k, self.context, self.lane + Lane.ARGUMENTS
+        """Copies the kernel and the arguments of the task at `step` into the stream's state. Gives its chunk count."""
+        k, context, arguments = self.k, self.context, self.stream + StreamState.ARGUMENTS
 
         def register(field: Dim) -> Val:
             return context[k.index(step[field].to(I64))]
@@ -51,15 +52,15 @@ class Post:
             base, offset = (register(TaskField.ARGUMENTS + 2 * i + half) for half in (0, 1))
             arguments[Argument.FIRST + i] = base + offset
         arguments[Argument.CHECK] = 0
-        self.lane[Lane.KERNEL] = context[Context.IMAGE] + step[TaskField.KERNEL].to(I64)
-        self.lane[Lane.TASK] = step[TaskField.NUMBER].to(I64)
+        self.stream[StreamState.KERNEL] = context[Context.IMAGE] + step[TaskField.KERNEL].to(I64)
+        self.stream[StreamState.TASK] = step[TaskField.NUMBER].to(I64)
         return register(TaskField.CHUNKS)
 
     def work(self, chunks: Val, worth_sharing: Callable[[], Val] | None = None) -> None:
         """Does the task's chunks, or those left at its last pause. Unless `is_paused` then, it has ended."""
         k, start = self.k, self.traced_time()
-        chunk = k.variable(self.lane[Lane.RESUME])
-        self.lane[Lane.RESUME] = 0
+        chunk = k.variable(self.stream[StreamState.RESUME])
+        self.stream[StreamState.RESUME] = 0
         with k.forever() as stop:
             first = chunk.get()
             with k.when(first >= chunks):
@@ -71,16 +72,16 @@ class Post:
             self.do_chunk(first)
             chunk += 1
             with k.when(first + 1 < chunks), k.when(self.is_overdue()):
-                self.lane[Lane.RESUME] = first + 1
+                self.stream[StreamState.RESUME] = first + 1
                 stop()
         with k.when((chunk.get() > 0) | (chunks < 1)):
             self.trace(start)
 
     def is_paused(self) -> Val:
-        return self.lane[Lane.RESUME].ne(0)
+        return self.stream[StreamState.RESUME].ne(0)
 
     def is_overdue(self) -> Val:
-        """A traced run never pauses inside a task, so that each task has one event for each thread."""
+        """Whether to pause inside the task. A traced run never does, so that a task has one event for each thread."""
         late = self.k.now() - self.context[Context.SLICE] * _GRACE > self.context[Private.DEADLINE]
         return late & self.context[Context.TRACE].eq(0)
 
@@ -94,17 +95,17 @@ class Post:
                 with k.when(front >= end):
                     stop()
                 with k.when(k.replace(self.range_of(number), run, end | front << 32)):
-                    k.release(self.lane + Lane.RESUME, _FROZEN)
+                    k.release(self.stream + StreamState.RESUME, _FROZEN)
                     frozen += end - front
         return frozen.get()
 
     def do_chunk(self, chunk: Val) -> None:
-        scratch = self.k.words(self.context[Private.SCRATCH] + self.seat * self.context[Private.SCRATCH_STRIDE])
-        self.k.call_address(self.lane[Lane.KERNEL], [self.lane + Lane.ARGUMENTS, chunk, scratch])
+        scratch = self.k.words(self.context[Private.SCRATCH] + self.slot * self.context[Private.SCRATCH_STRIDE])
+        self.k.call_address(self.stream[StreamState.KERNEL], [self.stream + StreamState.ARGUMENTS, chunk, scratch])
 
     def failed_check(self) -> Val:
-        """One more than its number, or 0."""
-        return self.lane[Lane.ARGUMENTS + Argument.CHECK]
+        """The number of the kernel's check that failed, plus one; or 0."""
+        return self.stream[StreamState.ARGUMENTS + Argument.CHECK]
 
     def lacks_permit(self, step: Pointer) -> Val:
         """Whether a run that goes one task at a time must stop before the task at `step`. If so, the trace says it."""
@@ -121,41 +122,41 @@ class Post:
 
     def trace_failure(self) -> None:
         with self.k.when((address := self.context[Context.TRACE]).ne(0)):
-            self.k.words(address)[Trace.FAILED] = self.lane[Lane.TASK] + 1
+            self.k.words(address)[Trace.FAILED] = self.stream[StreamState.TASK] + 1
 
     def _can_share(self, first: Val, chunks: Val) -> Val:
-        return (chunks - first > 1) & (chunks < _HALF // 2) & has_team(self.k, self.context)
+        return (chunks - first > 1) & (chunks < _HALF // 2) & has_pool(self.k, self.context)
 
     def _share(self, first: Val, chunks: Val) -> None:
-        """Returns when the chunks from `first` on, or else the frozen ones, are done or frozen."""
-        k, context, lane = self.k, self.context, self.lane
+        """Shares the chunks from `first` on, or the frozen ones, with the pool. Waits until all are done or frozen."""
+        k, context, stream = self.k, self.context, self.stream
         left = k.variable(k.constant(0, I64))
-        lane[Lane.DONE] = 0
+        stream[StreamState.DONE] = 0
         with k.when(first.ne(_FROZEN)):
             left.set(count := chunks - first)
-            lane[Lane.SEATS] = seats = k.smaller(context[Context.THREADS], count)
-            for number in k.loop(k.index(seats)):
-                front, end = (first + k.integer(n) * count / seats for n in (number, number + 1))
+            stream[StreamState.SLOTS] = slots = k.smaller(context[Context.THREADS], count)
+            for number in k.loop(k.index(slots)):
+                front, end = (first + k.integer(n) * count / slots for n in (number, number + 1))
                 k.release(self.range_of(number), front | end << 32)
-        with k.when(first.eq(_FROZEN)):  # other seats may still have the frozen ranges of a run that was abandoned
-            for number in k.loop(k.index(lane[Lane.SEATS])):
+        with k.when(first.eq(_FROZEN)):  # other slots may still have the frozen ranges of a run that was abandoned
+            for number in k.loop(k.index(stream[StreamState.SLOTS])):
                 end, front = _ends(k.acquire(self.range_of(number)))
                 left += end - front
                 k.release(self.range_of(number), front | end << 32)
-        invite(k, context, lane[Lane.SEATS])
-        k.call(TAKE, I64, context, self.seat, self.lane, self.lane_number)
+        invite(k, context, stream[StreamState.SLOTS])
+        k.call(TAKE, I64, context, self.slot, self.stream, self.stream_number)
         spins = k.variable(k.constant(0, I64))
         with k.forever() as stop:
-            with k.when(k.acquire(self.lane + Lane.DONE).eq(left.get())):
+            with k.when(k.acquire(self.stream + StreamState.DONE).eq(left.get())):
                 stop()
             spins += 1
             k.spin(spins.get())
 
-    def range_of(self, seat: Dim) -> Pointer:
-        return _seat(self.k, self.context, seat) + (RANGES + self.k.index(self.lane_number))
+    def range_of(self, slot: Dim) -> Pointer:
+        return _slot(self.k, self.context, slot) + (RANGES + self.k.index(self.stream_number))
 
     def adopt_float_mode(self) -> None:
-        with self.k.when(self.seat.ne(0)):
+        with self.k.when(self.slot.ne(0)):
             self.k.set_float_mode(self.context[Private.FLOAT_MODE])
 
     def traced_time(self) -> Val:
@@ -167,7 +168,7 @@ class Post:
             trace = k.words(address)
             count = k.fetch_add(trace + Trace.COUNT, 1)
             with k.when(count < trace[Trace.CAPACITY]):
-                for field, value in enumerate([self.lane[Lane.TASK], self.seat, start, k.now()]):
+                for field, value in enumerate([self.stream[StreamState.TASK], self.slot, start, k.now()]):
                     trace[Trace.EVENTS + k.index(count) * Trace.EVENT_WORDS + field] = value
 
 
@@ -179,49 +180,49 @@ def task_length(step: Pointer) -> Val:
     return step[TaskField.COUNT].to(I64) * 2 + TaskField.ARGUMENTS
 
 
-def has_team(k: System, context: Pointer) -> Val:
-    """Whether a helper could turn up."""
-    team = context[Context.TEAM]
-    wanted = (context[Context.THREADS] > 1) & team.ne(0)
-    return k.choose(wanted, lambda: k.acquire(k.words(team) + Team.SIZE) > 0, lambda: k.less(0, 0))
+def has_pool(k: System, context: Pointer) -> Val:
+    """Whether the thread pool has a worker that could help this run."""
+    pool = context[Context.POOL]
+    wanted = (context[Context.THREADS] > 1) & pool.ne(0)
+    return k.choose(wanted, lambda: k.acquire(k.words(pool) + Pool.SIZE) > 0, lambda: k.less(0, 0))
 
 
-def invite(k: System, context: Pointer, seats: Val) -> None:
-    """Offers those of the first `seats` that are vacant to the team."""
-    for number in k.loop(1, k.index(seats)):
-        seat = _seat(k, context, number)
-        with k.when(k.acquire(seat + Seat.TAKEN).eq(0)):
-            k.call_address(context[Context.INVITE], [k.words(context[Context.TEAM]), seat])
+def invite(k: System, context: Pointer, slots: Val) -> None:
+    """Offers the vacant ones among the first `slots` worker slots to the thread pool."""
+    for number in k.loop(1, k.index(slots)):
+        slot = _slot(k, context, number)
+        with k.when(k.acquire(slot + WorkerSlot.TAKEN).eq(0)):
+            k.call_address(context[Context.INVITE], [k.words(context[Context.POOL]), slot])
 
 
-def _seat(k: System, context: Pointer, number: Dim) -> Pointer:
-    return k.words(context[Context.SEATS]) + number * Seat.WORDS
+def _slot(k: System, context: Pointer, number: Dim) -> Pointer:
+    return k.words(context[Context.SLOTS]) + number * WorkerSlot.WORDS
 
 
 def take(target: Target) -> str:
-    """Does chunks of a lane's task while there are any, and says whether there were."""
+    """The function that does chunks of a stream's task while there are any, and says whether there were."""
     k = System(target)
-    context, seat, lane = Pointer(k, "%context", I64), Val(k, "%seat", I64), Pointer(k, "%lane", I64)
-    post = Post(k, context, seat, lane, Val(k, "%number", I64))
+    context, slot, stream = Pointer(k, "%context", I64), Val(k, "%slot", I64), Pointer(k, "%stream", I64)
+    worker = Worker(k, context, slot, stream, Val(k, "%number", I64))
     done, start, threads = k.variable(k.constant(0, I64)), k.variable(k.constant(0, I64)), context[Context.THREADS]
     for distance in k.loop(k.index(threads)):
-        other, own = seat + k.integer(distance), k.integer(distance).eq(0)
-        word = post.range_of(k.index(k.select(other < threads, other, other - threads)))
+        other, own = slot + k.integer(distance), k.integer(distance).eq(0)
+        word = worker.range_of(k.index(k.select(other < threads, other, other - threads)))
         with k.forever() as stop:
             front, end = _ends(run := k.acquire(word))
             with k.when(front >= end):
                 stop()
             with k.when(k.replace(word, run, k.select(own, run + 1, run - _HALF))):
                 with k.when(done.get().eq(0)):
-                    start.set(post.traced_time())
-                    post.adopt_float_mode()
-                post.do_chunk(k.select(own, front, end - 1))
+                    start.set(worker.traced_time())
+                    worker.adopt_float_mode()
+                worker.do_chunk(k.select(own, front, end - 1))
                 done += 1
-                with k.when(front + 1 < end), k.when(post.is_overdue()):
-                    done += post.freeze()
+                with k.when(front + 1 < end), k.when(worker.is_overdue()):
+                    done += worker.freeze()
     with k.when(done.get() > 0):
-        post.trace(start.get())
-        k.fetch_add(lane + Lane.DONE, done)
+        worker.trace(start.get())
+        k.fetch_add(stream + StreamState.DONE, done)
         k.leave(1)
     k.leave(0)
-    return k.text(TAKE, [str(context), str(seat), str(lane), str(post.lane_number)], returns=True)
+    return k.text(TAKE, [str(context), str(slot), str(stream), str(worker.stream_number)], returns=True)
