@@ -44,7 +44,7 @@ class Tile:
     @classmethod
     def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
         """Two by two matrix registers, if the target has them for these operands."""
-        fits = target.tile_registers and operands.group > 1 and operands.rows.name in target.dots
+        fits = target.matrices and operands.group > 1 and operands.rows.name in target.dots
         return cls(2 * target.lanes, 2, target.lanes, operands, in_matrices=True) if fits else None
 
     @classmethod
