@@ -3,7 +3,7 @@ import pytest
 
 import gearline
 from tests.onnx_io.converters.neural import codes, floats
-from tests.support import check, one_node, run
+from tests.support import check, one_node, run, with_weights
 
 DEPTH, COLUMNS = 256, 128
 SIZES = {"domain": "com.microsoft", "K": DEPTH, "N": COLUMNS, "block_size": 32, "constants": range(1, 6)}
@@ -44,3 +44,21 @@ def test_the_products_of_contrib_operators_keep_their_codes():
     ).ravel()
     model, _ = one_node("MatMulFpQ4", floats(3, DEPTH), blocks, np.array([DEPTH, COLUMNS]), **node)
     assert bytes_for_each_weight(model) < 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("scales", "scale_axis"), [((), 0), ((DEPTH,), 0), ((COLUMNS,), 1)])
+def test_a_dequantised_table_stays_as_bytes(axis, scales, scale_axis):
+    text = f"""g (int64[a, b] ids) => (float[c, d, e] y) {{
+        table = DequantizeLinear <axis = {scale_axis}> (codes, scales, zeros)
+        y = Gather <axis = {axis}> (table, ids) }}"""
+    model = with_weights(text, codes=codes(DEPTH, COLUMNS), scales=floats(*scales), zeros=np.full(scales, 99, np.uint8))
+    assert bytes_for_each_weight(model) < 1.1
+    check(model, {"ids": np.array([[0, -1, 7], [100, 7, 3]])}, rtol=0, atol=0)
+
+
+def test_a_table_whose_zero_points_differ_widely_is_still_right():
+    text = """g (int64[n] ids) => (float[n, 8] y) {
+        table = DequantizeLinear <axis = 0> (codes, scales, zeros)  y = Gather(table, ids) }"""
+    model = with_weights(text, codes=codes(DEPTH, 8), scales=floats(DEPTH), zeros=codes(DEPTH))
+    check(model, {"ids": np.arange(DEPTH)}, rtol=0, atol=0)

@@ -2,6 +2,7 @@
 
 If both operands are dequantised bytes, as in a QDQ file, the product is one of integers. If only the weights are, as
 with MatMulNBits, they stay in their blocks. Either way the result is the file's own, but for the rounding of sums.
+A dequantised table stays as bytes too, and only the rows that are looked up become floats.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from gearline.graph.dtypes import BF16, F16, F32, I16, U8, Array
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
+from gearline.ops.movement import replaced
 from gearline.ops.products import Conv, MatMul
 from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
 
@@ -37,8 +39,10 @@ class _Weights(NamedTuple):
 
 def quantised_products(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, MatMul | Conv) or node.output.dtype not in (F32, F16, BF16):
+        if not isinstance(node.op, MatMul | Conv | Gather) or node.output.dtype not in (F32, F16, BF16):
             return None
+        if isinstance(node.op, Gather):
+            return _look_up(b, node.op, *node.inputs)
         x, w = node.inputs
         if (isinstance(node.op, MatMul) and w.rank != 2) or not (weights := _weights(w)):
             return None
@@ -109,6 +113,22 @@ def _weights(w: Value) -> _Weights | None:
     for op in moves:
         parts = [op.evaluate(array)[0] for array in parts]
     return _Weights(*parts)
+
+
+def _look_up(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | None:
+    """Of a matrix with one scale, or one for each row or column. Other readers would need its floats anyway."""
+    if table.rank != 2 or b.uses[table] > 1 or not (w := _weights(table)) or w.offsets is not None:
+        return None
+    low = int(w.steps.min())
+    scales = next((s for s in (w.scales[:1, :1], w.scales[:1], w.scales[:, :1]) if (w.scales == s).all()), None)
+    if scales is None or w.steps.max() - low > 255:
+        return None
+    steps = b.add(b.cast(b.emit(op, constant((w.steps - low).astype(U8)), indices), F32), low)
+    if scales.shape[op.axis] > 1:
+        factor = b.emit(op, constant(scales.copy()), indices)
+    else:
+        factor = b.reshape(constant(scales.copy()), replaced(scales.shape, op.axis, *[1] * indices.rank))
+    return b.cast(b.mul(steps, factor), table.dtype)
 
 
 def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
