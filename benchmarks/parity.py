@@ -6,6 +6,7 @@ A folder holds model.onnx and inputs.npz; by default they are those of benchmark
 It prints a Markdown table, and fails unless all match. docs/onnxruntime.md gives the method.
 """
 
+import argparse
 import math
 import sys
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ import onnx
 import onnxruntime
 
 import gearline
+from benchmarks.catalogue import DEFAULT_ROOT
 from benchmarks.checks import relative_error
-from benchmarks.harness import NONE, in_new_process, parser_for, show, table
+from benchmarks.harness import NONE, in_new_process, table
 from benchmarks.worker import Feeds
 
 TOLERANCE = 1e-4  # of the largest difference over the largest value
@@ -101,7 +103,8 @@ def compare(folder: Path) -> Outcome:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--root", type=Path, default=DEFAULT_ROOT)
     parser.add_argument("folders", nargs="*", type=Path)
     args = parser.parse_args()
     built = (inputs.parent for group in ("wild", "rewritten") for inputs in sorted(args.root.glob(f"{group}/*/*.npz")))
@@ -119,7 +122,7 @@ def main() -> None:
         )
         rows.append([folder.name, "yes" if outcome.matches else "no", *figures])
         print(*rows[-1], file=sys.stderr, flush=True)
-    show(args, "parity", table(["File", "Matches", "Error", "Stepwise error", "Codes off"], rows, 2), "onnxruntime.md")
+    print(table(["File", "Matches", "Error", "Stepwise error", "Codes off"], rows, 2))
     sys.exit(any(row[1] == "no" for row in rows))
 
 
