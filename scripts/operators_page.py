@@ -121,6 +121,25 @@ Where the specification is silent, as on the scores of two classes, the results 
 | A regressor's target for which no tree votes | 0 | Its base value |
 | PROBIT on the one score of two classes | Leaves part of the result unset | Transforms both classes' scores |
 
+## Quantised operators and experts
+
+The results are those of ONNX Runtime on CPUs, except that a value within rounding of a tie may get the neighbouring
+code. Integer products are exact. Weights [stay in their blocks](precision.md#files-that-are-quantised-already),
+and an embedding table stays as codes. MatMulBnb4 is the exception: its levels are not evenly spaced, so its weights
+become float32 at compile time, and take seven times the memory. MoE and QMoE run only the experts that a token chose,
+and like ONNX Runtime ignore `use_sparse_mixer`. These results differ:
+
+| Case | ONNX Runtime 1.32 | Gearline |
+|---|---|---|
+| Products of uint8 and int8, on x86 without VNNI | Sums of two products saturate at 16 bits | Exact sums |
+| `accuracy_level=4`, and QMoE with blocks of 8 bits | Rounds the activations to int8 | Keeps them as floats |
+| MatMulNBits with `g_idx` and packed zero points | Drops the zero points | Uses them |
+| MatMulBnb4 with `transB=0` | Transposes the weights anyway | Does not |
+| QMoE with constant weights in the older shape `[experts, inputs, outputs]` | Differs from its own result for the same weights as inputs | That result |
+
+These are refused by name: weights that are prepacked for GPUs; `do_rotary` and `past_present_share_buffer` of
+QAttention; and the forms of MoE and QMoE that ONNX Runtime has only on GPUs, such as fc3 and float codes.
+
 ## Limits
 
 | What | Limit |
