@@ -1,7 +1,8 @@
-"""Operators that only move strings, where `onnx.reference` lacks them or computes with the elements."""
+"""Operators that only move strings, where `onnx.reference` lacks them, differs from ONNX Runtime, or is slow."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,32 @@ import onnx
 
 from gearline.graph.dtypes import I64, Array
 from gearline.onnx_io.host_operators.table import MICROSOFT, Prepared, prepares
+
+
+@prepares("Concat")
+def concat(*types: onnx.TypeProto, axis: int) -> Prepared:
+    """A part with nothing along the axis may have any other lengths."""
+    return Prepared(lambda *parts: np.concatenate([x for x in parts if x.shape[axis]] or parts[:1], axis))
+
+
+@prepares("Reshape")
+def reshape(x: onnx.TypeProto, shape: onnx.TypeProto, *, allowzero: int = 0) -> Prepared:
+    def run(data: Array, lengths: Array) -> Any:
+        if lengths.min(initial=0) < -1:
+            raise ValueError(f"the shape {lengths.tolist()} has a length below -1")
+        return data.reshape([n if n or allowzero else data.shape[axis] for axis, n in enumerate(lengths.tolist())])
+
+    return Prepared(run)
+
+
+@prepares("Flatten")
+def flatten(x: onnx.TypeProto, *, axis: int = 1) -> Prepared:
+    def run(data: Array) -> Any:
+        if abs(axis) > data.ndim:
+            raise ValueError(f"axis {axis} is out of range for rank {data.ndim}")
+        return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+
+    return Prepared(run)
 
 
 @prepares("ExpandDims", MICROSOFT)
@@ -19,17 +46,6 @@ def expand_dims(x: onnx.TypeProto, axis: onnx.TypeProto) -> Prepared:
 @prepares("GatherND", MICROSOFT)
 def gather_nd(x: onnx.TypeProto, indices: onnx.TypeProto) -> Prepared:
     return Prepared(lambda data, places: data[(*np.moveaxis(places, -1, 0), ...)])
-
-
-@prepares("UnfoldTensor", MICROSOFT)
-def unfold_tensor(x: onnx.TypeProto, *, size: int, dim: int = -1, step: int = 1) -> Prepared:
-    def run(data: Array) -> Any:
-        if step < 1:
-            raise ValueError(f"step must be positive, but is {step}")
-        windows = np.lib.stride_tricks.sliding_window_view(data, size, dim)
-        return windows.take(range(0, windows.shape[dim % data.ndim], step), dim % data.ndim)
-
-    return Prepared(run)
 
 
 @prepares("DynamicSlice")
