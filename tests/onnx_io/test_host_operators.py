@@ -39,10 +39,10 @@ def test_tokenizer_of_characters(rule):
         agrees("Tokenizer", texts, domain="com.microsoft", mark=1, mincharnum=1, pad_value="", **rule)
 
 
-@pytest.mark.parametrize("rule", [{"tokenexp": "("}, {"tokenexp": "(?<=a)b"}, {}, {"tokenexp": "a", "colour": 1}])
+@pytest.mark.parametrize("rule", [{"tokenexp": "("}, {"tokenexp": "(?<=a)b"}, {}])
 def test_bad_attributes_are_named_at_compile_time(rule):
     model, _ = one_node("Tokenizer", TEXTS, domain="com.microsoft", mark=0, mincharnum=1, pad_value="", **rule)
-    with pytest.raises(gearline.InvalidModel, match=r"'node'.*(tokenexp|colour)"):
+    with pytest.raises(gearline.InvalidModel, match=r"'node'.*tokenexp"):
         gearline.compile(model)
 
 

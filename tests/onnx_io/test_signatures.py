@@ -1,8 +1,11 @@
 import numpy as np
+import onnx
 import pytest
 
 import gearline
 from gearline.onnx_io import custom, registry
+from gearline.onnx_io.host_operators import OPERATORS
+from gearline.onnx_io.signatures import check_supported
 from tests.support import assert_same, imported, parse
 
 
@@ -20,6 +23,18 @@ def test_all_that_is_not_supported_is_named_at_once():
     assert "('second'): input 1 ('x') is not supported" in second
     assert "('third'): no engine has this operator" in third
     assert "('fourth'): activation='Mish'" in fourth
+
+
+@pytest.mark.parametrize("key", sorted(key for key in {*registry.CONVERTERS, *OPERATORS} if key[0] == "com.microsoft"))
+def test_no_operator_takes_an_unknown_attribute(key):
+    with pytest.raises(gearline.Unsupported, match="the attribute 'unheard_of' is not supported"):
+        check_supported(onnx.helper.make_node(key[1], [], [], domain=key[0], unheard_of=1))
+
+
+def test_an_input_between_others_may_be_unsupported():
+    node = onnx.helper.make_node("QMoE", [*"abcdefgh", "fc3", "", "", "zeros"], ["y"], domain="com.microsoft")
+    with pytest.raises(gearline.Unsupported, match=r"^input 8 \('fc3'\) is not supported"):
+        check_supported(node)
 
 
 @pytest.mark.parametrize(

@@ -29,11 +29,22 @@ Converter: TypeAlias = Callable[..., "Value | Sequence[Value | None]"]
 ConverterT = TypeVar("ConverterT", bound=Converter)
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
+RECEIVERS: dict[Converter, Sequence[Callable[..., Any]]] = {}
 
 
 def converts(*op_types: str, domain: str = "") -> Callable[[ConverterT], ConverterT]:
     def register(converter: ConverterT) -> ConverterT:
         CONVERTERS.update({(domain, op_type): converter for op_type in op_types})
+        return converter
+
+    return register
+
+
+def passes_on(*receivers: Callable[..., Any]) -> Callable[[ConverterT], ConverterT]:
+    """Names the functions whose keywords are a converter's `**attributes`, for an operator without a schema in ONNX."""
+
+    def register(converter: ConverterT) -> ConverterT:
+        RECEIVERS[converter] = receivers
         return converter
 
     return register

@@ -7,6 +7,7 @@ A look-up takes its rows first and decodes only those, so the table stays as cod
 from __future__ import annotations
 
 import functools
+from typing import Literal
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, ShapeError, Value
@@ -28,7 +29,7 @@ from gearline.onnx_io.converters.operands import (
 )
 from gearline.onnx_io.converters.packing import unpack_bits
 from gearline.onnx_io.converters.quantisation import MICROSOFT
-from gearline.onnx_io.registry import Context, NotNative, converts
+from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import branch
 from gearline.ops.movement import replaced
 
@@ -72,14 +73,12 @@ def matmul_n_bits(
     block_size: int,
     accuracy_level: int = 0,  # allows less precision, and so may be ignored
     bits: int = 4,
-    weight_prepacked: int = 0,
+    weight_prepacked: Literal[0] = 0,  # others are for ONNX Runtime's GPU kernels
 ) -> Value:
     b.choice("bits", bits, *range(2, 9))
     check_positive(K=K, N=N, block_size=block_size)
     check_min_rank("A", x, 1)
     check_bytes("B", packed)
-    if weight_prepacked:
-        raise NotNative("weight_prepacked is not supported: it is for one of ONNX Runtime's GPU kernels")
     blocks = dims.ceildiv(K, block_size)
 
     def product(b: Context) -> Value:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, ShapeError, Value
@@ -37,7 +37,7 @@ from gearline.onnx_io.converters.packing import unpack_bits
 from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.converters.selection import nonzero
 from gearline.onnx_io.converters.selection import top_k as largest
-from gearline.onnx_io.registry import Context, NeedsValue, NotNative, converts
+from gearline.onnx_io.registry import Context, NeedsValue, NotNative, converts, passes_on
 from gearline.onnx_io.subgraphs import Round, branch, loop
 from gearline.ops.reduce import Softmax
 from gearline.ops.scatter import Scatter
@@ -97,17 +97,13 @@ def _activation(
     *,
     activation_alpha: float = 1,
     activation_beta: float = 0,
-    activation_type: str = "relu",
+    activation_type: Literal["relu", "gelu", "silu", "identity", "swiglu"] = "relu",
     swiglu_fusion: int = 0,
     swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
+    swiglu_limit_after_activation: Literal[0] = 0,  # as in ONNX Runtime on CPUs
     use_sparse_mixer: int = 0,  # ONNX Runtime ignores it on CPUs
 ) -> tuple[int, Callable[[Context, Value], Value]]:
     """The function between the two layers, and how many inputs it takes for each result."""
-    b.choice("activation_type", activation_type, "relu", "gelu", "silu", "identity", "swiglu", "relu2", "geglu")
-    if activation_type in ("relu2", "geglu") or swiglu_limit_after_activation:
-        lacking = "swiglu_limit_after_activation" if swiglu_limit_after_activation else repr(activation_type)
-        raise NotNative(f"{lacking} is not supported, as in ONNX Runtime on CPUs")
     if activation_type == "swiglu" and swiglu_fusion != 1:
         raise NotNative(f"swiglu_fusion = {swiglu_fusion} is not supported, as in ONNX Runtime on CPUs")
 
@@ -190,12 +186,8 @@ def _mixture(
     return b.cast(b.reshape(y, x.shape), x.dtype)
 
 
-def _refuse_third_layer(*inputs: Value | None) -> None:
-    if any(x is not None for x in inputs):
-        raise NotNative("fc3 is not supported, as in ONNX Runtime on CPUs")
-
-
 @converts("MoE", domain=MICROSOFT)
+@passes_on(_activation)
 def mixture_of_experts(
     b: Context,
     x: Value,
@@ -204,14 +196,13 @@ def mixture_of_experts(
     first_bias: Value | None,
     second: Value,
     second_bias: Value | None = None,
-    third: Value | None = None,
-    third_bias: Value | None = None,
+    third: None = None,  # ONNX Runtime has a third layer only for GPUs
+    third_bias: None = None,
     *,
     k: int = 1,
     normalize_routing_weights: int = 0,
     **attributes: Any,
 ) -> Value:
-    _refuse_third_layer(third, third_bias)
     shares, chosen = _best(b, b.emit(Softmax(), _scores(b, "router_probs", logits, x, first)), k)
     shares = _normalised(b, shares) if normalize_routing_weights else shares
     layers = _Layer("fc1", first, first_bias), _Layer("fc2", second, second_bias)
@@ -219,6 +210,7 @@ def mixture_of_experts(
 
 
 @converts("QMoE", domain=MICROSOFT)
+@passes_on(_activation)
 def quantised_mixture_of_experts(
     b: Context,
     x: Value,
@@ -229,12 +221,12 @@ def quantised_mixture_of_experts(
     second: Value,
     second_scales: Value | None = None,
     second_bias: Value | None = None,
-    third: Value | None = None,
-    third_scales: Value | None = None,
-    third_bias: Value | None = None,
+    third: None = None,  # ONNX Runtime has a third layer only for GPUs
+    third_scales: None = None,
+    third_bias: None = None,
     first_zeros: Value | None = None,
     second_zeros: Value | None = None,
-    third_zeros: Value | None = None,
+    third_zeros: None = None,
     router_weights: Value | None = None,
     *scales_of_float_codes: Value | None,
     accuracy_level: int = 0,  # allows less precision, and so may be ignored
@@ -245,16 +237,11 @@ def quantised_mixture_of_experts(
     fc3_expert_weight_bits: int = 0,
     k: int = 1,
     normalize_routing_weights: int = 0,
-    quant_type: str = "int",
-    weights_prepacked: int = -1,
+    quant_type: Literal["int"] = "int",
+    weights_prepacked: Literal[-1, 0] = -1,  # 1 is the layout of ONNX Runtime's GPU kernels
     **attributes: Any,
 ) -> Value:
     """Without `router_weights`, the shares are a softmax over the chosen experts alone, so always normalised."""
-    _refuse_third_layer(third, third_scales, third_bias, third_zeros)
-    if quant_type != "int":
-        raise NotNative(f"quant_type = {quant_type!r} is not supported, as in ONNX Runtime on CPUs")
-    if weights_prepacked == 1:
-        raise NotNative("weights_prepacked = 1 is not supported: it is the layout of ONNX Runtime's GPU kernels")
     if first_scales is None or second_scales is None:
         raise ShapeError("fc1 and fc2 must have scales")
     widths = [bits or expert_weight_bits for bits in (fc1_expert_weight_bits, fc2_expert_weight_bits)]

@@ -13,12 +13,13 @@ from typing import Any
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import F32, I8, I32, U8, DType
+from gearline.onnx_io.converters.convolutions import convolve
 from gearline.onnx_io.converters.operands import check_min_rank, check_rank, swap_last
 from gearline.onnx_io.converters.pools import max_pool, window_sums
 from gearline.onnx_io.converters.quantisation import MICROSOFT, matmul_integer, qlinear_conv, rounded, spread
 from gearline.onnx_io.converters.reductions import as_rows, softmax_along
 from gearline.onnx_io.converters.windows import place_windows
-from gearline.onnx_io.registry import Context, converts
+from gearline.onnx_io.registry import Context, converts, passes_on
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,7 @@ def qlinear_global_average_pool(
 
 
 @converts("QLinearAveragePool", domain=MICROSOFT)
+@passes_on(place_windows)
 def qlinear_average_pool(
     b: Context,
     x: Value,
@@ -202,12 +204,14 @@ def qlinear_average_pool(
 
 
 @converts("NhwcMaxPool", domain=MICROSOFT)
+@passes_on(max_pool, place_windows)
 def nhwc_max_pool(b: Context, x: Value, **attributes: Any) -> Value:
     check_min_rank("the input", x, 3)
     return b.move_axis(max_pool(b, b.move_axis(x, -1, 1), **attributes)[0], 1, -1)
 
 
 @converts("QLinearConv", domain=MICROSOFT)
+@passes_on(convolve, place_windows)
 def qlinear_conv_in_either_layout(
     b: Context, x: Value, *inputs: Value, channels_last: int = 0, **attributes: Any
 ) -> Value:

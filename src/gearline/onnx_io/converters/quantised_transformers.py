@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dtypes import I32
 from gearline.onnx_io.converters.microsoft_attention import attend_to_projections
 from gearline.onnx_io.converters.operands import check_rank, rows_at, shaped
 from gearline.onnx_io.converters.qlinear import Grid
 from gearline.onnx_io.converters.quantisation import MICROSOFT, matmul_integer_to_float
-from gearline.onnx_io.registry import Context, NotNative, converts
+from gearline.onnx_io.registry import Context, converts
 from gearline.ops.reduce import Norm
 
 
@@ -26,14 +28,12 @@ def quantised_attention(
     past: Value | None = None,
     *,
     num_heads: int,
-    do_rotary: int = 0,
+    do_rotary: Literal[0] = 0,
     mask_filter_value: float = -10000,
-    past_present_share_buffer: int = 0,
+    past_present_share_buffer: Literal[0] = 0,
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[Value | None]:
-    if do_rotary or past_present_share_buffer:
-        raise NotNative("do_rotary and past_present_share_buffer are not supported")
     check_rank("the input", x, 3)
     check_rank("the weights", weights, 2)
     bias = shaped(b, "the bias", bias, weights.shape[1:])

@@ -13,7 +13,7 @@ from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I64
 from gearline.onnx_io.converters.operands import check_rank, part, reverse, shaped, stack, swap_last, wide_floats
 from gearline.onnx_io.converters.quantisation import MICROSOFT, dynamic_quantize_matmul
-from gearline.onnx_io.registry import Context, converts
+from gearline.onnx_io.registry import Context, converts, passes_on
 from gearline.onnx_io.subgraphs import Round, loop
 from gearline.ops.reduce import Softmax
 
@@ -238,6 +238,7 @@ def rnn_or_gru(
 
 @converts("LSTM")
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT)
+@passes_on(_recur)
 def lstm(
     b: Context,
     x: Value,
@@ -267,6 +268,7 @@ def lstm(
 
 
 @converts("AttnLSTM", domain=MICROSOFT)
+@passes_on(_recur)
 def attention_lstm(
     b: Context,
     x: Value,
