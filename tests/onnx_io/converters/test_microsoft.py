@@ -156,9 +156,10 @@ def test_bad_places_in_a_shared_buffer(length, beams, message):
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-def test_a_lone_causal_query_sees_all_keys(symbolic):
+@pytest.mark.parametrize("queries", [1, 3])
+def test_the_last_causal_query_sees_all_keys(queries, symbolic):
     keys = floats(1, 2, 5, 8)
-    agrees("MultiHeadAttention", floats(1, 1, 16), keys, -keys, num_heads=2, unidirectional=1, symbolic=symbolic)
+    agrees("MultiHeadAttention", floats(1, queries, 16), keys, -keys, num_heads=2, unidirectional=1, symbolic=symbolic)
 
 
 def test_rotary_embedding_ignores_its_scale():

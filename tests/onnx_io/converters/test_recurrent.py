@@ -84,4 +84,5 @@ def test_attention_lstm(direction, full):
     inputs = [floats(4, 2, 5), floats(n, 12, 7 if full else 9), floats(n, 12, 3), *(optional if full else [None] * 5)]
     inputs += [floats(n, 3, 6), floats(n, 4, 6), floats(n, 6), floats(2, 7, 4)]
     inputs += [np.int32([7, 3]), floats(n, 7, 2)] if full else []
-    agrees("AttnLSTM", *inputs, domain="com.microsoft", outputs=3, hidden_size=3, direction=direction, symbolic=False)
+    options = {"input_forget": 1, "clip": 0.7} if direction == "reverse" else {"symbolic": False}
+    agrees("AttnLSTM", *inputs, domain="com.microsoft", outputs=3, hidden_size=3, direction=direction, **options)

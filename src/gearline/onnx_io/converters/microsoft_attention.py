@@ -63,7 +63,12 @@ def _masks(
     masks = [] if bias is None else [bias]
     if padding is not None:
         masks.append(b.where(_kept_keys(b, padding, batch, queries, keys), b.constant(0, F32), penalty))
-    return masks if past is None else masks + visible_keys(b, queries, keys, past, -1, 0)
+    if past is not None:
+        (visible,) = visible_keys(b, queries, keys, past, -1, 0)
+        # The last query sees all the keys, even if more of them are new than there are queries.
+        last = b.equal(b.iota(queries, 0, 2), queries - 1)
+        masks.append(visible if keys == past + queries else b.map("or", visible, last))
+    return masks
 
 
 @converts("Attention", domain=MICROSOFT)
@@ -191,10 +196,9 @@ def multi_head_attention(
     else:
         past = 0 if past_key is None else past_key.shape[2]
         k, v = presents = [with_past(b, past_key, k), with_past(b, past_value, v)]
-    # A lone query sees all the keys, however many are new.
-    earlier = dims.select(q.shape[2] - 2, past, k.shape[2] - q.shape[2]) if unidirectional else None
+    earlier = past if unidirectional == 1 else None
     result = attend(b, q, k, v, _masks(b, q, k, mask, score_bias, earlier, mask_filter_value), scale=scale or None)
-    scores = b.map("max", result.biased, float(np.finfo(F32).min)) if unidirectional else result.biased
+    scores = b.map("max", result.biased, float(np.finfo(F32).min)) if unidirectional == 1 else result.biased
     return [b.cast(join_heads(b, result.output), q.dtype), *presents, b.cast(scores, q.dtype)]
 
 
