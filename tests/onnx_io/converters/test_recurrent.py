@@ -76,6 +76,11 @@ def test_constant_weights_are_not_packed_again_in_each_round():
     assert product.inputs[1].data is not None
 
 
+def test_clip_does_not_bound_the_cell():
+    inputs = floats(4, 2, 5), floats(1, 12, 5), floats(1, 12, 3), None, None, None, floats(1, 2, 3, scale=3)
+    agrees("LSTM", *inputs, outputs=3, hidden_size=3, clip=0.7)
+
+
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize("full", [False, True])
 def test_attention_lstm(direction, full):

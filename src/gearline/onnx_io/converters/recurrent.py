@@ -62,7 +62,18 @@ class _Direction:
     hidden: Dim
     recurrence: _Weights
     biases: tuple[Value, Value]  # of the input and of the recurrence
-    activations: Sequence[Unary]
+    unclipped: Sequence[Unary]  # the activations
+    clip: float | None
+
+    @property
+    def activations(self) -> Sequence[Unary]:
+        if (bound := self.clip) is None:
+            return self.unclipped
+        return [functools.partial(_clipped, f, bound) for f in self.unclipped]
+
+
+def _clipped(activation: Unary, bound: float, b: Context, x: Value) -> Value:
+    return activation(b, b.clip(x, -bound, bound))
 
 
 # A cell is made outside the loop. It gives the bias of the projected input, and the step from that input and the
@@ -93,7 +104,8 @@ def _gru_cell(b: Context, d: _Direction, *, linear_before_reset: bool) -> tuple[
 
 
 def _lstm_cell(b: Context, d: _Direction, *, peepholes: Value | None, coupled: bool) -> tuple[Value, Step]:
-    recur, (f, g, squash) = d.recurrence.product(b, d.index), d.activations
+    recur, (f, g, _) = d.recurrence.product(b, d.index), d.activations
+    squash = d.unclipped[2]  # as in ONNX Runtime, `clip` bounds the gates' sums but not the cell
     peeps = []
     if peepholes is not None:
         peepholes = wide_floats(b, shaped(b, "P", peepholes, (d.recurrence.matrices.shape[0], 3 * d.hidden)))
@@ -113,18 +125,14 @@ def _lstm_cell(b: Context, d: _Direction, *, peepholes: Value | None, coupled: b
     return b.add(*d.biases), step
 
 
-def _activations(
-    b: Context, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
-) -> list[Unary]:
-    if clip is not None and clip <= 0:
-        raise ShapeError(f"clip must be positive, but is {clip}")
+def _activations(b: Context, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Unary]:
     supplies = iter(alphas), iter(betas)
 
     def activation(name: str) -> Unary:
         b.choice("an activation", name.lower(), *_ACTIVATIONS)
         function, defaults = _ACTIVATIONS[name.lower()]
         numbers = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
-        return lambda b, x: function(b, x if clip is None else b.clip(x, -clip, clip), *numbers)
+        return lambda b, x: function(b, x, *numbers)
 
     return [activation(name) for name in names]
 
@@ -152,6 +160,8 @@ def _recur(
     """Y, and then the last states. `usual` are the default activations."""
     b.choice("direction", direction, "forward", "reverse", "bidirectional")
     b.choice("layout", layout, 0, 1)
+    if clip is not None and clip <= 0:
+        raise ShapeError(f"clip must be positive, but is {clip}")
     for name, given in (("X", x), ("W", w.matrices), ("R", r.matrices)):
         check_rank(name, given, 3)
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
@@ -159,7 +169,7 @@ def _recur(
     # The default of RNN's attribute names two functions whatever the direction, and files copy it.
     if activations and len(activations) not in (count * len(usual), 2 * len(usual)):
         raise ShapeError(f"activations must name {count * len(usual)} functions, but is {list(activations)}")
-    functions = _activations(b, activations or [*usual] * count, activation_alpha, activation_beta, clip)
+    functions = _activations(b, activations or [*usual] * count, activation_alpha, activation_beta)
     inputs = wide_floats(b, b.move_axis(x, layout, 0))
     _, batch, width = inputs.shape
     w, r = (
@@ -180,7 +190,8 @@ def _recur(
     results = []
     for i, backward in enumerate(backwards):
         first, second = b.split(part(b, bias, 0, i), 0, [gates * hidden] * 2)
-        offset, step = cell(b, _Direction(i, hidden, r, (first, second), functions[i * len(usual) :][: len(usual)]))
+        own = functions[i * len(usual) :][: len(usual)]
+        offset, step = cell(b, _Direction(i, hidden, r, (first, second), own, clip))
         projected = b.add(w.product(b, i)(b, inputs), offset)
         start = [part(b, state, layout, i) for state in states]
         results.append(_sweep(b, step, projected, start, lengths, backward=backward))
