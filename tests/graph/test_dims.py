@@ -82,3 +82,21 @@ def test_the_text_of_a_deep_dim_is_short():
     for _ in range(60):
         length = dims.select(C.dim, length, length // 3)
     assert len(str(length)) < 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_four_functions_compute_every_dim(seed):
+    functions = {"floordiv": operator.floordiv, "min": min, "max": max, "select": lambda t, a, b: a if t >= 0 else b}
+
+    def value(dim, point):
+        def factor(atom):
+            return point[atom] if atom in point else dims.compute(atom, lambda arg: value(arg, point), functions)
+
+        return sum(c * dims.product(map(factor, monomial)) for monomial, c in dims.terms_of(dim).items())
+
+    rng = random.Random(seed)
+    for _ in range(50):
+        (x, xs), n = random_dim(rng, 3), rng.randrange(len(POINTS))
+        assert value(x, POINTS[n]) == xs[n], x
+    for point in POINTS:
+        assert value(dims.broadcast(A.dim, B.dim), point) == (point[B] if point[A] == 1 else point[A])

@@ -31,7 +31,7 @@ class Indices(Function):
         self._varying: set[Symbol] = {self._lane}
 
     def outer(self, atom: Atom) -> Val:
-        """The value of an atom that has none of this function's own symbols in it."""
+        """Gives the value of an atom that comes from outside: one without any of this function's loop symbols."""
         raise NotImplementedError(f"{atom} is not bound here")
 
     def index(self, value: Val, low: float = -(1 << 63), *, below: Dim | None = None) -> Dim:
@@ -51,7 +51,7 @@ class Indices(Function):
         return functools.reduce(Val.__add__, self.summands(dim) or [self.constant(0, I64)])
 
     def summands(self, dim: Dim) -> list[Val]:
-        """The values of the terms, those that change least often first."""
+        """The run-time values of a dim's terms, sorted so that loop-invariant ones are added first."""
         terms = []
         for monomial, coefficient in dims.ordered_terms(dim):
             factors = [self.constant(coefficient, I64)] * (coefficient != 1 or not monomial)
@@ -66,17 +66,13 @@ class Indices(Function):
         return self._atoms[atom]
 
     def _derived(self, atom: Derived) -> Val:
-        args = [self.integer(arg) for arg in atom.args]
-        if atom.kind == "floordiv":
-            return self.floordiv(*args, signed=not dims.at_most(0, atom.args[0]))
-        if atom.kind == "select":
-            return self.select(args[0] >= 0, args[1], args[2])
-        if atom.kind == "broadcast":
-            return functools.reduce(lambda a, b: self.select(a.eq(1), b, a), args)
-        return functools.reduce(self.smaller if atom.kind == "min" else self.larger, args)
+        return dims.compute(atom, self.integer, {
+            "floordiv": lambda x, n: self.floordiv(x, n, signed=not dims.at_most(0, atom.args[0])),
+            "min": self.smaller, "max": self.larger, "select": lambda test, a, b: self.select(test >= 0, a, b),
+        })  # fmt: skip
 
     def floordiv(self, x: Val, n: Val, *, signed: bool = True) -> Val:
-        """The meaning of `dims.floordiv`."""
+        """Divides as `dims.floordiv` does: it rounds down, and never traps."""
         if n.number is not None and int(n.number).bit_count() == 1:
             return x >> (int(n.number).bit_length() - 1)
         sign = x >> 63  # a negative x is divided as its complement
@@ -139,7 +135,7 @@ class Indices(Function):
 
     @contextmanager
     def masked(self, test: Val) -> Iterator[None]:
-        """Narrows the active lanes. The caller sees to it that one stays."""
+        """Restricts the active lanes to those where `test` holds. The caller ensures that one stays active."""
         outer = self.mask
         if test.lanes > 1:
             self.mask = test if outer is None else outer & test

@@ -12,12 +12,13 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Kind = Literal["floordiv", "min", "max", "select", "broadcast"]
+T = TypeVar("T")
 
 LONGEST = 1 << 48  # no axis is longer
 _PROOF_DEPTH = 4
@@ -396,6 +397,18 @@ def broadcast(*dims: Dim) -> Dim:
 _FUNCTIONS: dict[Kind, Callable[..., Dim]] = {
     "floordiv": floordiv, "min": minimum, "max": maximum, "select": select, "broadcast": broadcast,
 }  # fmt: skip
+
+
+def compute(atom: Derived, value: Callable[[Dim], T], functions: Mapping[str, Callable[..., T]]) -> T:
+    """Computes an atom in another arithmetic, such as a plan's registers, in which `value` gives a dim.
+
+    `functions` has "floordiv", "min" and "max" of two operands, and "select" of three. All else is made of those.
+    """
+    if atom.kind == "broadcast":
+        first, *rest = atom.args
+        return value(select(equality(first, 1), broadcast(*rest), first))
+    function, args = functions[atom.kind], [value(arg) for arg in atom.args]
+    return function(*args) if atom.kind == "select" else functools.reduce(function, args)
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:

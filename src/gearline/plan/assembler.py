@@ -21,11 +21,14 @@ Register = NewType("Register", int)
 
 _TOO_LARGE = "A tensor would be too large to address."
 _FOLDS: dict[Opcode, Callable[[int, int], int]] = {Opcode.ADD: int.__add__, Opcode.MUL: int.__mul__, Opcode.MAX: max}
-_ATOM_STEPS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX}
+_ATOM_STEPS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX, "select": Opcode.SELECT}
 
 
 class Assembler:
-    """A register that `compute` or `dim` gives is written by one step only, so equal computations share it."""
+    """Collects a plan's steps and registers.
+
+    A register from `compute` or `dim` is written by one step only, so equal computations share it.
+    """
 
     def __init__(self) -> None:
         self.steps = array("i")
@@ -71,12 +74,12 @@ class Assembler:
         return self._known[key]
 
     def add(self, a: Register, b: Register) -> Register:
-        """Only for registers that keep their values, as `compute` demands."""
+        """Adds two registers that keep their values, as `compute` demands."""
         zero = self.constant(0)
         return b if a == zero else a if b == zero else self.compute(Opcode.ADD, a, b)
 
     def largest(self, registers: Iterable[Register]) -> Register:
-        """0 if there are none."""
+        """The maximum of the registers, or 0 if there are none."""
         distinct = sorted(set(registers)) or [self.constant(0)]
         return functools.reduce(functools.partial(self.compute, Opcode.MAX), distinct)
 
@@ -98,16 +101,11 @@ class Assembler:
         return self._known[dim]
 
     def _atom(self, atom: Atom) -> Register:
-        if isinstance(atom, Symbol):
-            return self.symbols[atom]
-        assert isinstance(atom, Derived)
-        if atom.kind == "broadcast":
-            first, *rest = atom.args
-            return self.dim(dims.select(dims.equality(first, 1), dims.broadcast(*rest), first))
-        args = [self.dim(arg) for arg in atom.args]
-        if atom.kind == "select":
-            return self.compute(Opcode.SELECT, *args)
-        return functools.reduce(functools.partial(self.compute, _ATOM_STEPS[atom.kind]), args)
+        if isinstance(atom, Derived):
+            steps = {kind: functools.partial(self.compute, step) for kind, step in _ATOM_STEPS.items()}
+            return dims.compute(atom, self.dim, steps)
+        assert isinstance(atom, Symbol)
+        return self.symbols[atom]
 
     @contextmanager
     def when(self, test: Register) -> Iterator[None]:
@@ -132,7 +130,7 @@ class Assembler:
             self.emit(Opcode.LOAD, result, self.set(self.fresh(), address, self.constant(n * WORD)))
 
     def region(self, *, keep: bool = False, address: Register | None = None) -> Region:
-        """Memory that is not asked for yet."""
+        """Declares a block of work memory, which stays empty until `reserve`."""
         return Region(self.constant(0), address or self.fresh(), self.fresh(), keep)
 
     def reserve(self, region: Region, size: Register) -> Register:
