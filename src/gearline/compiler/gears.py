@@ -1,21 +1,26 @@
-"""The option `gears`: the model is compiled once for each, and the results share their constants."""
+"""Compiles gears: versions of a model for fixed shapes, which share one file and one copy of equal weights.
+
+This module checks the option, makes a graph for each gear, and writes the branch that picks one in a run.
+`program/gears.py` is what the file records of them.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from gearline.errors import InvalidModel, InvalidOption, Unsupported
-from gearline.graph.core import Graph
-from gearline.graph.dims import LONGEST
-from gearline.graph.dtypes import Array
+from gearline.errors import InvalidInput, InvalidModel, InvalidOption, Unsupported
+from gearline.graph import dims
+from gearline.graph.core import Graph, Value
+from gearline.graph.dims import LONGEST, Dim, Symbol
+from gearline.graph.interner import Interner
 from gearline.onnx_io.importer import Imported, ImportOptions
-from gearline.plan.gears import Gearing
+from gearline.plan.assembler import Register
+from gearline.plan.emitter import Emitter
 from gearline.program.gears import Binding, Gears, binding_text
+from gearline.program.record import Slot
 from gearline.program.variables import StatePlan
 
 MOST_GEARS = 100
@@ -24,7 +29,7 @@ Declared = tuple[Imported, StatePlan]
 
 
 def checked_gears(gears: object, ranges: Mapping[str, tuple[int, int]]) -> Gears:
-    """`ranges` are those of the option `dims`."""
+    """Validates the option `gears`. `ranges` are those of the option `dims`."""
     if gears is None:
         return Gears()
     if not isinstance(gears, list | tuple) or not gears:
@@ -54,7 +59,7 @@ def _binding(gear: object) -> Binding:
 
 
 def for_all_gears(options: ImportOptions, gears: Gears) -> ImportOptions:
-    """Their dims are unbounded, so that it is the plan which refuses a shape, and can list the gears."""
+    """The import options for the interface. The gears' dims are unbounded, so the plan's error can list them."""
     if not gears.bindings:
         return options
     ranges = {name: lengths for name, lengths in options.ranges.items() if name not in gears.general}
@@ -62,44 +67,97 @@ def for_all_gears(options: ImportOptions, gears: Gears) -> ImportOptions:
     return replace(options, ranges=ranges, engines=tuple(dict.fromkeys([*options.engines, "host"])))
 
 
-def gearing(
+def gear_graphs(
     gears: Gears,
     options: ImportOptions,
     interface: Declared,
     declare: Callable[[ImportOptions], Declared],
     optimise: Callable[[Graph], None],
-) -> Gearing:
-    """Graphs are made as they are asked for, so that only one at a time has a copy of the packed weights."""
-
-    def graphs() -> Iterator[Graph]:
-        constants: dict[Hashable, Array] = {}
-        for binding in (*gears.bindings, *gears.rests()):
-            ranges = {**options.ranges, **{name: (length, length) for name, length in binding.items()}}
-            subject = f"Among the gears, for {binding_text(binding) if binding in gears.bindings else 'general code'}"
-            try:
-                declared = declare(replace(options, ranges=ranges))
-            except (InvalidModel, InvalidOption, Unsupported) as error:
-                raise type(error)(f"{subject}: {error}") from None
-            if _outline(declared) != _outline(interface):
-                raise Unsupported(f"{subject}: the variables change in another way than for other shapes.")
-            optimise(graph := declared[0].graph)
-            _share_constants(graph, constants)
-            yield graph
-
-    return Gearing(graphs(), str(gears))
+) -> Iterator[Graph]:
+    """Imports and optimises the model for each gear in turn, so that only one graph has its own packed weights."""
+    constants = Interner()
+    for binding in (*gears.bindings, *gears.rests()):
+        ranges = {**options.ranges, **{name: (length, length) for name, length in binding.items()}}
+        subject = f"Among the gears, for {binding_text(binding) if binding in gears.bindings else 'general code'}"
+        try:
+            declared = declare(replace(options, ranges=ranges))
+        except (InvalidModel, InvalidOption, Unsupported) as error:
+            raise type(error)(f"{subject}: {error}") from None
+        if _outline(declared) != _outline(interface):
+            raise Unsupported(f"{subject}: the variables change in another way than for other shapes.")
+        optimise(graph := declared[0].graph)
+        for value in (value for part in graph.walk() for value in part.uses()):
+            if value.data is not None and not value.opaque:
+                value.data = constants.intern(value.data).reshape(value.data.shape)
+        yield graph
 
 
 def _outline(declared: Declared) -> object:
-    """What the runtime takes from the interface, and relies on in every gear."""
+    """The names and updates that the runtime takes from the interface. Every gear must have the same."""
     imported, state = declared
     updates = [(x.name, x.result, x.growth, x.overwritten) for x in state.variables]
     return [x.name for x in imported.graph.inputs], imported.output_names, updates, state.growths
 
 
-def _share_constants(graph: Graph, known: dict[Hashable, Array]) -> None:
-    """Makes equal constants views of one array, which the blob then stores once."""
-    for part in graph.walk():
-        for value in part.uses():
-            if (data := value.data) is not None and not value.opaque:
-                digest = hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).digest()
-                value.data = known.setdefault((data.dtype, data.squeeze().shape, digest), data).reshape(data.shape)
+class GearedEmitter(Emitter):
+    """Writes a plan that runs the first of `graphs` to fit the inputs' shapes.
+
+    `interface` is the model for all shapes. It only declares the inputs and outputs.
+    """
+
+    def __init__(self, gears: Gears, graphs: Iterable[Graph], interface: Graph, *arguments: Any) -> None:
+        self._gears, self._graphs, self._interface = gears, graphs, interface
+        self._narrowed: dict[Symbol, None] = {}
+        super().__init__(interface, *arguments)
+
+    def _main_graphs(self, graph: Graph) -> Iterator[Graph]:
+        """Opens a branch for each gear. What is written in it runs only if the gear fits, and ends the run."""
+        asm = self.asm
+        for gear in self._graphs:
+            for name, y in zip(self._output_names, gear.outputs, strict=True):
+                if y.opaque:
+                    raise Unsupported(
+                        f"gears need outputs that are numeric tensors of known rank, and {name!r} is not."
+                    )
+            with asm.when(asm.dim(dims.minimum(0, *self._tests(gear)))):
+                yield gear
+        message: list[str | int] = ["No gear fits the inputs, which have"]
+        for symbol in self._narrowed:
+            message += [f" {symbol.name}=", asm.symbols[symbol], ","]
+        message[-1] = f". The gears are: {self._gears}."
+        asm.require(asm.constant(-1), InvalidInput.code, message)
+
+    def _tests(self, graph: Graph) -> Iterator[Dim]:
+        """Dims that are all `>= 0` if the gear fits. It also gives the gear's symbols the interface's registers."""
+        for outer, inner in zip(self._interface.inputs, graph.inputs, strict=True):
+            if outer.opaque:
+                if list(map(str, outer.type.shape or ())) != list(map(str, inner.type.shape or ())):
+                    raise Unsupported(f"gears cannot fix a dim of input {outer.name!r}, which is a {outer.type}.")
+                continue
+            for length, own in zip(outer.shape, inner.shape, strict=True):
+                if isinstance(symbol := dims.as_atom(length), Symbol):
+                    if isinstance(twin := dims.as_atom(own), Symbol):
+                        self.asm.symbols[twin] = self.asm.symbols[symbol]
+                    if (bounds := dims.bounds(own)) != dims.bounds(length):
+                        self._narrowed[symbol] = None
+                        yield from (length - int(bounds[0]), int(bounds[1]) - length)
+
+    def _output_slot(self, number: int, own: Slot) -> Slot:
+        """The one slot that all gears share for an output. It is given the present gear's lengths."""
+        if number not in self._outputs:
+            extents = tuple(self.asm.fresh() for _ in own.extents or ())
+            shape = _shape(own.name, self._interface.outputs[number], len(extents))
+            self._outputs[number] = replace(own, shape=shape, extents=extents)
+        shared = self._outputs[number]
+        if len(own.shape or ()) != len(shared.shape or ()) or own.dtype != shared.dtype:
+            raise Unsupported(f"Output {own.name!r} must have one rank and one type in all gears, and has not.")
+        for register, length in zip(shared.extents or (), own.extents or (), strict=True):
+            self.asm.set(Register(register), Register(length))
+        return shared
+
+
+def _shape(name: str, general: Value, rank: int) -> tuple[int | str, ...]:
+    known: Sequence[Dim] | None = general.type.shape
+    if known is None or len(known) != rank:
+        return tuple(f"{name}[{axis}]" for axis in range(rank))
+    return tuple(length if isinstance(length, int) else str(length) for length in known)

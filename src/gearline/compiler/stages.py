@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 
-from gearline.compiler.gears import Declared, for_all_gears, gearing
+from gearline.compiler.gears import Declared, GearedEmitter, for_all_gears, gear_graphs
 from gearline.compiler.options import Options
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
+from gearline.graph.core import Graph
 from gearline.images import to_records
 from gearline.onnx_io.boundary import declared_shape
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
@@ -25,7 +26,6 @@ from gearline.passes.rewrite import Settings
 from gearline.plan.backend import Backend
 from gearline.plan.debug_info import layers_of
 from gearline.plan.emitter import Emitter
-from gearline.plan.gears import Gearing
 from gearline.plan.overlap import Overlap
 from gearline.program.debug_info import Layer
 from gearline.program.record import CompiledWith, Default, Image, Program
@@ -45,7 +45,7 @@ class Unit:
     imported: Imported  # with gears, its graph only gives the inputs and outputs
     state: StatePlan
     layers: Sequence[Layer]
-    gearing: Gearing | None = None
+    gear_graphs: Iterable[Graph] | None = None
 
 
 def build(given: Given, options: Options, backend: Backend | None = None) -> Program:
@@ -71,7 +71,9 @@ def generate(unit: Unit, backend: Backend) -> Program:
     report("plan")
     options, imported = unit.options, unit.imported
     overlap = Overlap(unit.settings.marks, options.streams, options.weight_pool)
-    emitter = Emitter(imported.graph, imported.output_names, backend, options.disable, overlap, unit.gearing)
+    arguments = imported.graph, imported.output_names, backend, options.disable, overlap
+    gears = options.checked_gears
+    emitter = GearedEmitter(gears, unit.gear_graphs, *arguments) if unit.gear_graphs else Emitter(*arguments)
     report("generate code")
     image = emitter.link(functools.partial(report, "generate code"))
     report("pack weights")
@@ -88,7 +90,7 @@ def _settings(model: onnx.ModelProto, options: Options) -> Settings:
 
 
 def _declared(source: Source, options: Options, settings: Settings, wanted: ImportOptions) -> Declared:
-    """Variables are declared before the passes, which could move a cache's concatenation into another layout."""
+    """Imports a model and declares its variables. That precedes the passes, which could transpose a cache."""
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(wanted, source.model, pairs))
     return declare_variables(imported, pairs, options.outputs or (), settings)
@@ -100,9 +102,8 @@ def _optimised(unit: Unit, backend: Backend) -> Unit:
         agreeing = replace(settings, choices=replace(settings.choices, packings={}))
         declare = functools.partial(_declared, unit.source, options, settings)
         each = functools.partial(optimise, settings=agreeing, passes=backend.passes, report=report)
-        return replace(
-            unit, gearing=gearing(options.checked_gears, options.for_import, (imported, unit.state), declare, each)
-        )
+        graphs = gear_graphs(options.checked_gears, options.for_import, (imported, unit.state), declare, each)
+        return replace(unit, gear_graphs=graphs)
     if probe:
         probe.graph = imported.graph
     optimise(imported.graph, settings, backend.passes, report)

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from gearline.codegen.builder import THREAD_COUNT
-from gearline.errors import Unsupported
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
 from gearline.graph.dims import Symbol
@@ -20,7 +19,6 @@ from gearline.plan.assembler import Register
 from gearline.plan.backend import Backend
 from gearline.plan.control import ControlFlow
 from gearline.plan.debug_info import DebugInfoWriter
-from gearline.plan.gears import Gearbox, Gearing
 from gearline.plan.memory import lay_out
 from gearline.plan.overlap import Arrangement, Arranger, Overlap
 from gearline.plan.weights import Weights
@@ -33,10 +31,7 @@ from gearline.schedule.views import View
 
 
 class Emitter:
-    """Writes the plan of a model, and gathers all that the plan refers to.
-
-    With `gearing`, the plan runs one of its graphs, and `graph` only declares the inputs and outputs.
-    """
+    """Writes the plan of a model, and gathers all that the plan refers to."""
 
     def __init__(
         self,
@@ -45,7 +40,6 @@ class Emitter:
         backend: Backend,
         disabled: Collection[str],
         overlap: Overlap | None = None,
-        gearing: Gearing | None = None,
     ) -> None:
         overlap = overlap or Overlap()
         self.weights = Weights()
@@ -60,8 +54,7 @@ class Emitter:
         self._graph, self._output_names, self._marks = graph, output_names, overlap.marks
         self._outputs: dict[int, Slot] = {}
         self._output_addresses = [asm.fresh() for _ in graph.outputs]
-        self._gearbox = Gearbox(asm, graph, gearing) if gearing else None
-        self._own_regions: defaultdict[int, Region] = defaultdict(asm.region)  # gears use the same ones
+        self._own_regions: defaultdict[int, Region] = defaultdict(asm.region)  # all main graphs use the same ones
 
         asm.symbols[RUN_SEED] = Register(Context.SEED)
         asm.symbols[THREAD_COUNT] = asm.set(asm.fresh(), Register(Context.THREADS))
@@ -70,15 +63,12 @@ class Emitter:
         if overlap.weight_pool:
             self._tasks.reserve_pool()
         self.inputs = tuple(places.slot(value.name, value, asm.fresh()) for value in graph.inputs)
-        for main in self._gearbox.branches() if self._gearbox else [graph]:
+        for main in self._main_graphs(graph):
             self._graph, self._region_numbers = main, itertools.count()
             self._tasks.begin(_input_symbols(main))
             views = self._block(main, [Register(slot.address) for slot in self.inputs])
             asm.emit(Opcode.PAUSE, Status.DONE, 0)
             self.debug_info.end(main.outputs, views)
-            if gearing and None in views:
-                name = output_names[views.index(None)]
-                raise Unsupported(f"gears need outputs that are numeric tensors of known rank, and {name!r} is not.")
         self.outputs = tuple(
             self._outputs.get(number) or places.slot(name, value, places.handle(value, None))
             for number, (name, value) in enumerate(zip(output_names, graph.outputs, strict=True))
@@ -90,6 +80,14 @@ class Emitter:
     def link(self, progress: Callable[[int, int], None]) -> Image:
         """Generates the machine code. After this the plan's steps are final."""
         return self._tasks.link(progress)
+
+    def _main_graphs(self, graph: Graph) -> Iterable[Graph]:
+        """The graphs to write whole runs for. A subclass may give several, and branch among them."""
+        return [graph]
+
+    def _output_slot(self, number: int, own: Slot) -> Slot:
+        """How the runtime sees an output of the present main graph."""
+        return own
 
     def _block(self, graph: Graph, inputs: Sequence[Register]) -> Sequence[View | None]:
         """Writes the steps of a graph whose inputs' addresses are in these registers, and gives its outputs."""
@@ -141,7 +139,7 @@ class Emitter:
         for number, view in wanted.items():
             address = self._places.base(view.buffer)
             slot = self._places.slot(self._output_names[number], Value(view.type), address)
-            self._outputs[number] = self._gearbox.share(number, slot) if self._gearbox else slot
+            self._outputs[number] = self._output_slot(number, slot)
         if wanted or at_entry:
             self.results.append(Results(tuple(wanted), at_entry))
             self.asm.emit(Opcode.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
