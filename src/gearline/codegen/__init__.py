@@ -1,1 +1,1 @@
-"""The kernel builder, LLVM and the linker."""
+"""The kernel builder, which writes LLVM IR, and the calls that compile that IR."""

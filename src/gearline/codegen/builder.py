@@ -48,7 +48,7 @@ class Routine:
 
 @dataclass(frozen=True)
 class Check:
-    """What to say when a check fails. In `message`, None stands for the value at fault."""
+    """The error message of a check in a kernel. `blame` numbers the fused node; None stands for the value at fault."""
 
     blame: int
     message: tuple[str | Dim | None, ...]
@@ -68,7 +68,7 @@ class Kernel:
 
 
 def routine(name: str, target: Target, parameters: Sequence[DType | None], body: Callable[..., None]) -> Routine:
-    """Builds `body(k, *arguments)`. A parameter is a pointer to elements of that type, or for None a length."""
+    """Builds a routine from `body(k, *arguments)`. A parameter is a pointer's element type, or None for a length."""
     k = Memory(target)
     body(k, *(
         k.index(Val(k, f"%p{n}", I64), 0) if dtype is None else Pointer(k, f"%p{n}", dtype)
@@ -117,7 +117,7 @@ class Builder(Memory):
         return dims.unravel(self.index(Val(self, "%chunk", I64), 0, below=self._chunks), counts)
 
     def share(self, total: Dim, cost: Dim) -> tuple[Dim, Dim]:
-        """Cuts `total` items, each of about `cost` instructions, into chunks: the range of this chunk's items."""
+        """Splits `total` items, each of about `cost` instructions, into chunks, and gives this chunk's range."""
         worthwhile = dims.maximum(1, total * cost // CHUNK_COST)
         chunks = dims.minimum(total, worthwhile, MOST_CHUNKS)
         if dims.at_most(chunks, 1):
@@ -127,7 +127,7 @@ class Builder(Memory):
         return self.part(total, chunks, chunk)
 
     def part(self, total: Dim, parts: Dim, number: Dim) -> tuple[Dim, Dim]:
-        """The range of one of `parts` nearly equal parts of `range(total)`."""
+        """Splits `range(total)` into `parts` nearly equal ranges, and gives the start and stop of one."""
         if parts in (0, 1):
             return 0, total
         if (size := dims.exact_quotient(total, parts)) is not None:

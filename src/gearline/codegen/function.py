@@ -94,7 +94,7 @@ class Function:
         return operand
 
     def spread(self, x: Val, lanes: int | None = None) -> Val:
-        """A uniform value in every lane."""
+        """Splats a scalar into every lane of a vector."""
         lanes = lanes or self.target.lanes
         if x.lanes == lanes:
             return x
@@ -105,7 +105,7 @@ class Function:
         return self.shuffle(first, first, [0] * lanes)
 
     def alike(self, *operands: Operand) -> list[Val]:
-        """The operands with one type and one number of lanes."""
+        """Converts the operands to values of one type and one number of lanes."""
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Val | Variable))
         values = [self.value(operand, dtype) for operand in operands]
         lanes = max(value.lanes for value in values)
@@ -149,14 +149,14 @@ class Function:
         return x if x.lanes == 1 else self.emit(f"extractelement {x}, i32 {lane}", x.dtype, 1, (x,))
 
     def gather_lanes(self, items: Sequence[Val]) -> Val:
-        """A vector of uniform values."""
+        """Builds a vector from one scalar for each lane."""
         result = self.spread(items[0], len(items))
         for lane, item in enumerate(items[1:], 1):
             result = self.emit(f"insertelement {result}, {item}, i32 {lane}", item.dtype, len(items), (result, item))
         return result
 
     def across(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
-        """Combines all lanes, by halves."""
+        """Reduces a vector horizontally to a scalar, by combining its halves."""
         while x.lanes > 2:
             x = combine(*(self.shuffle(x, x, range(start, start + x.lanes // 2)) for start in (0, x.lanes // 2)))
         return combine(self.extract(x, 0), self.extract(x, 1)) if x.lanes == 2 else x
@@ -167,7 +167,7 @@ class Function:
         return self.call(f"llvm.vector.reduce.or.{mangled(BOOL, test.lanes)}", BOOL, test, pure=True)
 
     def transpose(self, rows: Sequence[Val]) -> list[Val]:
-        """The columns of a square of vectors. Only the last steps move data between 128-bit parts."""
+        """Transposes a square matrix that is held as vectors. Only the last steps cross 128-bit parts."""
         n, vectors = len(rows), list(rows)
         for i in range(0, n, 4):
             for a, b, width in ((i, i + 1, 1), (i + 2, i + 3, 1), (i, i + 2, 2), (i + 1, i + 3, 2)):
@@ -185,7 +185,7 @@ class Function:
     # Control flow
 
     def reserve(self, size: str) -> str:
-        """Room on the stack."""
+        """Allocates a slot on the stack."""
         slot = f"%s{next(self._numbers)}"
         self._slots.append(f"{slot} = alloca {size}")
         return slot
@@ -197,7 +197,7 @@ class Function:
 
     @contextmanager
     def _nested(self, before: list[str], after: list[str]) -> Iterator[None]:
-        """Code that is written meanwhile for an outer level lands in front of this scope."""
+        """Opens a scope between the given lines. Code that is hoisted meanwhile lands in front of it."""
         self._scopes.append(_Scope(before))
         yield
         inner = self._scopes.pop()

@@ -62,19 +62,19 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def clamp(x: Val, low: float, high: float) -> Val:
-    """NaN passes through."""
+    """Limits `x` to a range. NaN passes through."""
     return x.k.smaller(high, x.k.larger(low, x))
 
 
 def maximum(a: Val, b: Val) -> Val:
-    """NaN if either is."""
+    """The larger operand, or NaN if either is NaN."""
     if a.dtype.kind != "f" or _is_number(a) or _is_number(b):
         return a.k.larger(*((b, a) if _is_number(b) else (a, b)))
     return a.k.select(a.ne(a), a, a.k.larger(a, b))
 
 
 def minimum(a: Val, b: Val) -> Val:
-    """NaN if either is."""
+    """The smaller operand, or NaN if either is NaN."""
     if a.dtype.kind != "f" or _is_number(a) or _is_number(b):
         return a.k.smaller(*((b, a) if _is_number(b) else (a, b)))
     return a.k.select(a.ne(a), a, a.k.smaller(a, b))
@@ -161,7 +161,7 @@ def logaddexp(a: Val, b: Val) -> Val:
 
 
 def _wide_log(x: Val) -> Val:
-    """Of a float64 that is positive, finite and normal, to 2e-12. The method is that of `log`."""
+    """The logarithm of a positive, finite, normal float64, to 2e-12. The method is that of `log`."""
     k, bits = x.k, x.view(I64)
     exponent = (bits - k.constant(math.sqrt(0.5), F64).view(I64)) >> 52
     m = (bits - (exponent << 52)).view(F64)
@@ -170,7 +170,7 @@ def _wide_log(x: Val) -> Val:
 
 
 def _wide_exp(x: Val) -> Val:
-    """Of a float64 between -700 and 700, to 3e-10."""
+    """The exponential of a float64 between -700 and 700, to 3e-10."""
     k = x.k
     shifted = k.fma(x, 1 / math.log(2), _WIDE_ROUNDER)
     r = k.fma(shifted - _WIDE_ROUNDER, -math.log(2), x)
@@ -178,7 +178,7 @@ def _wide_exp(x: Val) -> Val:
 
 
 def power(base: Val, exponent: Val) -> Val:
-    """With the special cases of C's `pow`. It works in float64, since the exponent magnifies the logarithm's error."""
+    """C's `pow`, with its special cases. It works in float64, since the exponent magnifies the logarithm's error."""
     if base.dtype != F32:
         return library("pow", base, exponent)
     k = base.k
@@ -239,7 +239,7 @@ def sigmoid(x: Val) -> Val:
 
 
 def gelu(x: Val) -> Val:
-    """Made from the tail of the normal distribution, since `1 + erf` cancels for negative `x`.
+    """GELU, computed from the tail of the normal distribution, since `1 + erf` cancels for negative `x`.
 
     `GELU_BOUNDS` gives its greatest error relative to `x`, and relative to the result for `x` above -5.5.
     """

@@ -37,7 +37,7 @@ class Memory(Indices):
         return self.emit(f"ptrtoint {pointer} to i64", I64, 1, (pointer,))
 
     def invariant(self, pointer: Pointer, offset: int = 0) -> Val:
-        """An element that is always there and never changes, so that it is read only once."""
+        """Loads an element that is always readable and never changes, so that the load can leave all loops."""
         at, stored = pointer + offset, _stored(pointer.dtype)
         return self._decode(self.emit(f"load {llvm_type(stored)}, {at}", stored, 1, (at,)), pointer.dtype)
 

@@ -32,7 +32,7 @@ def widen(bits: Val, dtype: DType) -> Val:
 
 
 def narrow(x: Val, dtype: DType) -> Val:
-    """Rounds to the nearest, and ties to even."""
+    """Converts float32 to the bits of a 16-bit float, rounding to the nearest, and ties to even."""
     k, bits = x.k, x.view(U32)
     if dtype == BF16:
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16

@@ -26,17 +26,17 @@ class Shaped(Protocol):
     def shape(self) -> Shape: ...
 
     def merges(self, outer: int, inner: int) -> bool:
-        """Whether vectors stay contiguous when one loop runs over both axes. Any axes between them have length 1."""
+        """Whether one vector loop can run over both axes and stay contiguous. Axes between them have length 1."""
 
 
 class Source(Shaped, Protocol):
     def load(self, index: Index) -> Val:
-        """The index must be in range in all active lanes."""
+        """Gives the element at an index, which must be in range in all active lanes."""
 
 
 class Sink(Shaped, Protocol):
     def store(self, index: Index, value: Val) -> None:
-        """Each element is stored once."""
+        """Takes the result at an index. A kernel stores each element once."""
 
 
 @dataclass(frozen=True, eq=False)

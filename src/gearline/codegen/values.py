@@ -100,14 +100,14 @@ class Val:
         return self._binary("*", self, other)
 
     def __truediv__(self, other: Operand) -> Val:
-        """For integers it rounds toward zero, and the divisor must not be 0."""
+        """Divides. For integers it rounds toward zero, and the divisor must not be 0."""
         return self._binary("/", self, other)
 
     def __rtruediv__(self, other: Operand) -> Val:
         return self._binary("/", other, self)
 
     def __mod__(self, other: Operand) -> Val:
-        """With the sign of the dividend, as in C."""
+        """The remainder, with the sign of the dividend, as in C."""
         return self._binary("%", self, other)
 
     def __and__(self, other: Operand) -> Val:
@@ -149,7 +149,7 @@ class Val:
         return self._binary("==", self, other)
 
     def ne(self, other: Operand) -> Val:
-        """True for NaN too, so `x.ne(x)` tests for it."""
+        """Tests for inequality. NaN is unequal to itself, so `x.ne(x)` finds it."""
         return self._binary("!=", self, other)
 
     def to(self, dtype: DType) -> Val:

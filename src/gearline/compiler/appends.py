@@ -62,7 +62,7 @@ class _Place:
 
 @dataclass(eq=False)
 class _Append:
-    """One variable's part in the rewrite."""
+    """The rewrite of one variable: its old and next values, and the concatenations that become writes."""
 
     old: Value
     new: Value
@@ -80,7 +80,7 @@ class _Append:
         return _Place(whole, rows).through(Slice((0,) * rank, (1,) * rank, type_.shape), type_)
 
     def _lies_at(self, value: Value, depth: int = 0) -> _Place | None:
-        """The place of a view of the old value."""
+        """Where a value lies in the buffer, if it is a view of the old value."""
         if value is self.old:
             return self._start(value.tensor)
         moved = value.made_by(Movement)
@@ -112,14 +112,14 @@ class _Append:
         return len(writes) < len(inputs)
 
     def plan(self, *, may_rewrite: bool) -> bool:
-        """Whether it can grow in place."""
+        """Finds the concatenations to replace, and says whether the variable can grow in place."""
         if not self._holds_old(self.new, self._start(self.new.tensor)) or not self.joins:
             return False
         firsts = (part.rows.offset for _, writes in self.joins.values() for _, part in writes)
         return may_rewrite or all(dims.at_most(self.group.length, first) for first in firsts)
 
     def join(self, b: GraphBuilder, node: Node) -> Value:
-        """Stands in for one of the concatenations."""
+        """Replaces one concatenation by a guard on the capacity, writes of the new parts, and a view."""
         (place, writes), group = self.joins[node.output], self.group
         # An inner one guards only its own rows, since the lengths of the rest may not be known yet.
         outermost = node.output is next(reversed(self.joins))
@@ -136,7 +136,7 @@ class _Append:
 
 
 def append_in_place(graph: Graph, candidates: Mapping[Value, tuple[int, int]]) -> dict[Value, Group]:
-    """Takes for each input its growing axis and the number of the output that is its next value.
+    """Makes variables grow in place. `candidates` gives each input's growing axis and next value's number.
 
     Returns the group of each input that it has replaced by a buffer. The caller adds the groups' own inputs.
     """

@@ -22,7 +22,7 @@ class Runnable(Protocol):
 
 
 def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnable]) -> Function:
-    """`start` loads a program that is compiled here, since the compiler knows nothing of the runtime."""
+    """Makes the function for one host call. `start` loads a part that is compiled on first use."""
     stored = program.attachments[call.model]
     if call.mode == "interpret":
         return function_for(call.mode, stored, (), interpreter(random.Random(program.seed)))
@@ -45,7 +45,7 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
 
 
 def _options_for_part(whole: CompiledWith, seed: int | None) -> Options:
-    """Calibration cannot measure a part that does not exist yet, so it could not keep one within a tolerance."""
+    """The options for a part that is compiled on first use. Calibration never saw it, so then none lower it."""
     options = Options(engines=whole.engines, disable=still_known(whole.disable), seed=seed)
     if whole.calibrated:
         return options

@@ -50,7 +50,7 @@ def with_source(program: Program, model: bytes, options: Options) -> Program:
 
 
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
-    """The same model for this processor. `misfit` says why the program's own code will not do."""
+    """Compiles a file's kept source for this processor. `misfit` says why the file's own code will not do."""
     from gearline.compiler.model_cache import cached_program
     from gearline.system.disk_cache import model_cache
 
@@ -81,7 +81,7 @@ def _recipe(options: Options) -> dict[str, Any]:
 
 
 def _for_json(value: Any) -> object:
-    """Options have been checked, so only other spellings of dicts, types, numbers and lists come here."""
+    """Converts what JSON cannot take: in checked options, only other spellings of dicts, types, numbers and lists."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.dtype | type):
@@ -90,7 +90,7 @@ def _for_json(value: Any) -> object:
 
 
 def _options(recipe: Mapping[str, Any]) -> Options:
-    """An option that this release lacks is refused, since leaving it out could change the results."""
+    """Rebuilds the stored options. One that this release lacks is refused, since it could change the results."""
     from gearline.compiler.options import Options, still_known
     from gearline.passes.precision import Layer, Precision
 

@@ -36,7 +36,7 @@ def check_patterns(state: object) -> None:
 
 
 def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, str]:
-    """The name of each variable's next value. A `*` stands for any text, the same on both sides."""
+    """Expands the option `state` into the name of each variable's next value. A `*` stands for any text."""
     inputs = [value.name for value in model.graph.input]
     values = {*inputs, *(name for node in model.graph.node for name in node.output if name)}
     pairs: dict[str, str] = {}
@@ -54,7 +54,7 @@ def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, s
 
 
 def with_next_values(options: ImportOptions, model: onnx.ModelProto, pairs: Mapping[str, str]) -> ImportOptions:
-    """Makes sure that the graph is not cut off before them, and that its guards say which lengths a variable has."""
+    """Import options that keep the next values as outputs, and guard the lengths of concatenations."""
     options = dataclasses.replace(options, strict_concat=bool(pairs))
     outputs = options.outputs or [value.name for value in model.graph.output]
     missing = [name for name in dict.fromkeys(pairs.values()) if name not in outputs]
@@ -64,7 +64,7 @@ def with_next_values(options: ImportOptions, model: onnx.ModelProto, pairs: Mapp
 def declare_variables(
     imported: Imported, pairs: Mapping[str, str], shown: Collection[str], settings: Settings, *, overwrite: bool = False
 ) -> tuple[Imported, StatePlan]:
-    """Changes the graph in place. Next values stay outputs for the caller only if they are among `shown`.
+    """Turns inputs into variables, in place. Next values stay outputs only if they are among `shown`.
 
     With `overwrite`, a next value of the variable's very type takes the old one's place in the run's last tasks. Those
     cannot fail, and the plan does not pause among them.

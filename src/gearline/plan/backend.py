@@ -26,7 +26,10 @@ Lowerings = Mapping[type, Callable[[Any, Builder, Sequence[Any], Sequence[Any]],
 
 
 class Backend(ABC):
-    """A backend's passes must leave only indexed operators, control flow, and anchors that it has lowerings for."""
+    """The hardware's part in a compile: its passes, its kernels, its cost model and its linker.
+
+    The passes must leave only indexed operators, control flow, and anchors that have lowerings.
+    """
 
     passes: ClassVar[Sequence[Pass]]
     lowerings: ClassVar[Lowerings]

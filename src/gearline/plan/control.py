@@ -23,7 +23,7 @@ Block = Callable[[Graph, Sequence[Register]], Sequence[View | None]]
 
 
 class ControlFlow:
-    """`block` writes the steps of a subgraph whose inputs are in these registers, and gives its outputs."""
+    """Writes the steps of control nodes. `block` writes a subgraph, given its inputs' registers."""
 
     def __init__(self, asm: Assembler, places: Places, block: Block) -> None:
         self._asm, self._places, self._block = asm, places, block
@@ -51,7 +51,7 @@ class ControlFlow:
             self._places.receive(value, view, register)
 
     def _bind(self, bindings: dict[Symbol, Dim]) -> None:
-        """All at once, since one symbol's new value may be another's old one."""
+        """Assigns symbols in parallel, since one's new value may be another's old one."""
         values = [self._asm.set(self._asm.fresh(), self._asm.dim(length)) for length in bindings.values()]
         for symbol, value in zip(bindings, values, strict=True):
             self._asm.set(self._asm.symbol(symbol), value)

@@ -1,4 +1,4 @@
-"""Describes the values of a plan while it is written. This adds no step and no register to the plan."""
+"""Writes a program's debug info: which tensors each task reads and writes. It adds no step and no register."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _LONGEST_VIEW = 8
 
 
 def layers_of(graph: Graph, names: Iterable[tuple[str, str]]) -> list[Layer]:
-    """From a graph that no pass has touched, and the name and operator type of each of the model's nodes.
+    """Lists the model's nodes with their tensors, from the imported graph and each node's name and type.
 
     The nodes of a function's body all have the name of the call, and make one layer.
     """
@@ -89,13 +89,13 @@ class DebugInfoWriter:
             self._tasks.append(work._replace(finite=all(map(math.isfinite, literals))))
 
     def call(self, call: Call) -> None:
-        """After its steps have been written."""
+        """Records a host call, after its steps have been written."""
         if isinstance((node := call.node).op, Host):
             reads, writes = zip(node.inputs, call.inputs, strict=True), zip(node.outputs, call.outputs, strict=True)
             self._host_calls.append(self._work(reads, writes))
 
     def end(self, outputs: Sequence[Value], views: Sequence[View | None]) -> None:
-        """After the step that ends a run."""
+        """Records the outputs, after the step that ends a run."""
         self._ends.append(self._work(zip(outputs, views, strict=True), ()))
         self._stops.append(len(self._asm.steps))
 
@@ -133,7 +133,7 @@ class DebugInfoWriter:
         return self._buffers.setdefault(buffer, len(self._buffers))
 
     def _is_bound(self, alias: Alias) -> bool:
-        """A slice may start where only a later task says."""
+        """Whether all symbols in an alias have registers yet. A slice may start where a later task says."""
         fields = [field for op in alias.moves if isinstance(op, Reshape | Slice) for field in vars(op).values()]
         lengths = [length for field in fields for length in field]
         return all(symbol in self._asm.symbols for symbol in dims.symbols_of(*lengths))

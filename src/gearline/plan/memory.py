@@ -1,4 +1,4 @@
-"""The static memory plan: which buffers share bytes.
+"""The static memory plan: decides which buffers share bytes.
 
 Sizes are symbolic, so the plan is an order and not a list of offsets. Buffers are packed once, at typical sizes, and
 each remembers those that lie directly beneath it while it lives. At any other sizes, a buffer starts where the highest
@@ -78,7 +78,7 @@ def lay_out(uses: Sequence[Use], buffers: Collection[Buffer], order: Order | Non
 
 @dataclass(frozen=True)
 class _Lifetimes:
-    """A row for each stream, and a column for each buffer."""
+    """When buffers are live. The arrays have a row for each stream, and a column for each buffer."""
 
     buffers: list[Buffer]
     born: Array  # only one row: the first step that uses the buffer
@@ -98,7 +98,7 @@ class _Lifetimes:
 def _lifetimes(
     uses: Sequence[Use], buffers: Collection[Buffer], order: Order
 ) -> tuple[_Lifetimes, dict[Buffer, Buffer]]:
-    """An new has no life of its own: it prolongs that of the buffer whose place it takes."""
+    """Also finds the buffers that are computed in place. Each prolongs the life of the buffer it overwrites."""
     streams = [*order.streams, *[0] * (len(uses) - len(order.streams))]
     clocks = order.clocks()
     clocks += [clocks[-1] | {0: time} for time in range(len(order.streams), len(uses))]
@@ -127,7 +127,7 @@ def _lifetimes(
 
 
 def _best_packing(lives: _Lifetimes, sizes: Array) -> Array:
-    """Large buffers go first. While some end above what is live at any one time, they get to go earlier."""
+    """Searches for tight offsets. Large buffers are placed first; those that end too high move up in turn."""
     changes = np.zeros(lives.last.max() + 2, np.int64)
     np.add.at(changes, lives.born, sizes)
     np.subtract.at(changes, lives.last.max(axis=0) + 1, sizes)

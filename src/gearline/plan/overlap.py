@@ -41,7 +41,7 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Entry:
-    """A task to be. With `fetch` it is not its job, but brings some of the job's weights."""
+    """A task before its steps are written: a job, or with `fetch` the copy of the job's weights into the pool."""
 
     job: Job
     use: Use
@@ -59,18 +59,18 @@ class Arrangement:
 
 
 def nodes_of(job: Job) -> list[Node]:
-    """The anchor comes first, since reports name a task after its first node. A copy counts as its value's node."""
+    """A job's nodes for reports, anchor first. A plain copy counts as the node that made its value."""
     nodes = [job.anchor, *job.nodes] if job.anchor else job.nodes or [value.producer for value, _ in job.results]
     return [node for node in nodes if node]
 
 
 def phases(count: int, joins: frozenset[int]) -> Iterator[range]:
-    """The runs of steps between joins."""
+    """Splits `range(count)` at the joins, which are the steps where all streams meet."""
     return itertools.starmap(range, itertools.pairwise(sorted({0, *joins, count})))
 
 
 class Arranger:
-    """One for a whole plan, so that a label means the same stream in all its segments."""
+    """Orders segments' jobs and assigns streams. One serves a whole plan, so a label always means one stream."""
 
     def __init__(
         self, overlap: Overlap, cost: Callable[[Job], Cost], offset_in_weights: Callable[[Buffer], int | None]
@@ -80,7 +80,7 @@ class Arranger:
         self._labels: dict[tuple[str, str], int] = {}
 
     def arrange(self, jobs: Sequence[Job], commit: int, stage: int, *, staged: bool) -> Arrangement:
-        """Jobs from the number `commit` on end the run. None runs before `stage`, nor after it unless `staged`."""
+        """Arranges one segment. Jobs from `commit` on end the run. All run in `stage`, or later if `staged`."""
         entries = []
         for number, job in enumerate(jobs):
             use = replace(job.use, in_part=not any(view.is_whole for _, view in job.results))
@@ -107,7 +107,7 @@ class Arranger:
         return choose_streams([self._cost(entries[n].job) for n in phase], within, most)
 
     def _with_fetches(self, entries: Sequence[Entry], capacity: int) -> tuple[list[Entry], Needs]:
-        """Also gives, for each step, the consumers of the slots that it overwrites."""
+        """Inserts the copies into the weight pool. Also gives the readers of the slots that each overwrites."""
         weights = [self._weights_of(entry.job, capacity) for entry in entries]
         sizes = [sum(dims.static(buffer.padded) for buffer in each) for each in weights]
         slots = iter(ring([size for size in sizes if size], capacity))
@@ -169,7 +169,7 @@ def _label(entry: Entry) -> tuple[str, str] | None:
 
 
 def _needs(entries: Sequence[Entry]) -> list[set[int]]:
-    """What the data demands, and that the members of a group take turns even on different streams."""
+    """Each entry's dependencies: those of its data, and its predecessor in its group, even on another stream."""
     needs = dependencies([entry.use for entry in entries])
     latest: dict[str, int] = {}
     for number, entry in enumerate(entries):
@@ -181,7 +181,7 @@ def _needs(entries: Sequence[Entry]) -> list[set[int]]:
 
 
 def _by_stage(entries: Sequence[Entry]) -> list[Entry]:
-    """No job runs in an earlier stage than one that it needs, so a stable sort keeps the order valid."""
+    """Sorts entries by stage. None gets an earlier stage than one it needs, so the order stays valid."""
     stages: list[int] = []
     for entry, needs in zip(entries, _needs(entries), strict=True):
         earlier = stages if entry.commits else [stages[other] for other in needs]

@@ -1,4 +1,4 @@
-"""Where a plan finds each value."""
+"""Maps each buffer and value to the registers that hold its address."""
 
 from __future__ import annotations
 
@@ -40,11 +40,11 @@ class Places:
         return self._constants[value]
 
     def offset_in_weights(self, buffer: Buffer) -> int | None:
-        """None for what is not a constant."""
+        """A constant's offset in the weight blob, or None for any other buffer."""
         return self._in_weights.get(buffer)
 
     def address(self, view: View, copy: Address | None = None) -> Address:
-        """Of a view's first element: in its buffer, or in a `copy` of that."""
+        """The address of a view's first element: in its buffer, or in a `copy` of that."""
         asm = self._asm
         if view.buffer not in self._addresses:  # a concatenation of nothing, which no job writes
             return asm.constant(0), asm.constant(0)
@@ -56,7 +56,7 @@ class Places:
         return self._asm.set(self._asm.fresh(), *self.address(view)) if view else self._objects[value]
 
     def receive(self, value: Value, view: View | None, register: Register) -> None:
-        """The opposite of `handle`."""
+        """Notes that a register holds a value's address, or an opaque value's number. It undoes `handle`."""
         if view:
             self.put(view.buffer, register)
         else:

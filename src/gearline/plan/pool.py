@@ -1,4 +1,4 @@
-"""The ring through which weights pass."""
+"""Lays out the weight pool: a ring buffer that holds each task's weights shortly before and while it runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Slot:
 
 
 def ring(sizes: Sequence[int], capacity: int) -> list[Slot]:
-    """Slots lie end to end, and wrap to 0. They are filled in order, so each is overwritten only once."""
+    """Places slots end to end, wrapping to 0. They are filled in order, so each is overwritten only once."""
     slots: list[Slot] = []
     intact: list[int] = []
     for size in sizes:

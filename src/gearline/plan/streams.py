@@ -32,19 +32,19 @@ class Cost:
 
 @dataclass(frozen=True)
 class Order:
-    """Besides its events, a step follows its stream's earlier steps, and all steps before the last join."""
+    """The stream and events of each step. A step also follows its stream's earlier steps, and the last join."""
 
     streams: tuple[int, ...]
     waits: tuple[tuple[int, ...], ...]  # the steps of other streams that each waits for
     joins: frozenset[int] = frozenset()  # steps before which all streams meet, as they do after the last
 
     def clocks(self) -> list[dict[int, int]]:
-        """For each step, and for the end: the last step of each stream that is known to have ended before it."""
+        """Vector clocks: for each step and the end, the last step of each stream that is known to have ended."""
         return _synchronise(self.streams, self.waits, self.joins)[1]
 
 
 def dependencies(uses: Sequence[Use]) -> list[set[int]]:
-    """Reads follow writes, and writes follow all else. Only writes to parts of a buffer may overlap each other."""
+    """The earlier steps that each must follow, by its buffers. Writes to disjoint parts need no order."""
     writers: defaultdict[Buffer, list[int]] = defaultdict(list)
     whole_writers: defaultdict[Buffer, list[int]] = defaultdict(list)
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -63,7 +63,7 @@ def dependencies(uses: Sequence[Use]) -> list[set[int]]:
 
 
 def order_of(streams: Sequence[int], needs: Needs, joins: Collection[int] = ()) -> Order:
-    """With an event only where no other event, stream or join implies the order already."""
+    """Orders steps on their streams, with an event only where nothing else implies the order already."""
     return Order(tuple(streams), tuple(_synchronise(streams, needs, joins)[0]), frozenset(joins))
 
 
@@ -90,7 +90,7 @@ def _synchronise(
 
 
 def choose_streams(costs: Sequence[Cost], needs: Needs, most: int) -> list[int]:
-    """One stream, unless more are clearly faster than sharing each task among as many threads."""
+    """Assigns a stream to each step: all to one, unless more clearly beat sharing each task among threads."""
     best = [0] * len(costs)
     narrow, total = (sum(cost.nanoseconds for cost in costs if cost.chunks < limit) for limit in (_WIDE, 1 << 63))
     if narrow < _LEAST_SAVING:

@@ -69,16 +69,16 @@ class Tasks:
         self.stage_count = 1
 
     def begin(self, input_symbols: Sequence[Symbol]) -> None:
-        """The steps of a whole run follow. Each gear has its own."""
+        """Starts the steps of a whole run. A plan with gears has one for each."""
         self._input_symbols, self._stages = input_symbols, []
 
     @property
     def stage(self) -> int:
-        """The one that the plan has reached."""
+        """The stage that the plan has reached."""
         return self._stages[-1] if self._stages else 0
 
     def enter_stage(self, stage: int) -> None:
-        """Work of this stage follows. A run never goes back to an earlier one."""
+        """Pauses for admission to a later stage. A run never goes back to an earlier one."""
         if stage > self.stage:
             self._asm.emit(Opcode.PAUSE, Status.STAGE, stage)
         if stage > self.stage or not self._stages:
@@ -86,7 +86,7 @@ class Tasks:
             self.stage_count = max(self.stage_count, len(self._stages))
 
     def reserve_pool(self) -> None:
-        """Asks once, for as much of it as the whole plan will turn out to use."""
+        """Reserves the weight pool. Its size is filled in as the plan's copies are written."""
         self._asm.reserve(self._pool, self._pool_bytes)
 
     def cost(self, job: Job) -> Cost:
@@ -171,7 +171,7 @@ class Tasks:
         return self._native_job(entry.job, {buffer: self._in_pool(offset) for buffer, offset in entry.pooled.items()})
 
     def _native_job(self, job: Job, copies: Mapping[Buffer, Address]) -> Ready:
-        """The kernel finds some buffers in `copies`, and not in their own places."""
+        """Prepares a job's task. Its kernel reads the buffers in `copies` there, and not in their own places."""
         kernel = self._kernel(job)
         if len(kernel.arguments) > MOST_ARGUMENTS:
             raise Unsupported(f"Node {job.nodes[-1].origin[0]!r} has more than {MOST_ARGUMENTS} inputs and dims.")
@@ -199,7 +199,7 @@ class Tasks:
         return Register(self._pool.address), self._asm.constant(offset)
 
     def _ready(self, kernel: Kernel, addresses: Sequence[Address], work: Work) -> Ready:
-        """The next task. The faults of its checks are to be listed next."""
+        """Computes the operands of the next task. The caller must list the faults of its checks next."""
         asm, number = self._asm, len(self._records)
         pairs = [addresses[x] if isinstance(x, int) else (asm.dim(x.dim), asm.constant(0)) for x in kernel.arguments]
         operands = [0, number, len(asm.faults), asm.dim(kernel.chunks), len(pairs), *itertools.chain(*pairs)]
