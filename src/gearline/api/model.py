@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Self
 
 from gearline.api.info import model_info, value_info
-from gearline.errors import Error, InvalidOption
+from gearline.errors import InvalidOption
 from gearline.program import file
 from gearline.program.record import HostCall, Program
 from gearline.runtime.arrays import Array
@@ -24,12 +24,8 @@ if TYPE_CHECKING:
 
     from gearline.images import Image
     from gearline.observe.dumps import Dump, ExceptionDump
-    from gearline.observe.probes import Probe, Probes
     from gearline.observe.profile import Profile
-    from gearline.observe.stepper import Stepper
     from gearline.serving import flow
-
-P = TypeVar("P", bound="Probe")
 
 
 class Model:
@@ -38,8 +34,6 @@ class Model:
     def __init__(self, program: Program, threads: int | None = None, variables: State | None = None) -> None:
         self._variables, self._stateful = Variables(program, variables), bool(program.state.variables)
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
-        self._run: Callable[..., dict[str, Any]] = self._executor.run
-        self._probes: Probes | None = None
         self._threads = threads
         self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
         self.inputs = [value_info(slot) for slot in program.state.fed(program.inputs)]
@@ -79,10 +73,10 @@ class Model:
             state: Variables to use in place of the model's own, from `new_state`. Runs on one state take turns.
             workspace: The caller's own work memory, of at least `info.arena_bytes` for these inputs.
         """
-        run = self._run if workspace is None else functools.partial(self._run, workspace=workspace)
-        if self._stateful or state is not None:
-            return self._variables.run(run, feeds, out, timeout, state)
-        return run(feeds, out, timeout)
+        if not self._stateful and state is None:
+            return self._executor.run(feeds, out, timeout, workspace)
+        run = self._executor.run if workspace is None else functools.partial(self._executor.run, workspace=workspace)
+        return self._variables.run(run, feeds, out, timeout, state)
 
     def submit(self, feeds: Mapping[str, Any], **options: Any) -> Future[dict[str, Any]]:
         """Queues a `run`, with its options, on a copy of the feeds. Raises `Busy` if 1,024 are waiting already."""
@@ -139,20 +133,11 @@ class Model:
         """A separate set of the variables at their first values, for `run(state=)`."""
         return self._variables.new_state()
 
-    @contextmanager
-    def profile(self) -> Iterator[Profile]:
+    def profile(self) -> AbstractContextManager[Profile]:
         """Times each task of the runs that any thread makes inside the `with` block."""
-        from gearline.observe.profile import Profile
-        from gearline.observe.trace import Tracer
+        from gearline.observe.profile import Profile, profiling
 
-        if self._run != self._executor.run:
-            raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
-        profile = Profile(self.program)
-        self._run = Tracer(self._executor, profile.runs.append).run
-        try:
-            yield profile
-        finally:
-            self._run = self._executor.run
+        return profiling(self._executor, Profile(self.program))
 
     def dump(
         self,
@@ -171,36 +156,19 @@ class Model:
         """
         from gearline.observe.dumps import Dump
 
-        return self._probed(lambda stepper: Dump(stepper, folder, layers, steps, mode))
+        return Dump.observing(self._executor, folder, layers, steps, mode)
 
     def dump_exceptions(self, folder: str | os.PathLike[str]) -> AbstractContextManager[ExceptionDump]:
         """For each run that fails inside the `with` block, saves the inputs of the task at fault."""
         from gearline.observe.dumps import ExceptionDump
 
-        return self._probed(lambda stepper: ExceptionDump(stepper, folder))
+        return ExceptionDump.observing(self._executor, folder)
 
     def detect_overflow(self) -> AbstractContextManager[object]:
         """Runs inside the `with` block raise `Overflow` where a task first makes infinity or NaN of finite inputs."""
         from gearline.observe.overflow import OverflowCheck
 
-        return self._probed(OverflowCheck)
-
-    @contextmanager
-    def _probed(self, make: Callable[[Stepper], P]) -> Iterator[P]:
-        from gearline.observe.probes import Probes
-
-        probes = self._probes = self._probes or Probes(self._executor)
-        if self._run not in (self._executor.run, probes.run):
-            raise Error("The model is being profiled. End that `with` block first.")
-        probes.active.append(probe := make(probes.stepper))
-        self._run = probes.run
-        try:
-            yield probe
-        finally:
-            probes.active.remove(probe)
-            if not probes.active:
-                self._run, self._probes = self._executor.run, None
-            probe.finish()
+        return OverflowCheck.observing(self._executor)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gear` file. If that fails or is cut short, any file already at `path` stays whole."""

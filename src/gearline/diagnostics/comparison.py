@@ -1,4 +1,4 @@
-"""Compares a compiled model with its meaning, layer by layer, and finds the pass that makes them differ."""
+"""Compares a compiled model with NumPy's results, layer by layer, and finds the pass that makes them differ."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from gearline.fallback.interpreter import interpret
 from gearline.fallback.stored import function_for, interpreter
 from gearline.graph.core import Value
 from gearline.measure.calibration import relative_error
-from gearline.observe.layers import Layers, Port, Rounds, Watch
-from gearline.observe.stepper import Observer, Sight, Step, Stepper
+from gearline.observe.layers import Layers, Port, PortObserver
+from gearline.observe.stepper import Observer, Probe, Step, Stepper
 from gearline.onnx_io.importer import import_model
 from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
@@ -50,7 +50,7 @@ _EXACT, _FINE, _COARSE = _Limits(1e-3, 1e-3), _Limits(0.05, 0.05), _Limits(0.5, 
 
 @dataclass(frozen=True)
 class Difference:
-    """Of one tensor. In a loop, that of the first round out of tolerance, or else of the worst."""
+    """How far one tensor is from NumPy's. In a loop, in the first round out of tolerance, or else in the worst."""
 
     layer: str  # "" for an output of the model, as the caller gets it
     op_type: str
@@ -146,7 +146,7 @@ def compared(
     limits = _limits(model, max_error)
     if not isinstance(feeds, Mapping):
         raise InvalidInput(f"feeds must be a dict of the model's inputs, not a {type(feeds).__name__}.")
-    got = _Run(model, feeds)  # first, since it checks the feeds
+    got = _Run.of(model, feeds)  # first, since it checks the feeds
     want = _Meaning(source, feeds, options, model.program.seed)
     if not (layers := got.differences(want, limits)):
         raise InvalidOption("There is nothing to compare: the compiled model has no numeric tensor of the ONNX model.")
@@ -201,37 +201,29 @@ def _tensor(given: Any, value: Value) -> Array:
     return array
 
 
-class _Run(Observer):
-    """The outputs of all layers that a run of a compiled model has in memory."""
+class _Run(Probe):
+    """Keeps the outputs of all layers that a run of a compiled model has in memory."""
 
-    def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
-        state = model.new_state()
-        variables = [name for name in feeds if name in state]
-        for name in variables:
-            state[name] = feeds[name]
-        with model._probed(self._start):
-            self._outputs = model.run({name: x for name, x in feeds.items() if name not in variables}, state=state)
-
-    def _start(self, stepper: Stepper) -> _Run:
+    def __init__(self, stepper: Stepper) -> None:
         self._layers = layers = Layers(stepper.debug_info, stepper.steps)
-        self._watch = Watch(layers, [port for name in layers.chosen(None) for port in layers.ports(name, "output")])
-        return self
+        self._sites = layers.by_step(port for name in layers.chosen(None) for port in layers.ports(name, "output"))
+        self._outputs: dict[str, Any] = {}
 
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
-        self._rounds, self._tensors = Rounds(self._watch), defaultdict[Port, list[Array]](list)
-        self._nodes: dict[Port, tuple[str, ...]] = {}
-        return self
+    @classmethod
+    def of(cls, model: Model, feeds: Mapping[str, Any]) -> _Run:
+        state = model.new_state()
+        state.update({name: x for name, x in feeds.items() if name in state})
+        with cls.observing(model._executor) as run:
+            run._outputs = model.run({name: x for name, x in feeds.items() if name not in state}, state=state)
+        return run
 
-    def finish(self) -> None:
-        pass
+    def observer(self, *, again: bool) -> Observer:
+        self._tensors, self._nodes = defaultdict[Port, list[Array]](list), dict[Port, tuple[str, ...]]()
+        return PortObserver(self._sites, self._keep)
 
-    def wants(self, step: Step) -> bool:
-        return step.number in self._watch.at
-
-    def ran(self, sight: Sight) -> None:
-        for port, _, array in self._rounds.tensors(sight):
-            self._tensors[port].append(array.copy())
-            self._nodes[port] = sight.step.nodes if port.layer in sight.step.nodes else ()
+    def _keep(self, port: Port, round_: int, array: Array, step: Step) -> None:
+        self._tensors[port].append(array.copy())
+        self._nodes[port] = step.nodes if port.layer in step.nodes else ()
 
     def differences(self, want: _Meaning, limits: _Limits) -> list[Difference]:
         found = []
@@ -290,5 +282,5 @@ class _Search:
     def _fails(self, options: Mapping[str, Any]) -> bool:
         with compile(self.source, **options) as model:
             needed = {*(value.name for value in model.inputs), *model.variables}
-            run = _Run(model, {name: x for name, x in self.feeds.items() if name in needed})
+            run = _Run.of(model, {name: x for name, x in self.feeds.items() if name in needed})
         return any(layer.is_over for layer in run.differences(self.want, self.limits))

@@ -17,11 +17,9 @@ from urllib.parse import quote
 import numpy as np
 
 from gearline.errors import InvalidFile, InvalidOption
-from gearline.observe.layers import Layers, Port, Rounds, Watch
-from gearline.observe.probes import named_tensor
-from gearline.observe.stepper import Observer, Sight, Step, Stepper
+from gearline.observe.layers import Layers, Port, PortObserver
+from gearline.observe.stepper import Observer, Probe, Sight, Step, Stepper
 from gearline.runtime.arrays import Array
-from gearline.runtime.context import NoRoom
 from gearline.system.writing import made_folder, saving, writing
 
 _MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
@@ -39,7 +37,7 @@ class DumpedTensor:
     path: Path
 
 
-class Dump:
+class Dump(Probe):
     """What `Model.dump` writes. The folder's `index.json` says the same.
 
     Attributes:
@@ -55,7 +53,7 @@ class Dump:
         self._is_wanted, self._steps, self._thread = _step_filter(steps), itertools.count(), threading.local()
         self._layers, self._in_place = Layers(stepper.debug_info, stepper.steps), dict[str, list[Port]]()
         ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, _MODES[mode])]
-        self._watch = Watch(self._layers, dict.fromkeys(ports))
+        self._sites = self._layers.by_step(dict.fromkeys(ports))
         self._folder = made_folder(folder)
         for note in self.notes.values() if layers is not None else ():
             logging.getLogger("gearline").warning("%s", note)
@@ -82,14 +80,20 @@ class Dump:
             self.notes[layer] = " ".join(notes)
         return ports
 
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer | None:
+    def observer(self, *, again: bool) -> Observer | None:
         if again and hasattr(self._thread, "step"):
             for file in [file for file in self.files.copy() if file.step == self._thread.step]:
                 self.files.remove(file)
         else:
             self._thread.step = next(self._steps)
         step = self._thread.step
-        return _Dumping(self._watch, self._folder / str(step), step, self.files) if self._is_wanted(step) else None
+
+        def save(port: Port, round_: int, array: Array, _: Step) -> None:
+            suffix = f".round{round_}" if round_ else ""
+            path = _save(self._folder / str(step) / f"{_stem(port.layer)}.{port.role}.{port.index}{suffix}.npy", array)
+            self.files.append(DumpedTensor(step, port.layer, port.role, port.index, round_, port.tensor, path))
+
+        return PortObserver(self._sites, save) if self._is_wanted(step) else None
 
     def finish(self) -> None:
         files = [vars(file) | {"path": file.path.relative_to(self._folder).as_posix()} for file in self.files]
@@ -100,21 +104,7 @@ class Dump:
         _write_json(self._folder / "index.json", {"files": files, "notes": notes})
 
 
-class _Dumping(Observer):
-    def __init__(self, watch: Watch, folder: Path, step: int, files: list[DumpedTensor]) -> None:
-        self._watch, self._rounds, self._folder, self._step, self._files = watch, Rounds(watch), folder, step, files
-
-    def wants(self, step: Step) -> bool:
-        return step.number in self._watch.at
-
-    def ran(self, sight: Sight) -> None:
-        for port, round_, array in self._rounds.tensors(sight):
-            suffix = f".round{round_}" if round_ else ""
-            path = _save(self._folder / f"{_stem(port.layer)}.{port.role}.{port.index}{suffix}.npy", array)
-            self._files.append(DumpedTensor(self._step, port.layer, port.role, port.index, round_, port.tensor, path))
-
-
-class ExceptionDump:
+class ExceptionDump(Probe):
     """What `Model.dump_exceptions` writes.
 
     Attributes:
@@ -123,17 +113,17 @@ class ExceptionDump:
 
     def __init__(self, stepper: Stepper, folder: object) -> None:
         self.folders: list[Path] = []
-        self._debug_info, self._folder = stepper.debug_info, made_folder(folder)
+        self._stepper, self._folder = stepper, made_folder(folder)
 
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
-        return _OnFailure(lambda error, sight: self._write(feeds, error, sight))
-
-    def finish(self) -> None:
-        pass
+    def failed(self, error: Exception, feeds: Mapping[str, Any], sight: Sight | None) -> None:
+        try:
+            self._write(feeds, error, sight)
+        except InvalidFile as obstacle:  # the run's own error matters more
+            error.add_note(f"The inputs could not be saved. {obstacle}")
 
     def _write(self, feeds: Mapping[str, Any], error: Exception, sight: Sight | None) -> None:
         if sight:
-            inputs = [named_tensor(self._debug_info, sight, number, array) for number, array in sight.reads.items()]
+            inputs = [self._stepper.named_tensor(sight, number, array) for number, array in sight.reads.items()]
         else:  # a guard or the run itself failed, so the model's inputs are what there is to see
             given = feeds.items() if isinstance(feeds, Mapping) else ()
             inputs = [(str(name), x) for name, x in given if isinstance(x, np.ndarray) and x.dtype != object]
@@ -148,7 +138,7 @@ class ExceptionDump:
         error.add_note(f"The inputs are saved in {folder}.")
 
     def _new_folder(self) -> Path:
-        """Never one that holds an earlier failure."""
+        """Makes a folder for a failure, and never reuses that of an earlier one."""
         for number in itertools.count(len(self.folders)):
             with writing(folder := self._folder / f"exception-{number}"):
                 try:
@@ -157,18 +147,6 @@ class ExceptionDump:
                 except FileExistsError:
                     continue
         return folder
-
-
-class _OnFailure(Observer):
-    def __init__(self, write: Callable[[Exception, Sight | None], None]) -> None:
-        self._write = write
-
-    def failed(self, error: Exception, sight: Sight | None) -> None:
-        try:
-            if not isinstance(error, NoRoom):
-                self._write(error, sight)
-        except InvalidFile as obstacle:  # the run's own error matters more
-            error.add_note(f"The inputs could not be saved. {obstacle}")
 
 
 def _step_filter(steps: object) -> Callable[[int], bool]:
@@ -193,7 +171,7 @@ def _stem(name: str) -> str:
 
 
 def _save(path: Path, array: Array) -> Path:
-    """The format has no names for bfloat16 and its kin, and float32 holds them exactly."""
+    """Saves an array as .npy: as float32 if its type, such as bfloat16, has no name in that format."""
     made_folder(path.parent)
     with saving(path) as file:
         np.save(file, np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C"))

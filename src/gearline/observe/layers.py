@@ -1,14 +1,14 @@
-"""Finds where a plan shows the inputs and outputs of the model's layers."""
+"""Finds the steps of a plan at which the inputs and outputs of the model's layers are in memory."""
 
 from __future__ import annotations
 
 import difflib
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gearline.errors import InvalidOption
-from gearline.observe.stepper import Sight, Step
+from gearline.observe.stepper import Observer, Sight, Step
 from gearline.program.debug_info import DebugInfo, Held
 from gearline.runtime.arrays import Array
 
@@ -25,10 +25,15 @@ class Port:
 
 @dataclass(frozen=True)
 class _Site:
+    """A step that reads or writes a value which holds a tensor of the model."""
+
     step: Step
     value: int
     written: bool
     held: Held
+
+
+SitesByStep = dict[int, list[tuple[Port, _Site]]]
 
 
 class Layers:
@@ -50,7 +55,7 @@ class Layers:
         self._in_python = {name for step in steps[len(debug_info.tasks) :] for name in step.nodes}
 
     def chosen(self, names: object) -> list[str]:
-        """All for None."""
+        """Checks the option `layers`, and gives its names without repeats. None stands for all layers."""
         if names is None:
             return list(self._layers)
         listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else None
@@ -68,7 +73,7 @@ class Layers:
         return self._layers[layer].op_type
 
     def ports(self, layer: str, role: str) -> list[Port]:
-        """Those that are not known before a run."""
+        """A layer's inputs or outputs, less those that are known before a run."""
         tensors = self._layers[layer].inputs if role == "input" else self._layers[layer].outputs
         return [Port(layer, role, index, tensor) for index, tensor in enumerate(tensors) if tensor]
 
@@ -76,8 +81,15 @@ class Layers:
         """Where the layer's own work reads or writes the tensor, or else wherever it shows. Empty if fused away."""
         return [site for gear in self._gears for site in self._sites_in(gear, port)]
 
+    def by_step(self, ports: Iterable[Port]) -> SitesByStep:
+        found: SitesByStep = {}
+        for port in ports:
+            for site in self.sites(port):
+                found.setdefault(site.step.number, []).append((port, site))
+        return found
+
     def is_stored(self, port: Port) -> bool:
-        """Whichever gear runs."""
+        """Whether the tensor is in memory at some step, whichever gear runs."""
         return all(self._sites_in(gear, port) for gear in self._gears)
 
     def _sites_in(self, gear: int, port: Port) -> list[_Site]:
@@ -104,36 +116,29 @@ class Layers:
         return found
 
     def why_idle(self, layer: str) -> str:
-        """For a layer without outputs to show."""
+        """The end of a sentence that says why a layer has no outputs to show."""
         if layer in self._in_python:
             return "runs in Python, in a part whose values cannot be dumped"
         return "computes no tensor in a run: it is a constant or a shape, or no output needs it"
 
 
-class Watch:
-    """Picks the tensors of some ports out of a run."""
+class PortObserver(Observer):
+    """Calls `see(port, round, array, step)` for the tensors at some sites, once in each round of a loop."""
 
-    def __init__(self, layers: Layers, ports: Iterable[Port]) -> None:
-        self.at: dict[int, list[tuple[Port, _Site]]] = {}
-        for port in ports:
-            for site in layers.sites(port):
-                self.at.setdefault(site.step.number, []).append((port, site))
-
-
-class Rounds:
-    """Counts how often a run has shown each port. Several steps may show it in one round of a loop."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, sites: SitesByStep, see: Callable[[Port, int, Array, Step], None]) -> None:
+        self._sites, self._see = sites, see
         self._calls: Counter[int] = Counter()
         self._shown: Counter[Port] = Counter()
 
-    def tensors(self, sight: Sight) -> Iterator[tuple[Port, int, Array]]:
+    def wants(self, step: Step) -> bool:
+        return step.number in self._sites
+
+    def ran(self, sight: Sight) -> None:
         number = sight.step.number
         round_, self._calls[number] = self._calls[number], self._calls[number] + 1
-        for port, site in self._watch.at.get(number, ()):
-            if self._shown[port] <= round_:
+        for port, site in self._sites[number]:
+            if self._shown[port] <= round_:  # several steps may show a port in one round
                 array = sight.tensor((sight.writes if site.written else sight.reads)[site.value], site.held)
                 if array is not None:
                     self._shown[port] = round_ + 1
-                    yield port, round_, array
+                    self._see(port, round_, array, sight.step)

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from gearline.errors import Overflow
-from gearline.observe.probes import named_tensor
-from gearline.observe.stepper import Observer, Sight, Stepper
+from gearline.observe.stepper import Probe, Sight, Stepper
 from gearline.runtime.arrays import Array
 
 
-class OverflowCheck(Observer):
+class OverflowCheck(Probe):
     def __init__(self, stepper: Stepper) -> None:
-        self._debug_info = stepper.debug_info
-
-    def observer(self, feeds: Mapping[str, Any], *, again: bool) -> Observer:
-        return self
-
-    def finish(self) -> None:
-        pass
+        self._stepper = stepper
 
     def ran(self, sight: Sight) -> None:
         spoilt = next((number for number, array in sight.writes.items() if not _is_finite(array)), None)
         if spoilt is None or not sight.step.work.finite or not all(map(_is_finite, sight.reads.values())):
             return
-        name, array = named_tensor(self._debug_info, sight, spoilt, sight.writes[spoilt])
+        name, array = self._stepper.named_tensor(sight, spoilt, sight.writes[spoilt])
         with np.errstate(invalid="ignore"):
             bad, nans = ~np.isfinite(array), int(np.isnan(array).sum())
         first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
         largest = max((float(abs(x).max()) for x in sight.reads.values() if _is_float(x) and x.size), default=0)
-        order = {layer.name: number for number, layer in enumerate(self._debug_info.layers)}
+        order = {layer.name: number for number, layer in enumerate(self._stepper.debug_info.layers)}
         nodes = sorted(sight.step.nodes, key=lambda node: order.get(node, -1))
         culprit = f"Node {nodes[0]!r}" if nodes else "A task"
         if nodes[1:]:

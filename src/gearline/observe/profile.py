@@ -5,15 +5,20 @@ from __future__ import annotations
 import json
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gearline.observe.trace import RunTrace
+from gearline.errors import Error
+from gearline.observe.trace import RunTrace, Tracer
 from gearline.program.record import Program
+from gearline.runtime.executor import Executor
 from gearline.system.writing import saving
+
+P = TypeVar("P", bound="Profile")
 
 _HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised", "collective": "collective"}
 
@@ -151,6 +156,18 @@ class Profile:
             name = f"helper {tid - 1}" if tid > 1 else "caller"
             events.append({"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}})
         return events
+
+
+@contextmanager
+def profiling(executor: Executor, profile: P) -> Iterator[P]:
+    """Records the executor's runs inside the block into `profile`."""
+    if executor.hook:
+        raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
+    executor.hook = Tracer(executor.program, profile.runs)
+    try:
+        yield profile
+    finally:
+        executor.hook = None
 
 
 def _calls(run: RunTrace) -> dict[int, list[int]]:

@@ -8,20 +8,26 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gearline.errors import Timeout
+from gearline.errors import Error, Timeout
 from gearline.program.abi import WORD, Context, Status, Trace
 from gearline.program.debug_info import DebugInfo, Formula, Held, Work
 from gearline.program.record import Program
 from gearline.runtime.arrays import Array, dtype_named
+from gearline.runtime.context import NoRoom
 from gearline.runtime.executor import Executor
-from gearline.runtime.limits import check_timeout
+from gearline.runtime.instance import Instance
 from gearline.system import memory
+
+P = TypeVar("P", bound="Probe")
+T = TypeVar("T")
 
 _NONE = -1
 _FUNCTIONS: dict[str, Callable[..., int]] = {
@@ -54,7 +60,7 @@ def steps_of(program: Program, debug_info: DebugInfo) -> list[Step]:
 
 @dataclass(frozen=True)
 class Sight:
-    """A step's values, by their numbers. They are windows on the run's memory: copy what is to be kept."""
+    """The values that a step reads and writes, by number. They are views of the run's memory: copy to keep."""
 
     step: Step
     reads: dict[int, Array]  # as they were before the step
@@ -62,7 +68,7 @@ class Sight:
     lengths: Sequence[int]  # the value of each dim
 
     def tensor(self, array: Array, held: Held) -> Array | None:
-        """In the model's own layout. None if the lengths do not fit, which a later guard is about to find."""
+        """The model's tensor `held`, cut from a value. None if lengths do not fit, which a later guard will find."""
         for kind, *operands in held.moves:
             if kind == "transpose":
                 array = array.transpose(operands[0])
@@ -82,58 +88,91 @@ class Sight:
 
 
 class Observer:
-    """Follows one run."""
+    """Is told of the steps of one run."""
 
     def wants(self, step: Step) -> bool:
         return True
 
     def ran(self, sight: Sight) -> None:
-        """An error raised here ends the run."""
+        """Called after each step that it wants. An error raised here ends the run."""
 
-    def failed(self, error: Exception, sight: Sight | None) -> None:
-        """`sight` is of the step at fault, if a step was."""
+    def failed(self, error: Exception, feeds: Mapping[str, Any], sight: Sight | None) -> None:
+        """Called if the run fails. `sight` is of the step at fault, if a step was."""
+
+
+class Probe(Observer):
+    """Observes all runs of a model inside a `with` block. Its constructor takes a `Stepper` first."""
+
+    @classmethod
+    @contextmanager
+    def observing(cls: type[P], executor: Executor, *arguments: object) -> Iterator[P]:
+        """Makes a probe, and shows it the executor's runs inside the block. Several may be on at once."""
+        stepper = executor.hook or Stepper(executor.program)
+        if not isinstance(stepper, Stepper):
+            raise Error("The model is being profiled. End that `with` block first.")
+        stepper.probes.append(probe := cls(stepper, *arguments))  # type: ignore[call-arg]
+        executor.hook = stepper
+        try:
+            yield probe
+        finally:
+            stepper.probes.remove(probe)
+            if not stepper.probes:
+                executor.hook = None
+            probe.finish()
+
+    def observer(self, *, again: bool) -> Observer | None:
+        """The observer for a run that starts, or that starts `again` in this thread because a cache had to grow."""
+        return self
+
+    def finish(self) -> None:
+        """Called when the `with` block ends."""
 
 
 class Stepper:
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self.debug_info = DebugInfo.unpack(executor.program.contents)
-        self.steps = steps_of(executor.program, self.debug_info)
-        self._has_streams = any(task.stream for task in executor.program.tasks)
+    """A `RunHook` that makes runs go one task at a time, under the observers of its `probes`."""
 
-    def run(
-        self,
-        observers: Sequence[Observer],
-        feeds: Mapping[str, Any],
-        out: Mapping[str, Array] | None,
-        timeout: float | None,
-        workspace: object = None,
-    ) -> dict[str, Any]:
-        check_timeout(timeout)
-        with self._executor.borrowed() as instance:
-            words, resume, pool = instance.words, instance.resume, instance.words[Context.POOL]
-            walk = _Walk(self, observers, words, resume)
-            try:
+    def __init__(self, program: Program) -> None:
+        self.debug_info = DebugInfo.unpack(program.contents)
+        self.steps = steps_of(program, self.debug_info)
+        self.probes: list[Probe] = []
+        self._has_streams = any(task.stream for task in program.tasks)
+        self._thread = threading.local()
+
+    def __call__(self, instance: Instance, feeds: Mapping[str, Any], run: Callable[[], T]) -> T:
+        again, self._thread.again = getattr(self._thread, "again", False), False
+        observers = [observer for probe in self.probes.copy() if (observer := probe.observer(again=again))]
+        words, resume, pool = instance.words, instance.resume, instance.words[Context.POOL]
+        walk = _Walk(self, observers, instance)
+        try:
+            if observers:
                 instance.resume, words[Context.TRACE] = walk.resume, memory.buffer_address(walk.trace)
                 if self._has_streams:  # a thread on another stream could pause the run again and again
                     words[Context.POOL] = 0
-                return instance.run(feeds, out, timeout, workspace)
-            except Exception as error:
-                for observer in observers:
-                    observer.failed(error, None if isinstance(error, Timeout) else walk.suspect)
-                raise
-            finally:
-                instance.resume, words[Context.TRACE], words[Context.POOL] = resume, 0, pool
+            return run()
+        except NoRoom:
+            self._thread.again = True
+            raise
+        except Exception as error:
+            for observer in observers:
+                observer.failed(error, feeds, None if isinstance(error, Timeout) else walk.suspect)
+            raise
+        finally:
+            instance.resume, words[Context.TRACE], words[Context.POOL] = resume, 0, pool
+
+    def named_tensor(self, sight: Sight, number: int, array: Array) -> tuple[str, Array]:
+        """The model's tensor that is all of a value, with its name; or else the value as the kernel has it."""
+        for held in self.debug_info.values[number].holds:
+            if (tensor := sight.tensor(array, held)) is not None and tensor.size == array.size:
+                return held.name, tensor
+        return "", array
 
 
 class _Walk:
-    """One run. `resume` stands in for the image's `run`, and returns to the run loop as often as that would or more."""
+    """Steps through one run. Its `resume` replaces the instance's, and permits one task in each call."""
 
-    def __init__(
-        self, stepper: Stepper, observers: Sequence[Observer], words: memoryview, run: Callable[[ctypes.c_void_p], int]
-    ) -> None:
+    def __init__(self, stepper: Stepper, observers: Sequence[Observer], instance: Instance) -> None:
         self._debug_info, self._steps, self._observers = stepper.debug_info, stepper.steps, observers
-        self._words, self._run = words, run
+        self._words, self._run = instance.words, instance.resume
         self.trace = memoryview(bytearray(Trace.EVENTS * WORD)).cast("q")  # with room for no events: only counted
         self.trace[Trace.PERMIT] = _NONE
         self.suspect: Sight | None = None  # the step to blame if the run fails now
@@ -172,7 +211,7 @@ class _Walk:
         return status
 
     def _look(self, step: Step) -> Sight | None:
-        """At a step that is about to run."""
+        """The values that a step is about to read, or None if no observer wants the step."""
         if not any(observer.wants(step) for observer in self._observers):
             return None
         lengths, values = self._current_lengths(), self._debug_info.values

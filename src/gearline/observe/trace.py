@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gearline.program.abi import WORD, Context, Trace
+from gearline.program.record import Program
 from gearline.runtime.arrays import Array
-from gearline.runtime.executor import Executor
-from gearline.runtime.limits import check_timeout
+from gearline.runtime.instance import Instance
 from gearline.system import memory
 
 MOST_EVENTS = 1 << 19  # in one run; only the pages in use are ever touched
@@ -20,7 +20,7 @@ MOST_EVENTS = 1 << 19  # in one run; only the pages in use are ever touched
 
 @dataclass(frozen=True)
 class RunTrace:
-    """Times are nanoseconds of CLOCK_MONOTONIC. Host calls are numbered on from the tasks."""
+    """The events of one run. Times are ns of CLOCK_MONOTONIC, and host calls are numbered on from the tasks."""
 
     start: int
     end: int
@@ -30,35 +30,31 @@ class RunTrace:
 
 
 class Tracer:
-    """Stands in for `Executor.run`, so that runs which are not traced pay nothing for it."""
+    """A `RunHook` that appends a trace of each run to `runs`."""
 
-    def __init__(self, executor: Executor, record: Callable[[RunTrace], None]) -> None:
-        self._executor, self._record = executor, record
-        self._tasks = executor.program.tasks
+    def __init__(self, program: Program, runs: list[RunTrace]) -> None:
+        self._tasks, self._runs = program.tasks, runs
         self._registers = np.array([(task.flops, task.traffic) for task in self._tasks], np.int64).reshape(-1, 2)
         self._spare: list[memoryview] = []
 
-    def run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None, timeout: float | None, workspace: object = None
-    ) -> dict[str, Any]:
-        check_timeout(timeout)
+    def __call__(self, instance: Instance, feeds: object, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         trace = self._empty_trace()
         host_calls: list[tuple[int, int, int]] = []
-        with self._executor.borrowed() as instance:
-            try:
-                instance.words[Context.TRACE], instance.host_log = memory.buffer_address(trace), host_calls
-                start = time.monotonic_ns()
-                results = instance.run(feeds, out, timeout, workspace)
-                end = time.monotonic_ns()
-            finally:
-                instance.words[Context.TRACE], instance.host_log = 0, None
-            work = np.asarray(instance.words)[self._registers]
+        try:
+            instance.words[Context.TRACE], instance.host_log = memory.buffer_address(trace), host_calls
+            start = time.monotonic_ns()
+            results = run()
+            end = time.monotonic_ns()
+        finally:
+            instance.words[Context.TRACE], instance.host_log = 0, None
+        work = np.asarray(instance.words)[self._registers]
 
         kept = min(trace[Trace.COUNT], trace[Trace.CAPACITY])
         native = np.asarray(trace)[Trace.EVENTS :].reshape(-1, Trace.EVENT_WORDS)[:kept]
         host = np.array([(len(self._tasks) + site, 0, *times) for site, *times in host_calls], np.int64)
         events = np.concatenate([native, host.reshape(-1, Trace.EVENT_WORDS)])
-        self._record(RunTrace(start, end, events[events[:, 2].argsort(kind="stable")], work, trace[Trace.COUNT] - kept))
+        events = events[events[:, 2].argsort(kind="stable")]
+        self._runs.append(RunTrace(start, end, events, work, trace[Trace.COUNT] - kept))
         self._spare.append(trace)
         return results
 

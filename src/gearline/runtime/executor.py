@@ -6,8 +6,8 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -24,6 +24,9 @@ from gearline.runtime.instance import Instance, Loaded
 from gearline.runtime.limits import check_timeout
 from gearline.runtime.mapping import releasable
 from gearline.runtime.thread_pool import usable_cpus
+
+# Makes a run on an instance, which it may first set up for tracing. It is given the feeds, and the run as a function.
+RunHook = Callable[[Instance, Mapping[str, Any], Callable[[], dict[str, Any]]], dict[str, Any]]
 
 CLOSED = "The model is closed. Load or compile it again."
 
@@ -43,6 +46,7 @@ class Executor:
         self._host = host
         self._resident_weights = program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0)
         self.random = random.Random(program.seed)
+        self.hook: RunHook | None = None  # set while the runs are profiled or stepped through
         self._loaded: Loaded | None = None
         self._lock = threading.Condition()
         self._typical = _FIRST_GUESS
@@ -94,6 +98,8 @@ class Executor:
                 instance = None
             if instance is None:  # outside the handler, so that errors do not mention it
                 instance = self._new_instance()
+            if hook := self.hook:
+                return hook(instance, feeds, partial(instance.run, feeds, out, timeout, workspace, asked))
             results = instance.run(feeds, out, timeout, workspace, asked)
             self._typical += (monotonic() - started - self._typical) * _NEWEST_SHARE
             return results
@@ -109,27 +115,8 @@ class Executor:
                     if needs_admission:
                         admission.leave(thread)
                     if self._is_closing:
-                        self._wake_closers()
-
-    @contextmanager
-    def borrowed(self) -> Iterator[Instance]:
-        """An instance for the caller alone, at once. `run` does the same in line, where each microsecond counts."""
-        thread, callers, idle = get_ident(), self._callers, self._idle
-        try:
-            callers.append(thread)
-            if self._is_closing:
-                raise Error(CLOSED)
-            instance = None
-            with suppress(IndexError):
-                instance = idle.pop()
-            instance = instance or self._new_instance()
-            try:
-                yield instance
-            finally:
-                idle.append(instance)
-        finally:
-            callers.remove(thread)
-            self._wake_closers()
+                        with self._lock:
+                            self._lock.notify_all()
 
     def arena_bytes(self, dims: Mapping[str, int]) -> int:
         loaded = self._load()
@@ -151,10 +138,6 @@ class Executor:
         self._instances, self._idle, self._callers = [], [], []
         if self._program and self._program.seed is None:
             self.random.seed()
-
-    def _wake_closers(self) -> None:
-        with self._lock:
-            self._lock.notify_all()
 
     def _load(self) -> Loaded:
         with self._lock:

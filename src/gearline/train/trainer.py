@@ -22,9 +22,9 @@ from gearline.api.info import value_info
 from gearline.api.model import Model
 from gearline.compiler.host_calls import prepare
 from gearline.compiler.options import Options
-from gearline.errors import Error, InvalidInput, InvalidOption, Overflow
+from gearline.errors import InvalidInput, InvalidOption, Overflow
 from gearline.graph.dtypes import Array
-from gearline.observe.trace import Tracer
+from gearline.observe.profile import profiling
 from gearline.onnx_io.source import read_model
 from gearline.program.record import HostCall, Program
 from gearline.runtime.executor import Executor
@@ -144,7 +144,6 @@ class Trainer:
             return prepare(program, call, lambda part: Model(part, threads))
 
         self._executor = Executor(program, host, threads)
-        self._tracer: Tracer | None = None
 
     @property
     def variables(self) -> State:
@@ -229,7 +228,7 @@ class Trainer:
             factors = np.array([self._optimizer.factors(done) for done in range(first, first + count)], np.float64)
             feeds = {**stack, **variables, **self._own, **self._buckets, FACTORS: factors, HISTORY: history}
             try:
-                (self._tracer or self._executor).run(feeds, None, None)
+                self._executor.run(feeds)
             finally:
                 rows[:, 0], rows[:, 1:3], rows[:, 3] = range(first + 1, first + count + 1), history, factors[:, 0]
                 loops.append(rows[: self.global_step - first])
@@ -285,17 +284,9 @@ class Trainer:
         with lent(self._variables) as variables:
             export.export(self._source, variables, path)
 
-    @contextmanager
-    def profile(self) -> Iterator[StepProfile]:
+    def profile(self) -> AbstractContextManager[StepProfile]:
         """As `Model.profile`. Its `phases` are the seconds in "forward", "backward", "all-reduce" and "update"."""
-        if self._tracer:
-            raise Error("The trainer is being profiled already. End that `with` block first.")
-        profile = StepProfile(self._executor.program)
-        self._tracer = Tracer(self._executor, profile.runs.append)
-        try:
-            yield profile
-        finally:
-            self._tracer = None
+        return profiling(self._executor, StepProfile(self._executor.program))
 
     def close(self) -> None:
         """Releases the program. The variables can still be read, saved and exported."""

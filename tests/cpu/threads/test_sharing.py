@@ -24,8 +24,8 @@ def short_slices(monkeypatch):
 
 def watch(model, after_each):
     """Calls `after_each(status, words)` whenever the machine code returns."""
-    with model._executor.borrowed() as running:
-        native = running.resume
+    model._executor._idle.append(running := model._executor._new_instance())
+    native = running.resume
 
     def resume(pointer):
         status = native(pointer)
