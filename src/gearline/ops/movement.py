@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gearline.codegen.builder import Builder
-from gearline.codegen.tensors import Index, Source, reshape_groups, reshaped_index
+from gearline.codegen.tensors import Index, Source, reshaped_index
 from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.core import Node, ShapeError, Type, Value
@@ -20,21 +20,6 @@ from gearline.ops.base import Backward, Differentiable, Indexed, Movement
 
 if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
-
-__all__ = [
-    "Concat",
-    "Expand",
-    "Pad",
-    "Reshape",
-    "Slice",
-    "Transpose",
-    "Windows",
-    "numbers",
-    "placed",
-    "replaced",
-    "reshape_groups",
-    "reversed_along",
-]
 
 
 def numbers(shape: Sequence[Dim]) -> tuple[int, ...]:

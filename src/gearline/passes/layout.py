@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
+from gearline.codegen.tensors import reshape_groups
 from gearline.graph.core import Graph, Node, Value
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
-from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose, reshape_groups
+from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from gearline.ops.reduce import Reduce
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 

@@ -5,8 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import gearline
-from gearline.cpu.ops.panels import Tile, pack
-from gearline.cpu.ops.winograd import ERROR_BOUND, Patches, WinogradInput, WinogradProduct, transformed_weights
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.winograd import Patches
+from gearline.cpu.ops.panels import pack
+from gearline.cpu.ops.winograd import ERROR_BOUND, WinogradInput, WinogradProduct, transformed_weights
 from gearline.fallback.interpreter import interpret
 from gearline.graph.core import Graph, Type, Value, constant
 from gearline.ops.build import GraphBuilder

@@ -4,28 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.kernels.operands import BF16_PAIRS, FLOATS, Blocks, Operands
+from gearline.cpu.kernels.operands import Blocks
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, I32, U32, Array
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.build import GraphBuilder
-
-__all__ = [
-    "BF16_PAIRS",
-    "FLOATS",
-    "SHORT_SUM",
-    "Blocks",
-    "Operands",
-    "Tile",
-    "pack",
-    "pack_blocks",
-    "padded",
-    "unpacked",
-]
 
 
 def padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:

@@ -42,8 +42,6 @@ from gearline.ops.base import Access
 from gearline.ops.movement import numbers
 from gearline.ops.products import Conv
 
-__all__ = ["Patches", "WinogradInput", "WinogradProduct", "suitable", "transformed_weights"]
-
 MOST_SPREAD = 512  # ResNet-50 on photographs has about 130, and more than this in a few patches of a hundred
 ERROR_BOUND = 1e-4  # of `sum |w| |x|`, on the tests' worst inputs. Ordinary ones have a hundredth of it
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.operands import Blocks, Operands
 from gearline.cpu.ops.packed import PackedMatMul
-from gearline.cpu.ops.panels import Blocks, Operands, Tile, pack_blocks, padded
+from gearline.cpu.ops.panels import pack_blocks, padded
 from gearline.graph.core import Value, constant
 from gearline.graph.dtypes import BF16, F32, U8, Array
 from gearline.passes.rewrite import Rewriter, Settings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gearline.cpu.ops.panels import BF16_PAIRS, FLOATS, Operands
+from gearline.cpu.kernels.operands import BF16_PAIRS, FLOATS, Operands
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim

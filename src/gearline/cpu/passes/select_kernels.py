@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gearline.cpu.kernels.gemm import SHORT_SUM
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.operands import Operands
 from gearline.cpu.ops.packed import Depthwise, PackedConv, PackedMatMul, unpadded
-from gearline.cpu.ops.panels import SHORT_SUM, Operands, Tile, pack, padded
+from gearline.cpu.ops.panels import pack, padded
 from gearline.cpu.passes.denormals import flushed
 from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
 from gearline.graph import dims

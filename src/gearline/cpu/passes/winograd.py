@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from gearline.cpu.ops.panels import Tile, pack
-from gearline.cpu.ops.winograd import Patches, WinogradInput, WinogradProduct, suitable, transformed_weights
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.winograd import Patches
+from gearline.cpu.ops.panels import pack
+from gearline.cpu.ops.winograd import WinogradInput, WinogradProduct, suitable, transformed_weights
 from gearline.cpu.passes.denormals import has_denormals
 from gearline.cpu.passes.factors import as_bfloat16
 from gearline.graph import dims
