@@ -30,9 +30,7 @@ def swap_last_axes(b: GraphBuilder, x: Value) -> Value:
 class BlockTranspose(Anchor, Differentiable):
     """Swaps the last two axes, a square of vectors at a time. The copy of a `Transpose` would gather each element."""
 
-    @property
-    def kind(self) -> str:
-        return "mirror"
+    kind = "mirror"
 
     def access(self, position: int) -> Access:
         return Access.ROWS

@@ -18,11 +18,8 @@ class MultiOutput(Anchor):
     All results at an index are computed before any is stored, so each may take the place of an operand.
     """
 
+    kind = "together"
     takes_epilogue = False
-
-    @property
-    def kind(self) -> str:
-        return "together"
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         if len({x.shape for x in inputs}) != 1:

@@ -32,14 +32,11 @@ class NonMaxSuppression(Anchor):
     since few boxes exceed that score.
     """
 
+    kind = "suppress"
     takes_epilogue = False
 
     count: Dim
     inclusive: bool  # whether to reach the score is enough, so that minus infinity excludes none
-
-    @property
-    def kind(self) -> str:
-        return "suppress"
 
     def access(self, position: int) -> Access:
         return Access.ROWS if position == 1 else Access.OFTEN

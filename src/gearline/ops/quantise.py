@@ -21,13 +21,10 @@ class QuantiseRows(Anchor):
     int16 codes have the zero taken off already. A row that is not finite gets a scale that is not.
     """
 
+    kind = "quantise"
     takes_epilogue = False
 
     dtype: DType
-
-    @property
-    def kind(self) -> str:
-        return "quantise"
 
     def infer(self, x: Value) -> Sequence[Type]:
         return [Type(self.dtype, x.shape), *(Type(dtype, (*x.shape[:-1], 1)) for dtype in (F32, self.dtype))]

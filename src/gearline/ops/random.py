@@ -36,13 +36,10 @@ class RandomBits(Indexed):
     """Uniform uint64. Different keys give independent tensors; one with `RUN_SEED` in it differs from run to run."""
 
     pure = False
+    cost = 40
 
     shape: Shape
     key: Shape
-
-    @property
-    def cost(self) -> int:
-        return 40
 
     def infer(self) -> Sequence[Type]:
         return [Type(U64, self.shape)]

@@ -133,11 +133,8 @@ class SoftmaxGradient(Anchor, Differentiable):
     Gives `p * (g - sum(g * p))`, or with `log`, `g - exp(p) * sum(g)`.
     """
 
+    kind = "softmax_gradient"
     log: bool
-
-    @property
-    def kind(self) -> str:
-        return "softmax_gradient"
 
     def infer(self, p: Value, g: Value) -> Sequence[Type]:
         return _row_type(p)
@@ -191,11 +188,8 @@ class NormGradient(Anchor, Differentiable):
     Gives `r * (g - mean(g) - n * mean(g * n))`, without `mean(g)` unless the norm is centred.
     """
 
+    kind = "norm_gradient"
     norm: Norm
-
-    @property
-    def kind(self) -> str:
-        return "norm_gradient"
 
     def infer(self, x: Value, g: Value) -> Sequence[Type]:
         return _row_type(x)

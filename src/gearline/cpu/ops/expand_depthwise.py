@@ -35,15 +35,12 @@ class ExpandDepthwise(KernelForm):
     Its inputs are the image, two sets of weights and the first chain's extras; then those of `last` and its chain.
     """
 
+    kind = "expand_depthwise"
     first: PackedConv
     chain: Chain
     conv: Conv
     last: PackedConv | None = None
     last_chain: Chain | None = None
-
-    @property
-    def kind(self) -> str:
-        return "expand_depthwise"
 
     def _named(self, inputs: Sequence[Any]) -> _Inputs:
         (x, expanding, window), end = inputs[:3], 3 + self.chain.extras

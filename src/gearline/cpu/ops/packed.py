@@ -56,9 +56,7 @@ class _Packed(KernelForm):
 
 @dataclass(frozen=True)
 class PackedMatMul(_Packed):
-    @property
-    def kind(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     def infer(self, a: Value, w: Value) -> Sequence[Type]:
         batch = broadcast_shapes(a.shape[:-2], self._batch(w))
@@ -98,12 +96,9 @@ class PackedConv(_Packed):
     A third input is a scalar with which to pad, in place of 0.
     """
 
+    kind = "conv"
     conv: Conv
     kernel: tuple[int, ...]
-
-    @property
-    def kind(self) -> str:
-        return "conv"
 
     def infer(self, x: Value, *_: Value) -> Sequence[Type]:
         image = self.conv.lengths(x.shape[1:-1], self.kernel)

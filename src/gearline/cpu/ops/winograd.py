@@ -124,9 +124,7 @@ class _Winograd(KernelForm):
 class WinogradInput(_Winograd):
     """`[batch, height, width, channels]` to `[batch, patch rows, patch columns, cut.rows, channels]`."""
 
-    @property
-    def kind(self) -> str:
-        return "winograd_input"
+    kind = "winograd_input"
 
     def access(self, position: int) -> Access:
         return Access.ROWS
@@ -159,12 +157,9 @@ class WinogradInput(_Winograd):
 class WinogradProduct(_Winograd):
     """The result of `WinogradInput`, packed `transformed_weights` and the input itself, to the convolution's result."""
 
+    kind = "winograd"
     tile: Tile
     columns: int
-
-    @property
-    def kind(self) -> str:
-        return "winograd"
 
     def access(self, position: int) -> Access:
         return Access.ROWS if position == 2 else Access.DENSE
