@@ -12,7 +12,7 @@ from gearline.fallback.interpreter import interpret
 from gearline.fallback.stored import function_for, interpreter
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
-from gearline.passes.float32_intermediates import keep_in_float32
+from gearline.passes.float32_intermediates import float32_intermediates
 
 OPSET = 21
 _IR_VERSION = 10
@@ -71,7 +71,7 @@ def run(model, feeds, **options):
 
 def interpreted(model, feeds):
     """The outputs by the NumPy meaning of the core operators, with no optimisation and no machine code."""
-    keep_in_float32(graph := imported(model))
+    float32_intermediates(graph := imported(model))
 
     def host(op, inputs):
         return function_for(op.mode, op.model, op.constants, interpreter(random.Random(0)))(inputs)

@@ -3,7 +3,7 @@ import numpy as np
 from gearline.fallback.interpreter import interpret
 from gearline.graph.checks import verify
 from gearline.ops.control import Loop
-from gearline.passes.hoist import hoist_invariants
+from gearline.passes.hoist import hoist
 from tests.support import assert_same, imported, parse
 
 X = np.float32([1, -2, 3])
@@ -18,7 +18,7 @@ def hoisted(body, before="", inputs="int64 most"):
         }}""")
     )
     for part in graph.walk():
-        hoist_invariants(part)
+        hoist(part)
     verify(graph, "hoisting")
     (loop,) = (node.op for node in graph.nodes if isinstance(node.op, Loop))
     return graph, {name for node in loop.body.nodes for name in node.origin} - {"Loop:y"}
@@ -49,7 +49,7 @@ def test_inputs_that_have_become_constants_move_in():
     graph, _ = hoisted("u = Add(v, k)", "k = ReduceSum<keepdims = 0>(w)")
     node = graph.nodes[-1]
     node.inputs[1].data = np.array(2, np.float32)
-    hoist_invariants(graph)
+    hoist(graph)
     verify(graph, "hoisting")
     assert len(node.inputs) == len(node.op.body.inputs) == 1
     assert_same(interpret(graph, [X, X, np.array(0), np.array(2)]), [X + 4])

@@ -19,7 +19,7 @@ from gearline.ops.build import GraphBuilder
 from gearline.ops.in_place import Strided, Write
 from gearline.ops.movement import Concat, Pad, Reshape, Slice, Transpose, replaced
 from gearline.ops.symbols import Iota
-from gearline.passes.rewrite import Rewriter, operands, remove_dead_code, rewrite
+from gearline.passes.rewrite import Rewriter, dead_code, operands, rewrite
 from gearline.program.variables import NO_ROOM
 from gearline.schedule.views import View
 
@@ -165,7 +165,7 @@ def append_in_place(graph: Graph, candidates: Mapping[Value, tuple[int, int]]) -
         node.inputs = [olds.get(value, value) for value in node.inputs]
     graph.nodes += rest
     graph.outputs = [olds.get(value, value) for value in graph.outputs]
-    remove_dead_code(graph)
+    dead_code(graph)
     return {append.old: append.group for append in appends}
 
 

@@ -21,7 +21,7 @@ from gearline.ops.in_place import Overwrite
 from gearline.ops.symbols import Require
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
-from gearline.passes.rewrite import Settings, remove_dead_code
+from gearline.passes.rewrite import Settings, dead_code
 from gearline.program.variables import Growth, Source, StatePlan, Variable
 
 
@@ -72,7 +72,7 @@ def declare_variables(
     if not pairs:
         return imported, StatePlan()
     graph, names = imported.graph, imported.output_names
-    remove_dead_code(graph)
+    dead_code(graph)
     for tidy in (equal_constants, movements, common_subexpressions):  # so that there are fewer forms to know
         tidy(graph, settings)
 
@@ -108,7 +108,7 @@ def declare_variables(
             variables[x] = dataclasses.replace(variable, result=(result := _unused(f"{x.name} (next)", taken)))
             outputs.append((result, graph.outputs[numbers[x]]))
     graph.outputs = [y for _, y in outputs]
-    remove_dead_code(graph)
+    dead_code(graph)
     plan = StatePlan(tuple(variables.values()), tuple(growths))
     return dataclasses.replace(imported, output_names=tuple(name for name, _ in outputs)), plan
 

@@ -10,11 +10,13 @@ from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
 from gearline.passes.defer_waits import defer_waits
+from gearline.passes.float32_intermediates import float32_intermediates
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
 from gearline.passes.movements import movements
-from gearline.passes.pipeline import FINISH, SIMPLIFY, Pass, dead_code, float32_intermediates
+from gearline.passes.pipeline import FINISH, SIMPLIFY
+from gearline.passes.rewrite import Pass, dead_code
 
 _SELECT: tuple[Pass, ...] = (
     attention,

@@ -14,7 +14,7 @@ from gearline.fallback.specialise import Compiler, Function, Specialiser
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
-from gearline.passes.float32_intermediates import keep_in_float32
+from gearline.passes.float32_intermediates import float32_intermediates
 
 
 def function_for(mode: str, stored: bytes, constants: Collection[str], compiler: Compiler) -> Function:
@@ -30,7 +30,7 @@ def interpreter(seeds: random.Random) -> Compiler:
 
     def compiler(model: onnx.ModelProto) -> Function:
         graph = import_model(read_model(model), ImportOptions()).graph
-        keep_in_float32(graph)
+        float32_intermediates(graph)
         ops = [node.op for part in graph.walk() for node in part.nodes if isinstance(node.op, Host)]
         functions = {id(op): function_for(op.mode, op.model, op.constants, compiler) for op in ops}
 

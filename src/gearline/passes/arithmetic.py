@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Node, Value
 from gearline.graph.dtypes import BF16, BOOL, F32, F64, DType, is_float, is_integer
 from gearline.ops.elementwise import Map
-from gearline.passes.rewrite import Rewriter, Settings, number, operands, rewrite
+from gearline.passes.rewrite import Rewriter, number, operands, rule_pass
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0, "xor": 0}
 _COMMUTES = {"add", "mul", "and", "or", "xor"}
 
 
-def arithmetic(graph: Graph, settings: Settings) -> None:
-    def rule(b: Rewriter, node: Node) -> Value | None:
-        result = _simpler(b, node.op, node.inputs) if isinstance(node.op, Map) else None
-        return result and b.expand(result, node.output.shape)
-
-    rewrite(graph, rule)
+@rule_pass
+def arithmetic(b: Rewriter, node: Node) -> Value | None:
+    result = _simpler(b, node.op, node.inputs) if isinstance(node.op, Map) else None
+    return result and b.expand(result, node.output.shape)
 
 
 def _holds_all(wide: DType, narrow: DType) -> bool:

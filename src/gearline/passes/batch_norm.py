@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from gearline.graph.core import Graph, Node, Value, constant
+from gearline.graph.core import Node, Value, constant
 from gearline.graph.dtypes import F32, Array
 from gearline.ops.products import Conv
-from gearline.passes.rewrite import Rewriter, Settings, either_way, rewrite
+from gearline.passes.rewrite import Rewriter, either_way, rule_pass
 
 _FAINT = 2.0**-64  # a smaller scale could make denormal numbers of the product's terms, which may be flushed
-
-
-def batch_norm(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _rule)
 
 
 def _by_channel(b: Rewriter, value: Value, function: str) -> tuple[Value, Array] | None:
@@ -25,7 +21,8 @@ def _by_channel(b: Rewriter, value: Value, function: str) -> tuple[Value, Array]
     return None
 
 
-def _rule(b: Rewriter, node: Node) -> Value | None:
+@rule_pass
+def batch_norm(b: Rewriter, node: Node) -> Value | None:
     if len(node.outputs) != 1:
         return None
     shifted, scaled = (_by_channel(b, node.output, function) for function in ("add", "mul"))

@@ -20,10 +20,10 @@ from gearline.ops.elementwise import Map
 from gearline.ops.halves import in_float32, is_half, needs_halves, only_moves
 from gearline.ops.products import Conv, MatMul
 from gearline.passes.lineage import hand_over
-from gearline.passes.rewrite import Rewriter, rewrite
+from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 
-def keep_in_float32(graph: Graph) -> None:
+def float32_intermediates(graph: Graph, settings: Settings | None = None) -> None:
     outputs = set(graph.outputs)
 
     def rule(b: Rewriter, node: Node) -> list[Value] | None:
@@ -79,7 +79,7 @@ def _control(b: Rewriter, node: Node, op: If | Loop, outputs: set[Value]) -> lis
     leaving = [i for i, y in enumerate(node.outputs) if is_half(y.type) and (i < carried or y not in outputs)]
     for part in op.subgraphs:
         _widen_border(part, entering, leaving, node.origin)
-        keep_in_float32(part)
+        float32_intermediates(part)
     if not entering and not leaving:
         return None
     types = tuple(Type(F32, y.shape) if i in leaving else y.type for i, y in enumerate(node.outputs))

@@ -5,14 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Node, Value
 from gearline.graph.dtypes import F32
 from gearline.graph.listeners import decline
-from gearline.passes.rewrite import Rewriter, Settings, either_way, number, operands, rewrite
-
-
-def gelu(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _rule)
+from gearline.passes.rewrite import Rewriter, either_way, number, operands, rule_pass
 
 
 def _is(value: Value, wanted: float) -> bool:
@@ -31,7 +27,8 @@ def _is_scaled(argument: Value, x: Value) -> bool:
     return divided or any(a is x and _is(c, math.sqrt(0.5)) for a, c in either_way(argument, "mul"))
 
 
-def _rule(b: Rewriter, node: Node) -> Value | None:
+@rule_pass
+def gelu(b: Rewriter, node: Node) -> Value | None:
     for inner, last in either_way(node.output, "mul") if len(node.outputs) == 1 else ():
         for x, half, step in itertools.permutations([*pair, last]) if (pair := operands(inner, "mul")) else ():
             if number(half) != 0.5 or not (erf := _erf_in(step)):

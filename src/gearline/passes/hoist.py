@@ -14,13 +14,14 @@ from gearline.ops.movement import Concat, Pad
 from gearline.ops.products import MatMul
 from gearline.ops.reduce import Reduce
 from gearline.ops.symbols import Bind, Iota, Require, Sizes
+from gearline.passes.rewrite import Settings
 
 # Only operators that cannot fail may run before a loop that may have no rounds.
 _WORK = (Map, Reduce, MatMul, Concat, Pad)
 _FREE = (Movement, Sizes, Iota)  # they move only along with work that reads them: alone, they would need a buffer
 
 
-def hoist_invariants(graph: Graph) -> None:
+def hoist(graph: Graph, settings: Settings | None = None) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
         _push_constants(node)

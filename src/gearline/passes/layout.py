@@ -10,18 +10,14 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from gearline.codegen.tensors import reshape_groups
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Node, Value
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from gearline.ops.reduce import Reduce
-from gearline.passes.rewrite import Rewriter, Settings, rewrite
+from gearline.passes.rewrite import Rewriter, rule_pass
 
 Item = TypeVar("Item")
-
-
-def layout(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _sink)
 
 
 def _transposed(b: Rewriter, x: Value, order: Sequence[int]) -> Value:
@@ -38,7 +34,8 @@ def _layout_of(x: Value) -> Transpose | None:
     return made[0] if made and made[0].order[-1] != x.rank - 1 else None
 
 
-def _sink(b: Rewriter, node: Node) -> Value | None:
+@rule_pass
+def layout(b: Rewriter, node: Node) -> Value | None:
     op = node.op
     if not isinstance(op, Transpose | Reshape | Map | Concat | Pad | Slice | Expand | Reduce | Gather):
         return None

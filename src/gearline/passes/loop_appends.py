@@ -9,7 +9,7 @@ from gearline.graph.core import Graph
 from gearline.ops.build import GraphBuilder
 from gearline.ops.control import Loop
 from gearline.ops.movement import Concat, joined_parts
-from gearline.passes.rewrite import Settings, remove_dead_code
+from gearline.passes.rewrite import Settings, dead_code
 
 
 def loop_appends(graph: Graph, settings: Settings) -> None:
@@ -28,4 +28,4 @@ def loop_appends(graph: Graph, settings: Settings) -> None:
                 appended.append((position, join.axis))
         if appended:
             node.op = replace(loop, appended=tuple(appended))
-            remove_dead_code(body)
+            dead_code(body)

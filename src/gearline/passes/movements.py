@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from gearline.graph import dims
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Node, Value
 from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Reshape, Slice, Transpose
-from gearline.passes.rewrite import Rewriter, Settings, number, rewrite
+from gearline.passes.rewrite import Rewriter, number, rule_pass
 
 _MOST_TERMS = 8  # of a start. Each slice of a chain may add one, and carrying them all along takes quadratic time.
 
 
-def movements(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _rule)
-
-
-def _rule(b: Rewriter, node: Node) -> Value | None:
+@rule_pass
+def movements(b: Rewriter, node: Node) -> Value | None:
     op = node.op
     if not isinstance(op, Reshape | Transpose | Slice | Expand | Gather | Concat):
         return None

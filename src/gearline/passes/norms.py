@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Node, Value
 from gearline.graph.dtypes import F32, F64
 from gearline.graph.listeners import decline
 from gearline.ops.reduce import Norm, Reduce
-from gearline.passes.rewrite import Rewriter, Settings, either_way, number, operands, rewrite
-
-
-def norms(graph: Graph, settings: Settings) -> None:
-    rewrite(graph, _rule)
+from gearline.passes.rewrite import Rewriter, either_way, number, operands, rule_pass
 
 
 def _averaged(mean: Value) -> Value | None:
@@ -31,7 +27,8 @@ def _quotient(value: Value) -> tuple[Value, Value] | None:
     return (pair[0], pair[1]) if pair else None
 
 
-def _rule(b: Rewriter, node: Node) -> Value | None:
+@rule_pass
+def norms(b: Rewriter, node: Node) -> Value | None:
     """`d / sqrt(mean(d * d) + epsilon)`, where `d` is `x - mean(x)`, or else anything."""
     if len(node.outputs) != 1 or not (quotient := _quotient(node.output)):
         return None

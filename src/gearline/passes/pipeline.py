@@ -9,32 +9,17 @@ from gearline.graph.core import Graph, Node, Value
 from gearline.graph.listeners import IMPORT, passed
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.batch_norm import batch_norm
-from gearline.passes.float32_intermediates import keep_in_float32
+from gearline.passes.float32_intermediates import float32_intermediates
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.gelu import gelu
-from gearline.passes.hoist import hoist_invariants
+from gearline.passes.hoist import hoist
 from gearline.passes.layout import layout
 from gearline.passes.lineage import spread
 from gearline.passes.loop_appends import loop_appends
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
 from gearline.passes.norms import norms
-from gearline.passes.rewrite import Settings, remove_dead_code
-
-Pass = Callable[[Graph, Settings], None]
-
-
-def dead_code(graph: Graph, settings: Settings) -> None:
-    remove_dead_code(graph)
-
-
-def float32_intermediates(graph: Graph, settings: Settings) -> None:
-    keep_in_float32(graph)
-
-
-def hoist(graph: Graph, settings: Settings) -> None:
-    hoist_invariants(graph)
-
+from gearline.passes.rewrite import Pass, Settings
 
 # A backend's pipeline has these before it chooses kernels. Training differentiates straight after them.
 SIMPLIFY: tuple[Pass, ...] = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Settings:
     marks: Marks = field(default_factory=Marks)
 
 
+Pass = Callable[[Graph, Settings], None]
 Rule = Callable[["Rewriter", Node], "Value | Sequence[Value] | None"]
 
 
@@ -58,8 +60,8 @@ class Rewriter(GraphBuilder):
                     pending.append(source)
 
 
-def rewrite(graph: Graph, rule: Rule) -> bool:
-    """Replaces each node for which the rule gives values of the same types. Says whether there was one."""
+def rewrite(graph: Graph, rule: Rule) -> None:
+    """Offers each node to a rule, and replaces it if the rule gives values, which must have its outputs' types."""
     b, nodes, graph.nodes = Rewriter(graph), graph.nodes, []
     replacements: dict[Value, Value] = {}
     for node in nodes:
@@ -77,21 +79,21 @@ def rewrite(graph: Graph, rule: Rule) -> bool:
         b.release(node)
     graph.outputs = [replacements.get(value, value) for value in graph.outputs]
     if replacements:
-        remove_dead_code(graph)
-    return bool(replacements)
+        dead_code(graph)
+
+
+def rule_pass(rule: Rule) -> Pass:
+    """Makes a pass of a rule that needs no settings. The pass has the rule's name."""
+    return functools.wraps(rule)(lambda graph, settings: rewrite(graph, rule))
 
 
 def _expect_memory(node: Node) -> None:
     """A rule may copy a node's constants, with temporaries of a few times their size unless it works in blocks."""
-    size = 0
-    for value in node.inputs:
-        if value.data is not None:
-            size += value.data.nbytes
-    if size:
+    if size := sum(value.data.nbytes for value in node.inputs if value.data is not None):
         budget.expect(size + min(3 * size, _MOST_TEMPORARIES))
 
 
-def remove_dead_code(graph: Graph) -> None:
+def dead_code(graph: Graph, settings: Settings | None = None) -> None:
     live, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node.op.effects or not live.isdisjoint(node.outputs):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from gearline.codegen.builder import Builder, Kernel
 from gearline.codegen.tensors import Sink, Source, Stored
 from gearline.errors import Unsupported
-from gearline.passes.pipeline import Pass
+from gearline.passes.rewrite import Pass
 from gearline.plan.assembler import Assembler
 from gearline.plan.costs import Work
 from gearline.plan.places import Places
