@@ -161,10 +161,8 @@ def append_in_place(graph: Graph, candidates: Mapping[Value, tuple[int, int]]) -
         b.require(group.capacity - group.length, "a variable is longer than its buffer")
         olds[append.old] = b.slice(append.input, append.axis, 0, group.length)
         graph.inputs[graph.inputs.index(append.old)] = append.input
-    for node in rest:
-        node.inputs = [olds.get(value, value) for value in node.inputs]
     graph.nodes += rest
-    graph.outputs = [olds.get(value, value) for value in graph.outputs]
+    graph.replace(olds)
     dead_code(graph)
     return {append.old: append.group for append in appends}
 

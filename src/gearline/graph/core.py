@@ -148,14 +148,18 @@ class Op:
 
         return dataclasses.replace(self, **{name: resolve(value) for name, value in vars(self).items()})
 
+    def expressions(self) -> Iterator[Expr]:
+        """The symbolic dims among its attributes."""
+        pending = list(vars(self).values())
+        while pending:
+            if isinstance(attribute := pending.pop(), Expr):
+                yield attribute
+            elif isinstance(attribute, Op | tuple):
+                pending += vars(attribute).values() if isinstance(attribute, Op) else attribute
+
     @property
     def is_static(self) -> bool:
-        def symbolic(attribute: object) -> bool:
-            if isinstance(attribute, Op):
-                return not attribute.is_static
-            return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(symbolic, attribute)))
-
-        return not symbolic(tuple(vars(self).values()))
+        return next(self.expressions(), None) is None
 
 
 OpT = TypeVar("OpT", bound=Op)
@@ -185,6 +189,12 @@ class Graph:
     def uses(self) -> Counter[Value]:
         """How often each value is read, counting the graph's outputs."""
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
+
+    def replace(self, values: Mapping[Value, Value]) -> None:
+        """Makes all nodes and outputs that read a key of `values` read its value."""
+        for node in self.nodes:
+            node.inputs = [values.get(x, x) for x in node.inputs]
+        self.outputs = [values.get(x, x) for x in self.outputs]
 
     def walk(self) -> Iterator[Graph]:
         """All subgraphs, inner ones first, and then this graph."""

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
-from gearline.graph.dims import Expr, Symbol
 from gearline.ops.base import Movement
 from gearline.ops.control import Control, Loop
 from gearline.ops.elementwise import Map
@@ -38,7 +37,7 @@ def _push_constants(node: Node) -> None:
     first = node.op.carried if isinstance(node.op, Loop) else 0
     fixed = {i for i, x in enumerate(node.inputs) if i >= first and x.data is not None}
     for graph in node.op.subgraphs if fixed else ():
-        _replace(graph, {graph.inputs[i]: node.inputs[i] for i in fixed})
+        graph.replace({graph.inputs[i]: node.inputs[i] for i in fixed})
         graph.inputs = [x for i, x in enumerate(graph.inputs) if i not in fixed]
         for inner in graph.nodes:
             _push_constants(inner)
@@ -62,7 +61,7 @@ def _hoisted(node: Node, loop: Loop) -> list[Node]:
         inner.inputs = [outside.get(x, x) for x in inner.inputs]
     used = body.uses()
     passed = {x: Value(x.type, x.name) for inner in hoisted for x in inner.outputs if x in used}
-    _replace(body, passed)
+    body.replace(passed)
     kept = [x for x in outside if x in used]
     body.inputs = [*body.inputs[: loop.carried], *kept, *passed.values()]
     node.inputs = [*node.inputs[: loop.carried], *(outside[x] for x in kept), *passed]
@@ -78,7 +77,7 @@ def _invariant(loop: Loop) -> Iterator[Node]:
         varying.update(op.symbols if isinstance(op, Bind) else op.binds if isinstance(op, Control) else ())
         if not isinstance(op, (*_WORK, *_FREE, Require)):
             continue
-        symbols = _symbols(node)
+        symbols = dims.symbols_of(*op.expressions(), *(n for x in (*node.inputs, *node.outputs) for n in x.shape))
         if isinstance(op, Require):
             if runs and not symbols & varying:
                 yield node
@@ -91,20 +90,3 @@ def _invariant(loop: Loop) -> Iterator[Node]:
         ):
             steady.update(node.outputs)
             yield node
-
-
-def _symbols(node: Node) -> frozenset[Symbol]:
-    pending = [*vars(node.op).values(), *(x.shape for x in (*node.inputs, *node.outputs))]
-    found = []
-    while pending:
-        if isinstance(item := pending.pop(), tuple):
-            pending += item
-        elif isinstance(item, Expr):
-            found.append(item)
-    return dims.symbols_of(*found)
-
-
-def _replace(graph: Graph, values: dict[Value, Value]) -> None:
-    for node in graph.nodes:
-        node.inputs = [values.get(x, x) for x in node.inputs]
-    graph.outputs = [values.get(x, x) for x in graph.outputs]

@@ -134,8 +134,7 @@ class DebugInfoWriter:
 
     def _is_bound(self, alias: Alias) -> bool:
         """Whether all symbols in an alias have registers yet. A slice may start where a later task says."""
-        fields = [field for op in alias.moves if isinstance(op, Reshape | Slice) for field in vars(op).values()]
-        lengths = [length for field in fields for length in field]
+        lengths = [length for op in alias.moves for length in op.expressions()]
         return all(symbol in self._asm.symbols for symbol in dims.symbols_of(*lengths))
 
     def _move(self, op: Op) -> Move:
