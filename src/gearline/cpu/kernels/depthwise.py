@@ -3,27 +3,56 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
-from gearline.codegen.values import Pointer, Val
+from gearline.codegen.values import Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32
+from gearline.ops.movement import numbers
+from gearline.ops.products import Conv
 
 _STRIP = 64  # pixels of a row in one piece of work
 
 
-def depthwise(
-    k: Builder, x: Stored, w: Stored, y: Sink, strides: Sequence[int], dilations: Sequence[int], before: Sequence[Dim]
-) -> None:
-    """`x` is `[batch, *image, channels]`, and `w` is `[*kernel, 1, channels]`."""
-    *outer_kernel, size = map(dims.static, w.shape[:-2])
+@dataclass(frozen=True)
+class Window:
+    """A depthwise convolution's weights, `[*kernel, 1, channels]`, and how it slides them over the image."""
+
+    weights: Stored
+    conv: Conv
+
+    def span(self, axis: int, results: Dim) -> Dim:
+        """How many pixels along an axis it reads for this many results."""
+        return (results - 1) * self.conv.strides[axis] + (self.weights.shape[axis] - 1) * self.conv.dilations[axis] + 1
+
+    def load(self, channel: Dim) -> list[list[Val]]:
+        """Loads the weights of a vector of channels, as a list for each row of the kernel."""
+        *outer, size = numbers(self.weights.shape[:-2])
+        return [[self.weights.load((*row, t, 0, channel)) for t in range(size)] for row in np.ndindex(*outer)]
+
+
+def window_sum(k: Builder, weights: Sequence[Sequence[Val]], pixel: Callable[[int, int], Val]) -> Val:
+    """The sum of `pixel(row, column) * weights[row][column]`. Each row is a chain of its own, to hide latency."""
+    totals = [k.spread(k.constant(0, F32))] * len(weights)
+    for row, row_weights in enumerate(weights):
+        for column, weight in enumerate(row_weights):
+            totals[row] = k.fma(pixel(row, column), weight, totals[row])
+    return functools.reduce(Val.__add__, totals)
+
+
+def depthwise(k: Builder, x: Stored, window: Window, y: Sink) -> None:
+    """Convolves `[batch, *image, channels]`. Taps outside the image read a vector of zeros."""
+    *outer_kernel, size = numbers(window.weights.shape[:-2])
+    strides, dilations, before = window.conv.strides, window.conv.dilations, window.conv.before
     (width, channels), out_width = x.shape[-2:], y.shape[-2]
     stride, dilation, left = strides[-1], dilations[-1], before[-1]
-    outer_taps = list(itertools.product(*map(range, outer_kernel)))
+    outer_taps = list(np.ndindex(*outer_kernel))
     strips = dims.ceildiv(out_width, _STRIP)
     zeros = k.local(F32, k.target.lanes)
     zeros[k.lane] = 0
@@ -39,29 +68,21 @@ def depthwise(
         ]
         present = [k.all_of(*map(k.within, source, x.shape[1:])) for source in sources]
         for c in k.vectors(channels):
-            weights = [[w.load((*tap, t, 0, c)) for t in range(size)] for tap in outer_taps]
+            weights = window.load(c)
 
             def output(column: Dim, *, at_edge: bool) -> None:
-                totals = []
-                for source, there, row_weights in zip(sources, present, weights, strict=True):
-                    total = k.spread(k.constant(0, F32))
-                    for t, weight in enumerate(row_weights):
-                        i = column * stride + t * dilation - left
-                        at = x.at((n, *source, i, c - k.lane))
-                        total = k.fma(
-                            (_or_zeros(k, k.all_of(there, k.within(i, width)), at, zeros) if at_edge else at)[k.lane],
-                            weight,
-                            total,
-                        )
-                    totals.append(total)
-                y.store((n, *place, column, c), functools.reduce(Val.__add__, totals))
+                def pixel(row: int, tap: int) -> Val:
+                    i = column * stride + tap * dilation - left
+                    at = x.at((n, *sources[row], i, c - k.lane))
+                    if at_edge:
+                        there = k.all_of(present[row], k.within(i, width))
+                        at = k.pointer(k.select(there, k.address(at), k.address(zeros)), F32)
+                    return at[k.lane]
+
+                y.store((n, *place, column, c), window_sum(k, weights, pixel))
 
             inner = k.index(k.select(k.all_of(*present), k.integer(high - low), 0), 0)
             for column in k.loop(low, low + inner):
                 output(column, at_edge=False)
             for edge in k.loop(start, stop - inner):
                 output(dims.select(edge - low, edge + inner, edge), at_edge=True)
-
-
-def _or_zeros(k: Builder, there: Val, at: Pointer, zeros: Pointer) -> Pointer:
-    return k.pointer(k.select(there, k.address(at), k.address(zeros)), F32)

@@ -9,13 +9,13 @@ The bands, and so the heights of the tiles, depend on the number of threads. So 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from gearline.codegen.builder import THREADS, Builder
-from gearline.codegen.tensors import Index, Sink, Stored
+from gearline.codegen.tensors import Index, Sink
 from gearline.codegen.values import Pointer, Val
+from gearline.cpu.kernels.depthwise import Window, window_sum
 from gearline.cpu.kernels.gemm import inlined_results, panel_columns, stored_results
 from gearline.cpu.kernels.microkernel import Prefetch, Rows, RowTiles, Tile, call_microkernel
 from gearline.graph import dims
@@ -40,20 +40,6 @@ class Expansion:
 
 
 @dataclass(frozen=True)
-class Window:
-    weights: Stored
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    before: Sequence[Dim]
-
-    def reach(self, axis: int) -> int:
-        return (dims.static(self.weights.shape[axis]) - 1) * self.dilations[axis] + 1
-
-    def span(self, axis: int, results: Dim) -> Dim:
-        return (results - 1) * self.strides[axis] + self.reach(axis)
-
-
-@dataclass(frozen=True)
 class Projection:
     tile: Tile
     weights: Pointer
@@ -62,9 +48,9 @@ class Projection:
 
 def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Projection | None, y: Sink) -> None:
     (batch, _, width, channels), (_, out_height, out_width, _) = first.shape, y.shape
-    frame_width = dims.maximum(window.span(1, out_width), window.before[1] + width)
+    frame_width = dims.maximum(window.span(1, out_width), window.conv.before[1] + width)
     wide_row = out_width * channels if last else 0
-    kept = (frame_width * first.tile.panel + width * first.depth) * window.strides[0] + wide_row  # for each row
+    kept = (frame_width * first.tile.panel + width * first.depth) * window.conv.strides[0] + wide_row  # for each row
     tallest = max(k.target.l2_bytes // 2 // max(dims.typical(kept) * F32.itemsize, 1), _LOWEST_BAND)
     bands, each = dims.ceildiv(out_height, tallest), dims.ceildiv(THREADS, dims.maximum(batch, 1))
     # Equally many for each thread, which then finds its rows of the layer before in its own cache.
@@ -98,8 +84,8 @@ class _Frame:
         self, k: Builder, first: Expansion, window: Window, n: Dim, top: Dim, bottom: Dim, most_rows: Dim, width: Dim
     ) -> None:
         self._k, self._first, self._window, self._n, self._rows, self._width = k, first, window, n, (top, bottom), width
-        (_, height, inner, _), left, tile = first.shape, window.before[1], first.tile
-        start = top * window.strides[0] - window.before[0]
+        (_, height, inner, _), left, tile = first.shape, window.conv.before[1], first.tile
+        start = top * window.conv.strides[0] - window.conv.before[0]
         stop, most = start + window.span(0, bottom - top), dims.maximum(window.span(0, most_rows), 0)
         self._start = k.index(k.integer(dims.maximum(start, 0)), 0)
         self._count = k.index(k.integer(dims.maximum(dims.minimum(stop, height) - self._start, 0)), 0)
@@ -135,22 +121,17 @@ class _Frame:
     def slide(self, number: Dim, width: Dim) -> Iterator[tuple[Dim, Dim, Dim, Val]]:
         """Loops over the results: each with its row, its column and its varying channel."""
         k, window, tile = self._k, self._window, self._first.tile
-        (down, along), (height, size) = window.strides, map(dims.static, window.weights.shape[:2])
+        (down, along), (row_gap, column_gap) = window.conv.strides, window.conv.dilations
         for row in k.loop(*self._rows):
             for c in panel_columns(k, tile, number, self._first.shape[3], unroll=False):
-                channel = number * tile.panel + c
-                weights = [[window.weights.load((i, j, 0, channel)) for j in range(size)] for i in range(height)]
+                weights = window.load(channel := number * tile.panel + c)
                 for column in k.loop(width):
-                    totals = []
-                    for i, row_weights in enumerate(weights):
-                        line = ((row - self._rows[0]) * down + i * window.dilations[0]) * self._width + column * along
-                        total = k.spread(k.constant(0, F32))
-                        for j, weight in enumerate(row_weights):
-                            total = k.fma(
-                                self._values[(line + j * window.dilations[1]) * tile.panel + c], weight, total
-                            )
-                        totals.append(total)
-                    yield row, column, channel, functools.reduce(Val.__add__, totals)
+
+                    def pixel(i: int, j: int) -> Val:
+                        line = ((row - self._rows[0]) * down + i * row_gap) * self._width
+                        return self._values[(line + column * along + j * column_gap) * tile.panel + c]
+
+                    yield row, column, channel, window_sum(k, weights, pixel)
 
 
 def _far(k: Builder, first: Expansion) -> bool:

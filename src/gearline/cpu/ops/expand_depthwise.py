@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gearline.codegen.builder import Builder
-from gearline.cpu.kernels.expand_depthwise import Expansion, Projection, Window, expand_depthwise
+from gearline.cpu.kernels.depthwise import Window
+from gearline.cpu.kernels.expand_depthwise import Expansion, Projection, expand_depthwise
 from gearline.cpu.ops.form import KernelForm
 from gearline.cpu.ops.packed import PackedConv
 from gearline.graph import dims
@@ -70,12 +71,11 @@ class ExpandDepthwise(KernelForm):
         return self.first.flops(inputs[0]) + 2 * pixels * self.first.columns * each
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        given, first, conv = self._named(inputs), self.first, self.conv
+        given, first = self._named(inputs), self.first
         shape, taps = first.infer(given.x)[0].shape, dims.static(dims.product(first.kernel))
         addresses, after = first.addresses(k, given.x), self.chain.kernel(given.first_extras)
         expansion = Expansion(first.tile, given.expanding.pointer, shape, taps, given.x.shape[3], addresses, after)
         projection = None
         if self.last and self.last_chain:
             projection = Projection(self.last.tile, given.projecting.pointer, self.last_chain.kernel(given.last_extras))
-        window = Window(given.window, conv.strides, conv.dilations, conv.before)
-        expand_depthwise(k, expansion, window, projection, outputs[0])
+        expand_depthwise(k, expansion, Window(given.window, self.conv), projection, outputs[0])

@@ -12,7 +12,7 @@ import numpy as np
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val
-from gearline.cpu.kernels.depthwise import depthwise
+from gearline.cpu.kernels.depthwise import Window, depthwise
 from gearline.cpu.kernels.gemm import Gemm, gemm
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
@@ -167,4 +167,4 @@ class Depthwise(KernelForm):
         return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[:-2]))
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        depthwise(k, inputs[0], inputs[1], outputs[0], self.conv.strides, self.conv.dilations, self.conv.before)
+        depthwise(k, inputs[0], Window(inputs[1], self.conv), outputs[0])
