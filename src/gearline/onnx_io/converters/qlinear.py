@@ -12,7 +12,7 @@ from typing import Any
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import F32, I8, I32, U8, DType
+from gearline.graph.dtypes import F32, I8, I64, U8, DType
 from gearline.onnx_io.converters.convolutions import convolve
 from gearline.onnx_io.converters.operands import check_min_rank, check_rank, swap_last
 from gearline.onnx_io.converters.pools import max_pool, window_sums
@@ -155,8 +155,7 @@ def qlinear_where(
 def _image_means(b: Context, x: Value, source: Grid, result: Grid) -> Value:
     """Of a channels-last image, with its axes kept. The sums are integers, and so exact."""
     area = dims.product(x.shape[1:-1])
-    b.require((1 << 24) - 1 - area, "an image must have fewer than 2^24 pixels, but has ", area)
-    total = b.reduce("add", b.sub(b.cast(x, I32), b.cast(source.zero, I32)), range(1, x.rank - 1))
+    total = b.reduce("add", b.sub(b.cast(x, I64), b.cast(source.zero, I64)), range(1, x.rank - 1))
     factor = b.div(source.scale, b.mul(result.scale, area))
     return rounded(b, b.mul(b.cast(total, F32), factor), result.zero, result.dtype)
 
