@@ -2,8 +2,11 @@
 
 import os
 import tempfile
+from unittest import mock
 
 import pytest
+
+from tests.cpu import amx
 
 # Files that have no cheap test, and whose part of the source the sample reaches through other files.
 NOT_SAMPLED = {"train/test_digits.py", "train/test_ranks.py"}
@@ -19,6 +22,12 @@ def pytest_configure(config):
     patch.setitem(os.environ, "GEARLINE_CACHE_DIR", folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def amx_on_any_processor():
+    with mock.patch("gearline.cpu.kernels.microkernel.TileRegisters", amx.registers):
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks

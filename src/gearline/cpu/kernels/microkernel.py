@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
-from gearline.cpu.kernels.amx import tile_registers
+from gearline.cpu.kernels.amx import TileRegisters
 from gearline.cpu.kernels.dot import dot, halves
 from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
 from gearline.cpu.primitives import set_flushing
@@ -188,7 +188,7 @@ def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Poi
     half, lanes = dims.ceildiv(rows.height, 2), tile.lanes
     first, second = rows.table[0], rows.table[dims.minimum(rows.height - 1, 1) * rows.stride]
     apart, x = k.index((second - first) >> 2), k.pointer(first, I32) + rows.start
-    tops, registers = (0, rows.height - half), tile_registers(k, [half] * 6 + [lanes] * 2)
+    tops, registers = (0, rows.height - half), TileRegisters(k, [half] * 6 + [lanes] * 2)
     corners = [out + (top * stride + v * lanes) for top in tops for v in range(2)]
     for sums, corner in enumerate(corners):
         registers.zero(sums)
