@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Source, Stored
-from gearline.cpu.kernels import loops, row_gradients, rows
+from gearline.cpu.kernels import loops, rows
 from gearline.cpu.kernels.attention import attention
 from gearline.cpu.kernels.block_transpose import block_transpose
 from gearline.cpu.kernels.couple import couple
@@ -59,13 +59,11 @@ LOWERINGS: Lowerings = {
     MultiOutput: _multi_output,
     NonMaxSuppression: non_max_suppression,
     Norm: lambda op, k, x, y: rows.normalise(k, x[0], y[0], op.epsilon, centred=op.centred),
-    NormGradient: lambda op, k, x, y: row_gradients.norm_gradient(
-        k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred
-    ),
+    NormGradient: lambda op, k, x, y: rows.norm_gradient(k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred),
     Preprocess: lambda op, k, x, y: preprocess(k, op.form, x[0], op.settings(k, x[1:]), y[0]),
     QuantiseRows: lambda op, k, x, y: rows.quantise(k, x[0], *y),
     Reduce: _reduce,
     Scatter: scatter,
     Softmax: lambda op, k, x, y: rows.softmax(k, x[0], y[0], log=op.log),
-    SoftmaxGradient: lambda op, k, x, y: row_gradients.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
+    SoftmaxGradient: lambda op, k, x, y: rows.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
 }

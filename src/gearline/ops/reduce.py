@@ -100,20 +100,21 @@ class Reduce(Anchor, Differentiable):
         )[0]
 
 
-def _row_type(x: Value) -> Sequence[Type]:
-    if not is_float(x.dtype) or not x.rank:
-        raise ShapeError(f"the input must be floats with at least one axis, but is {x.type}")
-    return [x.tensor]
+@dataclass(frozen=True)
+class _AlongRows(Anchor, Differentiable):
+    """An operator that works along the last axis of floats, and whose result has its first input's type."""
+
+    def infer(self, x: Value, *others: Value) -> Sequence[Type]:
+        if not is_float(x.dtype) or not x.rank:
+            raise ShapeError(f"the input must be floats with at least one axis, but is {x.type}")
+        return [x.tensor]
 
 
 @dataclass(frozen=True)
-class Softmax(Anchor, Differentiable):
+class Softmax(_AlongRows):
     """Along the last axis."""
 
     log: bool = False
-
-    def infer(self, x: Value) -> Sequence[Type]:
-        return _row_type(x)
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         with np.errstate(all="ignore"):
@@ -127,7 +128,7 @@ class Softmax(Anchor, Differentiable):
 
 
 @dataclass(frozen=True)
-class SoftmaxGradient(Anchor, Differentiable):
+class SoftmaxGradient(_AlongRows):
     """Takes the result `p` of a softmax and its gradient `g`.
 
     Gives `p * (g - sum(g * p))`, or with `log`, `g - exp(p) * sum(g)`.
@@ -135,9 +136,6 @@ class SoftmaxGradient(Anchor, Differentiable):
 
     kind = "softmax_gradient"
     log: bool
-
-    def infer(self, p: Value, g: Value) -> Sequence[Type]:
-        return _row_type(p)
 
     def evaluate(self, p: Array, g: Array) -> Sequence[Array]:
         dtype, p, g = p.dtype, _widened(p), _widened(g)
@@ -163,14 +161,11 @@ def _mean(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Norm(Anchor, Differentiable):
+class Norm(_AlongRows):
     """Scales the last axis to a mean square of 1, after moving its mean to 0 if `centred`."""
 
     epsilon: float
     centred: bool = True
-
-    def infer(self, x: Value) -> Sequence[Type]:
-        return _row_type(x)
 
     def evaluate(self, x: Array) -> Sequence[Array]:
         with np.errstate(all="ignore"):
@@ -182,7 +177,7 @@ class Norm(Anchor, Differentiable):
 
 
 @dataclass(frozen=True)
-class NormGradient(Anchor, Differentiable):
+class NormGradient(_AlongRows):
     """Takes the input `x` of a norm, and the gradient `g` of its result `n`, which is the deviation times `r`.
 
     Gives `r * (g - mean(g) - n * mean(g * n))`, without `mean(g)` unless the norm is centred.
@@ -190,9 +185,6 @@ class NormGradient(Anchor, Differentiable):
 
     kind = "norm_gradient"
     norm: Norm
-
-    def infer(self, x: Value, g: Value) -> Sequence[Type]:
-        return _row_type(x)
 
     def evaluate(self, x: Array, g: Array) -> Sequence[Array]:
         with np.errstate(all="ignore"):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gearline.codegen.builder import CHUNK_COST, Builder
 from gearline.codegen.tensors import Shaped, Sink, Source
 from gearline.codegen.values import Val
-from gearline.cpu.kernels.rows import fold_lanes
+from gearline.cpu.kernels.rows import Combine, fold_lanes
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, F64, working
@@ -72,14 +72,7 @@ def copy(k: Builder, x: Source, y: Sink, cost: int) -> None:
 
 
 def reduce(
-    k: Builder,
-    x: Source,
-    y: Sink,
-    axes: Sequence[int],
-    neutral: float,
-    combine: Callable[[Val, Val], Val],
-    *,
-    sums: bool,
+    k: Builder, x: Source, y: Sink, axes: Sequence[int], neutral: float, combine: Combine, *, sums: bool
 ) -> None:
     """`y`, in which `axes` have length 1, combines the elements of `x` along them."""
     reduced = tuple(length if axis in axes else 1 for axis, length in enumerate(x.shape))

@@ -10,21 +10,18 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Source
 from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
-from gearline.graph.dims import Dim
+from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I16, I32, DType, lowest, working
 from gearline.ops.quantise import SMALLEST_SCALE
+
+Combine = Callable[[Val, Val], Val]
+Term = Callable[[Dim], Val]  # the element at a varying index
 
 _CHAINS = 4  # sums that run side by side, so that none waits for its last addition
 
 
 def fold_lanes(
-    k: Builder,
-    length: Dim,
-    dtype: DType,
-    neutral: float,
-    combine: Callable[[Val, Val], Val],
-    term: Callable[[Dim], Val],
-    chains: int = _CHAINS,
+    k: Builder, length: Dim, dtype: DType, neutral: float, combine: Combine, term: Term, chains: int = _CHAINS
 ) -> Val:
     """Combines `term(i)` for all `i` in `range(length)`, each lane for itself."""
     start = k.spread(k.constant(neutral, dtype))
@@ -40,24 +37,22 @@ def fold_lanes(
     return results[0]
 
 
-def fold_row(
-    k: Builder,
-    length: Dim,
-    dtype: DType,
-    neutral: float,
-    combine: Callable[[Val, Val], Val],
-    term: Callable[[Dim], Val],
-) -> Val:
+def fold_row(k: Builder, length: Dim, dtype: DType, neutral: float, combine: Combine, term: Term) -> Val:
+    """Combines `term(i)` for all `i` in `range(length)` into a scalar."""
     return k.across(fold_lanes(k, length, dtype, neutral, combine, term), combine)
 
 
-def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[dims.Shape, Pointer, Callable[[Dim], Val]]]:
+def _sum(k: Builder, length: Dim, dtype: DType, term: Term) -> Val:
+    return fold_row(k, length, dtype, 0, Val.__add__, term)
+
+
+def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[Shape, Pointer, Term]]:
     """Each row's index, its place in scratch memory, and a function that reads an element and puts it there."""
     length = x.shape[-1]
     row = k.scratch(working(x.dtype), dims.round_up(length, k.target.lanes))
     for index in k.grid(x.shape[:-1], cost * length // k.target.lanes + 40):
 
-        def fetch(i: Dim, index: dims.Shape = index) -> Val:
+        def fetch(i: Dim, index: Shape = index) -> Val:
             value = x.load((*index, i))
             with k.unmasked():
                 row[i] = value
@@ -84,8 +79,8 @@ def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
         gap = row[i] - peak
         return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap, maths.LIFT))
 
-    peaks = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: row[i].eq(peak).to(row.dtype))
-    return maths.log1p(fold_row(k, length, row.dtype, 0, Val.__add__, lesser) * 2.0**-maths.LIFT + (peaks - 1))
+    peaks = _sum(k, length, row.dtype, lambda i: row[i].eq(peak).to(row.dtype))
+    return maths.log1p(_sum(k, length, row.dtype, lesser) * 2.0**-maths.LIFT + (peaks - 1))
 
 
 def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
@@ -110,9 +105,9 @@ def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) 
             return row[i] - mean if centred else row[i]
 
         if centred:
-            mean = fold_row(k, length, row.dtype, 0, Val.__add__, fetch) / count
+            mean = _sum(k, length, row.dtype, fetch) / count
         source = deviation if centred else fetch
-        squares = fold_row(k, length, row.dtype, 0, Val.__add__, lambda i: (d := source(i)) * d)
+        squares = _sum(k, length, row.dtype, lambda i: (d := source(i)) * d)
         scale = 1 / k.intrinsic("sqrt", squares / count + epsilon)
         for i in k.vectors(length):
             y.store((*index, i), deviation(i) * scale)
@@ -134,3 +129,38 @@ def quantise(k: Builder, x: Source, codes: Sink, scales: Sink, zeros: Sink) -> N
         for i in k.vectors(length):
             rounded = k.smaller(k.larger(k.fma(row[i], inverse, shift), shift + first), shift + first + 255)
             codes.store((*index, i), rounded.view(I32).to(codes.dtype))
+
+
+def _row_pairs(k: Builder, x: Source, dy: Source, cost: int) -> Iterator[tuple[Shape, Pointer, Pointer]]:
+    """Each row's index, and copies of it from both sources."""
+    length = x.shape[-1]
+    left, right = (k.scratch(working(x.dtype), dims.round_up(length, k.target.lanes)) for _ in range(2))
+    for index in k.grid(x.shape[:-1], cost * length // k.target.lanes + 40):
+        for i in k.vectors(length):
+            values = x.load((*index, i)), dy.load((*index, i))
+            with k.unmasked():
+                left[i], right[i] = values
+        yield index, left, right
+
+
+def softmax_gradient(k: Builder, y: Source, dy: Source, dx: Sink, *, log: bool) -> None:
+    length = y.shape[-1]
+    for index, p, g in _row_pairs(k, y, dy, 28 if log else 10):
+        total = _sum(k, length, p.dtype, lambda i: g[i] if log else g[i] * p[i])
+        for i in k.vectors(length):
+            dx.store((*index, i), g[i] - maths.exp(p[i]) * total if log else p[i] * (g[i] - total))
+
+
+def norm_gradient(k: Builder, x: Source, dy: Source, dx: Sink, epsilon: float, *, centred: bool) -> None:
+    """The statistics are taken again, which costs less in the cache than keeping them would in memory."""
+    length = x.shape[-1]
+    for index, row, g in _row_pairs(k, x, dy, 20):
+
+        def mean(term: Term) -> Val:
+            return _sum(k, length, row.dtype, term) / k.integer(length).to(row.dtype)
+
+        middle, drift = (mean(each.__getitem__) if centred else k.constant(0, row.dtype) for each in (row, g))
+        inverse = 1 / (mean(lambda i: (d := row[i] - middle) * d) + epsilon)
+        slope, scale = mean(lambda i: (row[i] - middle) * g[i]) * inverse, k.intrinsic("sqrt", inverse)
+        for i in k.vectors(length):
+            dx.store((*index, i), (g[i] - drift - (row[i] - middle) * slope) * scale)
