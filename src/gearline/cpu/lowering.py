@@ -16,7 +16,7 @@ from gearline.cpu.kernels.non_max_suppression import non_max_suppression
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
 from gearline.cpu.kernels.sort import argsort
-from gearline.cpu.ops.form import KernelForm
+from gearline.cpu.ops.packed import KernelForm
 from gearline.ops.attention import Attention
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.couple import Couple

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from gearline.codegen.builder import Builder
 from gearline.cpu.kernels.depthwise import Window
 from gearline.cpu.kernels.expand_depthwise import Expansion, Projection, expand_depthwise
-from gearline.cpu.ops.form import KernelForm
-from gearline.cpu.ops.packed import PackedConv
+from gearline.cpu.ops.packed import KernelForm, PackedConv
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim

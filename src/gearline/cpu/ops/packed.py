@@ -16,13 +16,12 @@ from gearline.cpu.kernels.depthwise import Window, depthwise
 from gearline.cpu.kernels.gemm import Gemm, gemm
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.ops.form import KernelForm
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I16, Array, is_float
-from gearline.ops.base import Access
+from gearline.ops.base import Access, Anchor
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import Pad
 from gearline.ops.products import Conv, MatMul
@@ -36,6 +35,14 @@ def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
     """With the operands in a type whose products have the sums of a tile."""
     dtype = F32 if is_float(x.dtype) else I16
     return op.evaluate(x.astype(dtype), w.astype(dtype))
+
+
+@dataclass(frozen=True)
+class KernelForm(Anchor):
+    """An anchor that stands for one CPU kernel, and so can write that itself."""
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

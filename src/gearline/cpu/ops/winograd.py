@@ -32,11 +32,11 @@ from gearline.codegen.builder import Builder
 from gearline.cpu.kernels import winograd
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.winograd import BOUNDS, FAR, FLOOR, NEAR, PEAK, PEAK_SCALE, Patches
-from gearline.cpu.ops.form import KernelForm
+from gearline.cpu.ops.packed import KernelForm
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
-from gearline.graph.dims import Dim, Shape
+from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, Array
 from gearline.ops.base import Access
 from gearline.ops.movement import numbers
@@ -110,19 +110,8 @@ def transformed_weights(w: Array, cut: Patches) -> Array:
 
 
 @dataclass(frozen=True)
-class _Winograd(KernelForm):
-    size: int
-    before: Shape
-    image: Shape  # of the convolution's result
-
-    @property
-    def cut(self) -> Patches:
-        return Patches(self.size, self.before, self.image)
-
-
-@dataclass(frozen=True)
-class WinogradInput(_Winograd):
-    """`[batch, height, width, channels]` to `[batch, patch rows, patch columns, cut.rows, channels]`."""
+class WinogradInput(Patches, KernelForm):
+    """`[batch, height, width, channels]` to `[batch, patch rows, patch columns, rows, channels]`."""
 
     kind = "winograd_input"
 
@@ -131,10 +120,10 @@ class WinogradInput(_Winograd):
 
     def infer(self, x: Value) -> Sequence[Type]:
         patches = (dims.ceildiv(length, self.size) for length in self.image)
-        return [Type(F32, (x.shape[0], *patches, self.cut.rows, x.shape[3]))]
+        return [Type(F32, (x.shape[0], *patches, self.rows, x.shape[3]))]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        size, n, (height, width) = self.size, self.cut.side, numbers(self.image)
+        size, n, (height, width) = self.size, self.side, numbers(self.image)
         rows, columns = -(-height // size), -(-width // size)
         after = rows * size + 3, columns * size + 3
         padded = np.pad(x, [(0, 0), *zip(numbers(self.before), after, strict=True), (0, 0)])
@@ -150,11 +139,11 @@ class WinogradInput(_Winograd):
         return [np.stack([peak, floor, *(point for row in points for point in row)], 3)]
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        winograd.transform_input(k, inputs[0], outputs[0], self.cut)
+        winograd.transform_input(k, inputs[0], outputs[0], self)
 
 
 @dataclass(frozen=True)
-class WinogradProduct(_Winograd):
+class WinogradProduct(Patches, KernelForm):
     """The result of `WinogradInput`, packed `transformed_weights` and the input itself, to the convolution's result."""
 
     kind = "winograd"
@@ -168,15 +157,15 @@ class WinogradProduct(_Winograd):
         return [Type(F32, (points.shape[0], *self.image, self.columns))]
 
     def evaluate(self, points: Array, w: Array, x: Array) -> Sequence[Array]:
-        matrices = unpacked(w, self.tile, self.columns).reshape(self.cut.matrices, -1, self.columns)
+        matrices = unpacked(w, self.tile, self.columns).reshape(self.matrices, -1, self.columns)
         before, image = numbers(self.before), numbers(self.image)
         after = tuple(max(n + 2 - pad - length, 0) for n, pad, length in zip(image, before, x.shape[1:3], strict=True))
         conv = Conv((1, 1), (1, 1), before, after, 1)
-        return conv.evaluate(x, matrices[self.cut.tap_matrices].reshape(3, 3, -1, self.columns))
+        return conv.evaluate(x, matrices[self.tap_matrices].reshape(3, 3, -1, self.columns))
 
     def flops(self, points: Value, *_: Value) -> Dim:
         return 2 * points.size * self.columns
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         points, w, x = inputs
-        winograd.multiply_points(k, points, w, x, outputs[0], self.cut, self.tile)
+        winograd.multiply_points(k, points, w, x, outputs[0], self, self.tile)
