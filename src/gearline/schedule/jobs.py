@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dims import Dim, terms_of
 from gearline.ops.base import Access, Anchor, Indexed, Movement
+from gearline.ops.elementwise import Map
 from gearline.ops.in_place import Overwrite, Write
 from gearline.ops.movement import Concat, Slice, Transpose, replaced
+from gearline.ops.multi_output import MultiOutput
 from gearline.schedule.fusion import Fusion, fuse, keeps_positions
-from gearline.schedule.overwrites import cannot_fail, in_place, redirected
 from gearline.schedule.uses import Buffer, Use
 from gearline.schedule.views import View
 
@@ -48,6 +49,19 @@ class Job:
     def use(self) -> Use:
         reads, writes = (tuple(view.buffer for _, view in each) for each in (self.operands.items(), self.results))
         return Use(reads, writes, self.aligned if len(writes) == 1 else ())
+
+    @property
+    def cannot_fail(self) -> bool:
+        return all(isinstance(node.op, Map | Movement | MultiOutput) for node in self.nodes)
+
+    def redirected(self, buffers: Mapping[Buffer, Buffer]) -> Job:
+        """The same job with some of its buffers replaced."""
+
+        def moved(value: Value, view: View) -> tuple[Value, View]:
+            return value, replace(view, buffer=buffers.get(view.buffer, view.buffer))
+
+        operands = dict(moved(*item) for item in self.operands.items())
+        return replace(self, operands=operands, results=tuple(moved(*item) for item in self.results))
 
 
 @dataclass(frozen=True)
@@ -214,17 +228,17 @@ class _Scheduler:
                 view = self.compute(new, View.dense(new.tensor))
             pairs.append((new, view, self._views[old]))
         jobs: list[Job] = []
-        while self.steps and isinstance(step := self.steps[-1], Job) and cannot_fail(step):
+        while self.steps and isinstance(step := self.steps[-1], Job) and step.cannot_fail:
             jobs.append(step)
             self.steps.pop()
         jobs.reverse()
         earlier = {buffer for step in self.steps for buffer in step.use.writes}
         wanted = {view.buffer: target.buffer for _, view, target in pairs if view.is_whole}
-        shared = in_place(jobs, wanted, outputs | earlier)
+        shared = _in_place(jobs, wanted, outputs | earlier)
         for new, view, target in pairs:
             if shared.get(view.buffer) is not target.buffer:
                 jobs.append(Job((), None, {new: view}, ((new, target),)))
-        self.steps += [redirected(job, shared) for job in jobs]
+        self.steps += [job.redirected(shared) for job in jobs]
 
     def compute(self, value: Value, target: View) -> View:
         """Writes a value, which may be in memory already, to `target`."""
@@ -252,3 +266,19 @@ class _Scheduler:
 
         reach(results[0][0])
         self.steps.append(Job(tuple(nodes), anchor, operands, tuple(results)))
+
+
+def _in_place(jobs: Sequence[Job], wanted: Mapping[Buffer, Buffer], kept: Collection[Buffer]) -> dict[Buffer, Buffer]:
+    """Those of `wanted`, new buffer to old, that can be one and the same memory.
+
+    `jobs` end the run, and none can fail. Buffers in `kept` are needed as they are, before the jobs or after them.
+    """
+    last_read = {buffer: time for time, job in enumerate(jobs) for buffer in job.use.reads}
+    chosen = {}
+    for time, job in enumerate(jobs):
+        for _, target in job.results:
+            if (old := wanted.get(new := target.buffer)) and target.is_whole and new not in kept and old not in kept:
+                read = last_read.get(old, -1)
+                if read < time or (read == time and old in job.aligned):
+                    chosen[new] = old
+    return chosen

@@ -19,15 +19,8 @@ from gearline.schedule.views import View
 
 @dataclass(eq=False)
 class _Typed:
-    type: Type
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
+    dtype: DType
+    shape: Shape
 
     def merges(self, outer: int, inner: int) -> bool:
         return True
@@ -57,7 +50,7 @@ class _Computed(_Typed):
 
     def _compute(self, index: Index) -> Val:
         reader, self.k.blame = self.k.blame, self.blame
-        value = self.op.element(self.k, self.type, index, *self.inputs)
+        value = self.op.element(self.k, Type(self.dtype, self.shape), index, *self.inputs)
         self.k.blame = reader
         return value
 
@@ -130,20 +123,22 @@ class Wiring:
 
         def source(value: Value) -> Source:
             if value not in sources and value.data is not None:
-                return _Given(value.tensor, k.constant(value.data.item(), working(value.dtype)))
+                return _Given(value.dtype, value.shape, k.constant(value.data.item(), working(value.dtype)))
             return sources[value]
 
         given, cost = None, 4
         for blame, node in enumerate(job.nodes):
             result = node.outputs[0]
             if isinstance(node.op, Indexed):
-                sources[result] = _Computed(result.tensor, k, node.op, [*map(source, node.inputs)], blame)
+                sources[result] = _Computed(result.dtype, result.shape, k, node.op, [*map(source, node.inputs)], blame)
                 cost += node.op.cost
             else:
-                sources[result] = given = _Given(result.tensor)
+                sources[result] = given = _Given(result.dtype, result.shape)
                 k.blame = blame
         root = source(job.results[0][0])
         if not (job.anchor and given):
             return cls([root], targets, cost)
-        sinks: Sequence[Sink] = targets if root is given else [_Epilogue(given.type, given, root, targets[0])]
+        sinks: Sequence[Sink] = (
+            targets if root is given else [_Epilogue(given.dtype, given.shape, given, root, targets[0])]
+        )
         return cls([*map(source, job.anchor.inputs)], sinks, cost)
