@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from gearline.errors import InvalidInput, InvalidOption
-from gearline.graph.array_moves import ArrayMoves
 from gearline.graph.dtypes import Array
-from gearline.graph.layouts import Conversion, is_plain, plain_form
+from gearline.graph.layouts import ArrayMoves, Conversion, is_plain, plain_form
 
 __all__ = ["convert"]
 

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
+
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import Array
 
 Tensor = TypeVar("Tensor")
 
@@ -44,6 +47,25 @@ class Moves(Protocol[Tensor]):
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor: ...
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor: ...
     def slice(self, x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tensor: ...
+
+
+class ArrayMoves:
+    """`Moves` on NumPy arrays."""
+
+    def pad(self, x: Array, before: Sequence[Dim], after: Sequence[Dim]) -> Array:
+        amounts = [(dims.static(a), dims.static(b)) for a, b in zip(before, after, strict=True)]
+        return np.pad(x, amounts) if any(map(any, amounts)) else x
+
+    def reshape(self, x: Array, shape: Sequence[Dim]) -> Array:
+        return x.reshape([dims.static(length) for length in shape])
+
+    def transpose(self, x: Array, order: Sequence[int]) -> Array:
+        return x.transpose(order)
+
+    def slice(self, x: Array, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Array:
+        return x[
+            (*[slice(None)] * axis, slice(dims.static(start), dims.static(start + count * step), dims.static(step)))
+        ]
 
 
 def is_plain(name: object) -> bool:

@@ -11,11 +11,10 @@ import numpy as np
 from gearline.casting import astype
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.graph import dims, dtypes
-from gearline.graph.array_moves import ArrayMoves
 from gearline.graph.core import Opaque, Type, Value
 from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import Array, DType
-from gearline.graph.layouts import ANY_RANK, Conversion, is_plain, plain_form
+from gearline.graph.layouts import ANY_RANK, ArrayMoves, Conversion, is_plain, plain_form
 from gearline.images import AippFile, Image
 from gearline.onnx_io.boundary import InputTypes, unknown_name
 from gearline.onnx_io.converters.casts import convert
