@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from gearline.cpu.passes.coded_weights import quantised_products
 from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
-from gearline.cpu.passes.quantised_products import quantised_products
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic

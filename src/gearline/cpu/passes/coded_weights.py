@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.operands import Blocks, Operands
 from gearline.cpu.ops.packed import PackedMatMul
 from gearline.cpu.ops.panels import pack_blocks, padded
-from gearline.graph.core import Value, constant
+from gearline.graph.core import Graph, Value, constant
 from gearline.graph.dtypes import BF16, F32, U8, Array
+from gearline.passes.quantised_products import BLOCK_LENGTHS, Coded, find_quantised_products, in_blocks
 from gearline.passes.rewrite import Rewriter, Settings
 
-BLOCK_LENGTHS = (128, 64, 32, 16)
 _SHORTEST = 32  # of our own blocks. int4 needs them this short.
 
 
-@dataclass(frozen=True)
-class Coded:
-    """A matrix as `(codes - zeros) * scales`. Codes are `[blocks, length, columns]`; the others have length 1."""
-
-    codes: Array
-    zeros: Array
-    scales: Array
-
-
-def in_blocks(matrix: Array, length: int, mode: str = "constant") -> Array:
-    """`[blocks, length, columns]`, with the last block filled up as `numpy.pad` does in this mode."""
-    missing = -len(matrix) % length
-    whole = np.pad(matrix, [(0, missing), (0, 0)], mode) if missing else matrix  # type: ignore[call-overload]
-    return whole.reshape(-1, length, matrix.shape[1])
+def quantised_products(graph: Graph, settings: Settings) -> None:
+    find_quantised_products(graph, lambda b, x, w: coded_product(b, x, w, settings))
 
 
 def rounded_to_blocks(w: Array, bits: int) -> Coded:
-    """Each block's levels span its own least and greatest weight, and include 0."""
+    """Quantises a matrix in blocks. Each block's levels span its least and greatest weight, and include 0."""
     lengths = [n for n in BLOCK_LENGTHS if bits == 8 and n >= _SHORTEST and len(w) % n == 0]
     blocks, top = in_blocks(w, max(lengths, default=_SHORTEST)), (1 << bits) - 1
     low, high = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)

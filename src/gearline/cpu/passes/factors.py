@@ -11,6 +11,7 @@ from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32, U8, Array, DType
+from gearline.passes.quantised_products import as_code, byte_source
 from gearline.passes.rewrite import Rewriter, Settings, operands
 
 _SMALL_WEIGHTS = 1 << 14
@@ -77,24 +78,11 @@ def _integers(b: Rewriter, x: Value, w: Value, settings: Settings) -> Factors:
     wanted = byte_type(settings)
     wide, *zeros = operands(x, "sub") or [x]
     codes = byte_source(wide)
-    if wanted is None or codes is None or codes.shape != x.shape or not all(_is_zero_point(z, codes) for z in zeros):
+    by_row = codes and codes.shape == x.shape and all(z.shape[-1:] in ((), (1,)) and as_code(z, codes) for z in zeros)
+    if wanted is None or codes is None or not by_row:
         return Factors(Operands(I16, I8), x, w)
     zero = b.cast(zeros[0], I32) if zeros else None
     if codes.dtype != wanted:
         codes = b.bitcast(b.map("xor", b.bitcast(codes, U8), 128), wanted)
         zero = b.add(zero or b.constant(0, I32), 128 if wanted == U8 else -128)
     return Factors(Operands(wanted, I8), codes, w, zero)
-
-
-def byte_source(x: Value) -> Value | None:
-    """The bytes that `x` is a cast of."""
-    return next((source for source in operands(x, "cast") if source.dtype in (U8, I8)), None)
-
-
-def _is_zero_point(zero: Value, codes: Value) -> bool:
-    """Whether it is itself a code, and one for a whole row."""
-    if zero.data is None:
-        fits = (source := byte_source(zero)) is not None and source.dtype == codes.dtype
-    else:
-        fits = np.array_equal(zero.data.astype(codes.dtype), zero.data)
-    return fits and zero.shape[-1:] in ((), (1,))

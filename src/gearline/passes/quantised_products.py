@@ -1,43 +1,53 @@
-"""Finds products of dequantised tensors, before folding turns their weights into floats.
+"""Recognises products of dequantised tensors, before folding turns their weights into floats.
 
 If both operands are dequantised bytes, as in a QDQ file, the product is one of integers. If only the weights are, as
-with MatMulNBits, they stay in their blocks. Either way the result is the file's own, but for the rounding of sums.
-A dequantised table stays as bytes too, and only the rows that are looked up become floats.
+with MatMulNBits, they stay in their blocks, to which the backend gives a form. Either way the result is the file's own,
+but for the rounding of sums. A dequantised table stays as bytes too; only the rows that are looked up become floats.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gearline.cpu.passes.coded_weights import BLOCK_LENGTHS, Coded, coded_product, in_blocks
-from gearline.cpu.passes.factors import byte_source
 from gearline.errors import InvalidInput
 from gearline.graph.core import Graph, Node, Op, Value, constant
-from gearline.graph.dtypes import BF16, F16, F32, I16, U8, Array
+from gearline.graph.dtypes import BF16, F16, F32, I8, I16, U8, Array
 from gearline.ops.base import Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
 from gearline.ops.movement import replaced
 from gearline.ops.products import Conv, MatMul
-from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
+from gearline.passes.rewrite import Rewriter, operands, rewrite
 
+BLOCK_LENGTHS = (128, 64, 32, 16)
 _DEEPEST = 32  # operators between a product and the constants that its weights come from
 _LONGEST_SUM = (1 << 31) // 255**2  # that is sure to fit int32
 _SORTED_COLUMNS = 8  # whose scales tell the blocks of shuffled rows apart
 
 
+class Coded(NamedTuple):
+    """A matrix as `(codes - zeros) * scales`. Codes are `[blocks, length, columns]`; the others have length 1."""
+
+    codes: Array
+    zeros: Array
+    scales: Array
+
+
+CodedProduct = Callable[[Rewriter, Value, Coded], Value]  # a backend's form of `x @ weights`
+
+
 class _Weights(NamedTuple):
-    """`(steps - offsets) * scales`, all in one shape. Steps are int16. There are offsets only if they are fractions."""
+    """Dequantised weights: `(steps - offsets) * scales`, in one shape. Steps are int16; offsets are fractions."""
 
     steps: Array
     scales: Array
     offsets: Array | None = None
 
 
-def quantised_products(graph: Graph, settings: Settings) -> None:
+def find_quantised_products(graph: Graph, coded_product: CodedProduct) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, MatMul | Conv | Gather) or node.output.dtype not in (F32, F16, BF16):
             return None
@@ -52,7 +62,7 @@ def quantised_products(graph: Graph, settings: Settings) -> None:
         if integral and (scales == per_column).all() and (found := _activations(b, x)):
             sums = b.emit(node.op, found[0], constant(steps))
             return b.cast(b.mul(b.cast(sums, F32), b.mul(found[1], constant(per_column.copy()))), x.dtype)
-        return _block_product(b, x, weights, settings) if isinstance(node.op, MatMul) else None
+        return _block_product(b, x, weights, coded_product) if isinstance(node.op, MatMul) else None
 
     rewrite(graph, rule)
 
@@ -73,7 +83,7 @@ def _scaled(value: Value) -> tuple[list[Value], list[Op]]:
 
 
 def _constant(value: Value, known: dict[Value, Array], room: int = _DEEPEST) -> Array | None:
-    """`known` keeps each step, or else one that is read twice would double the work."""
+    """Evaluates a value that depends only on constants. `known` keeps each step, so none is computed twice."""
     if (data := known.get(value, value.data)) is not None:
         return data
     node = value.producer
@@ -116,7 +126,7 @@ def _weights(w: Value) -> _Weights | None:
 
 
 def _look_up(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | None:
-    """Of a matrix with one scale, or one for each row or column. Other readers would need its floats anyway."""
+    """Gathers bytes from a quantised matrix with no other reader, and one scale in all, by row or by column."""
     if table.rank != 2 or b.uses[table] > 1 or not (w := _weights(table)) or w.offsets is not None:
         return None
     low = int(w.steps.min())
@@ -132,14 +142,14 @@ def _look_up(b: Rewriter, op: Gather, table: Value, indices: Value) -> Value | N
 
 
 def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
-    """int16 steps in the shape of `x`, and their one scale."""
+    """Splits dequantised activations into int16 steps in the shape of `x`, and their one scale."""
     pair, moves = _scaled(x)
     if not pair or pair[1].size != 1:
         return None
     wide, *zeros = operands(pair[0], "sub") or [pair[0]]
     if (codes := byte_source(wide)) is None or any(z.size != 1 or z.rank > codes.rank for z in zeros):
         return None
-    zero = next((_code(z, codes) for z in zeros), constant(np.zeros((), codes.dtype)))
+    zero = next((as_code(z, codes) for z in zeros), constant(np.zeros((), codes.dtype)))
     if zero is None or pair[1].rank > codes.rank:
         return None
     for op in moves:
@@ -147,22 +157,35 @@ def _activations(b: Rewriter, x: Value) -> tuple[Value, Value] | None:
     return b.sub(b.cast(codes, I16), b.cast(b.reshape(zero, ()), I16)), b.reshape(pair[1], ())
 
 
-def _code(zero: Value, like: Value) -> Value | None:
-    """A float32 zero point in the type of the codes, if it is one of those."""
-    if zero.data is not None:
-        fits = (zero.data == np.clip(np.rint(zero.data), np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)).all()
-        return constant(zero.data.astype(like.dtype)) if fits else None
-    return next((source for source in operands(zero, "cast") if source.dtype == like.dtype), None)
+def byte_source(x: Value) -> Value | None:
+    """The bytes that `x` is a cast of."""
+    return next((source for source in operands(x, "cast") if source.dtype in (U8, I8)), None)
 
 
-def _block_product(b: Rewriter, x: Value, w: _Weights, settings: Settings) -> Value | None:
-    """The rows that share their scales need not be neighbours: GPTQ orders them by their activations' sizes."""
+def as_code(zero: Value, codes: Value) -> Value | None:
+    """A zero point in the type of the codes, if it is a value of that type."""
+    if zero.data is None:
+        return next((source for source in operands(zero, "cast") if source.dtype == codes.dtype), None)
+    limits = np.iinfo(codes.dtype)
+    fits = (zero.data == np.clip(np.rint(zero.data), limits.min, limits.max)).all()
+    return constant(zero.data.astype(codes.dtype)) if fits else None
+
+
+def _block_product(b: Rewriter, x: Value, w: _Weights, coded_product: CodedProduct) -> Value | None:
+    """Multiplies by weights in blocks. Rows that share scales may be scattered, as by GPTQ, and are then sorted."""
     if coded := _coded(w):
-        return coded_product(b, x, coded, settings)
+        return coded_product(b, x, coded)
     order = np.lexsort(w.scales[:, :_SORTED_COLUMNS].T)
     if coded := _coded(_Weights(*(part[order] for part in w if part is not None))):
-        return coded_product(b, b.gather(x, constant(order), -1), coded, settings)
+        return coded_product(b, b.gather(x, constant(order), -1), coded)
     return None
+
+
+def in_blocks(matrix: Array, length: int, mode: str = "constant") -> Array:
+    """Reshapes to `[blocks, length, columns]`, filling up the last block as `numpy.pad` does in this mode."""
+    missing = -len(matrix) % length
+    whole = np.pad(matrix, [(0, missing), (0, 0)], mode) if missing else matrix  # type: ignore[call-overload]
+    return whole.reshape(-1, length, matrix.shape[1])
 
 
 def _per_block(parameter: Array, length: int) -> Array | None:
@@ -171,7 +194,7 @@ def _per_block(parameter: Array, length: int) -> Array | None:
 
 
 def _coded(w: _Weights) -> Coded | None:
-    """In the longest blocks that have one scale and need the fewest bits, and best without padding."""
+    """Cuts weights into the longest blocks that have one scale and need the fewest bits, without padding if it can."""
     found = []
     for length in sorted(BLOCK_LENGTHS, key=lambda n: len(w.steps) % n != 0):
         scales, offsets = _per_block(w.scales, length), 0 if w.offsets is None else _per_block(w.offsets, length)
