@@ -51,6 +51,7 @@ _LARGEST = 2.0**64  # larger weights might overflow
 _LEAST_SHARE = 1 / 48  # of `total`, as for random taps. Equal taps would otherwise let far larger outliers pass
 _COARSE_BITS = 12
 _MOST_FAILING = 0.25  # of the panels
+_FILTERS_IN_CACHE = 512
 
 
 def _g_row(point: float, other: float) -> Array:
@@ -104,7 +105,10 @@ def transformed_weights(w: Array, cut: Patches) -> Array:
     taps, matrices = np.where(total > 0, w, 0).reshape(9, -1), np.empty((cut.matrices, total.size), F32)
     matrices[PEAK] = total.ravel() * _HEADROOM
     matrices[FLOOR] = least.ravel() * (_HEADROOM * PEAK_SCALE * MOST_SPREAD)
-    np.matmul(np.kron(_G[cut.size], _G[cut.size]).astype(F32), taps, out=matrices[BOUNDS : cut.rows])
+    both_axes = np.kron(_G[cut.size], _G[cut.size])  # in float64, so that the order of BLAS's sums does not show
+    for start in range(0, total.size, _FILTERS_IN_CACHE):
+        filters = slice(start, start + _FILTERS_IN_CACHE)
+        matrices[BOUNDS : cut.rows, filters] = both_axes @ taps[:, filters]
     matrices[cut.tap_matrices] = taps
     return matrices.reshape(-1, w.shape[-1])
 
