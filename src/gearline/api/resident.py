@@ -20,6 +20,7 @@ from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
 from gearline.runtime.limits import checked_threads
 from gearline.runtime.state import State
+from gearline.system.fork import after_fork
 from gearline.system.reading import OpenFile, PathOrBuffer, opened
 
 if TYPE_CHECKING:
@@ -98,7 +99,8 @@ class Resident:
         self._model: Model | None = None
         self._random: Any = None  # where a seeded model's sequence had got to when it was unloaded
         self._can_unload, self._is_closed = True, False
-        self.restart()
+        self._restart()
+        after_fork(self._restart)
         if isinstance(source, str | os.PathLike) and "://" not in os.fspath(source):
             self._source = Path(source).absolute()  # the working folder may change before the first use
         if recipe.is_compiled:
@@ -115,7 +117,7 @@ class Resident:
         if self.recipe.options.get("mmap"):
             self._stored = self._source
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         self._lock = threading.RLock()  # held while building, which is what makes for one compile
         self._users: list[object] = []
 

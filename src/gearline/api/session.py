@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from gearline.serving import flow
 from gearline.serving.flow import Feeds, Outputs
 from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.system.cpus import usable_cpus
+from gearline.system.fork import after_fork
 
 _CLOSED = "The session is closed. Make a new one."
 
@@ -52,7 +51,7 @@ class Session:
         self._leaving: set[_Graph] = set()  # removed, but with requests still to finish
         self._is_closed = False
         self._restart()
-        _sessions.add(self)
+        after_fork(self._restart)
 
     def add(self, name: str, source: Source, *, instances: int | None = None, **options: Any) -> None:
         """Gives a graph a name. It is compiled on first use. Adding the same again changes nothing.
@@ -192,18 +191,5 @@ class Session:
                         resident.unload_if_idle()
 
     def _restart(self) -> None:
-        """Also for a forked child, in which nothing would release the locks of its parent's threads."""
+        """Makes new locks. In a forked child, nothing would release those that the parent's threads hold."""
         self._lock, self._trimming = threading.RLock(), threading.RLock()
-        for graph in self._all_graphs():
-            graph.resident.restart()
-
-
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-
-
-def _restart_all() -> None:
-    for session in _sessions:
-        session._restart()
-
-
-os.register_at_fork(after_in_child=_restart_all)

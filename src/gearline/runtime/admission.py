@@ -10,7 +10,6 @@ that blocks or never ends holds nobody up for long.
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
@@ -19,6 +18,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gearline.runtime.thread_pool import pool, usable_cpus
+from gearline.system.fork import after_fork
 
 LEASE = 0.1  # seconds after which a run keeps nobody waiting, and the system's scheduler shares out the CPUs
 
@@ -106,4 +106,4 @@ class Admission:
 
 
 admission = Admission()
-os.register_at_fork(after_in_child=admission.restart)
+after_fork(admission.restart)

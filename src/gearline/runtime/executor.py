@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import random
 import threading
-import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from threading import get_ident
@@ -24,6 +22,7 @@ from gearline.runtime.instance import Instance, Loaded
 from gearline.runtime.limits import check_timeout
 from gearline.runtime.mapping import releasable
 from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.fork import after_fork
 
 # Makes a run on an instance, which it may first set up for tracing. It is given the feeds, and the run as a function.
 RunHook = Callable[[Instance, Mapping[str, Any], Callable[[], dict[str, Any]]], dict[str, Any]]
@@ -46,15 +45,14 @@ class Executor:
         self._host = host
         self._resident_weights = program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0)
         self.random = random.Random(program.seed)
+        if program.seed is None:
+            after_fork(self.random.seed)
         self.hook: RunHook | None = None  # set while the runs are profiled or stepped through
         self._loaded: Loaded | None = None
-        self._lock = threading.Condition()
         self._typical = _FIRST_GUESS
-        self._callers: list[int] = []  # the thread of each run in flight
         self._is_closing = False
-        self._instances: list[Instance] = []
-        self._idle: list[Instance] = []  # the last one used comes first, with its shortcut and its warm memory
-        _executors.add(self)
+        self._restart()
+        after_fork(self._restart)
 
     @property
     def program(self) -> Program:
@@ -132,12 +130,12 @@ class Executor:
             self._program = self._loaded = None
             self._instances, self._idle = [], []
 
-    def restart_after_fork(self) -> None:
-        """The parent's instances have slots and locks that are held by threads the child does not have."""
+    def _restart(self) -> None:
+        """Starts with no instances. In a forked child, the parent's are held by threads that do not exist."""
         self._lock = threading.Condition()
-        self._instances, self._idle, self._callers = [], [], []
-        if self._program and self._program.seed is None:
-            self.random.seed()
+        self._callers: list[int] = []  # the thread of each run in flight
+        self._instances: list[Instance] = []
+        self._idle: list[Instance] = []  # the last one used comes first, with its shortcut and its warm memory
 
     def _load(self) -> Loaded:
         with self._lock:
@@ -153,14 +151,3 @@ class Executor:
             instance = Instance(self._load(), self.threads)
             self._instances.append(instance)
             return instance
-
-
-_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
-
-
-def _restart_all() -> None:
-    for executor in _executors:
-        executor.restart_after_fork()
-
-
-os.register_at_fork(after_in_child=_restart_all)

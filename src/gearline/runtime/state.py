@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from gearline.program.variables import Variable
 from gearline.runtime.arrays import Array, copy_of, dtype_named
 from gearline.runtime.feeds import as_tensor, default_value, unknown_name
 from gearline.runtime.shapes import check_shape
+from gearline.system.fork import after_fork
 
 
 class Cell(NamedTuple):
@@ -75,7 +75,7 @@ class State(Mapping[str, Array]):
         self._declared: dict[str, _Declared] = {}
         self._cells: dict[str, Cell] = {}  # a variable without one has its first value
         self._users: weakref.WeakSet[object] = weakref.WeakSet()  # whose variables have been declared
-        _states[id(self)] = self
+        after_fork(self._unlock)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._declared)
@@ -145,6 +145,10 @@ class State(Mapping[str, Array]):
     def __repr__(self) -> str:
         return f"<gearline.State of {len(self)} variable{'s' * (len(self) != 1)}>"
 
+    def _unlock(self) -> None:
+        """In a forked child, the lock may be held by a thread that does not exist. Its run has committed nothing."""
+        self._lock = threading.RLock()
+
     def _value(self, name: str) -> Array:
         return cell.value if (cell := self._cells.get(name)) else self._declared[name].first_value()
 
@@ -188,15 +192,3 @@ def lent(state: State) -> Iterator[dict[str, Array]]:
         for name in state._declared.keys() - cells.keys():
             cells[name] = Cell.copy_of(state._value(name))
         yield {name: cells[name].value for name in state._declared}
-
-
-_states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
-
-
-def _unlock_all() -> None:
-    """A lock may be held by a thread that the child does not have. That thread's run has committed nothing."""
-    for state in _states.values():
-        state._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_all)

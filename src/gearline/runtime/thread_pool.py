@@ -6,7 +6,6 @@ The threads never enter Python and are never joined. They sleep when idle, and e
 from __future__ import annotations
 
 import ctypes
-import os
 import signal
 import threading
 
@@ -16,6 +15,7 @@ from gearline.runtime.image import LoadedImage, libc
 from gearline.system import memory
 from gearline.system.cpus import unpinned
 from gearline.system.cpus import usable_cpus as usable_cpus
+from gearline.system.fork import after_fork
 
 _MOST_WORKERS = 4096  # only the pages of those in use are ever touched
 
@@ -82,4 +82,4 @@ class ThreadPool:
 
 pool = ThreadPool()
 keep_for_ever(pool)
-os.register_at_fork(after_in_child=pool.restart_after_fork)
+after_fork(pool.restart_after_fork)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +12,13 @@ from gearline.errors import Busy, InvalidInput
 from gearline.program.abi import ALIGNMENT
 from gearline.program.record import Region
 from gearline.runtime.arrays import Array, address_of
+from gearline.system.fork import after_fork
 
 # What `malloc` gives. Kernels need no more than their elements' own alignment, but are faster at `ALIGNMENT`.
 _LEAST_ALIGNMENT = 16
 
 _lent: dict[int, Array] = {}  # the workspaces of all runs in flight, by id
-os.register_at_fork(after_in_child=_lent.clear)
+after_fork(_lent.clear)
 
 
 class Workspace:

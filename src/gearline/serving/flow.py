@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import queue
 import threading
 import time
@@ -24,6 +23,7 @@ from gearline.runtime.state import State
 from gearline.runtime.thread_pool import usable_cpus
 from gearline.serving.queueing import Request, RunQueue
 from gearline.system.deadline import timed_out
+from gearline.system.fork import after_fork
 
 Feeds: TypeAlias = Mapping[str, Any]
 Outputs: TypeAlias = dict[str, Any]
@@ -68,7 +68,7 @@ class Order:
 
 
 _orders: dict[int, Order] = {}  # by the id of a state, which as a mapping has no hash
-os.register_at_fork(after_in_child=_orders.clear)
+after_fork(_orders.clear)
 
 
 def order_for(own: State, options: Mapping[str, Any]) -> Order:

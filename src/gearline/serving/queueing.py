@@ -7,7 +7,6 @@ a place is idle, which a line for each place could not promise.
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ from gearline.errors import Busy, Error
 from gearline.runtime.limits import abandoned
 from gearline.system.cpus import unpinned
 from gearline.system.deadline import timed_out
+from gearline.system.fork import after_fork
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -77,11 +77,12 @@ class RunQueue:
     def __init__(self, width: int, limit: int, subject: str, closed: str) -> None:
         self._width, self._limit, self._subject, self._closed = width, limit, subject, closed
         self.is_closed = False
-        self.restart()
+        self._restart()
+        after_fork(self._restart)
         _queues.add(self)
 
-    def restart(self) -> None:
-        """Also for a forked child, which has none of the threads and must not repeat its parent's requests."""
+    def _restart(self) -> None:
+        """Empties the queue. A forked child has none of the threads, and must not repeat its parent's requests."""
         self._lock = threading.Condition()
         self._waiting: deque[Request] = deque()
         self._running: dict[int, Request | None] = {}  # by thread; None for a caller that does its own work
@@ -226,11 +227,6 @@ class RunQueue:
 _queues: weakref.WeakSet[RunQueue] = weakref.WeakSet()
 
 
-def _restart_all() -> None:
-    for queue in _queues:
-        queue.restart()
-
-
 def _stop_all() -> None:
     """A request may be inside LLVM or another library, whose state is torn down as the process exits."""
     end = time.monotonic() + _EXIT_SECONDS
@@ -241,5 +237,4 @@ def _stop_all() -> None:
         queue.wait_for_threads(end - time.monotonic())
 
 
-os.register_at_fork(after_in_child=_restart_all)
 atexit.register(_stop_all)

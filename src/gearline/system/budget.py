@@ -24,6 +24,7 @@ import numpy as np
 
 from gearline.errors import OutOfMemory
 from gearline.system import cgroup
+from gearline.system.fork import after_fork
 
 Block = TypeVar("Block", memoryview, np.ndarray[Any, Any])
 
@@ -48,7 +49,7 @@ class _Ledger:
         self.restart()
 
     def restart(self) -> None:
-        """Also for a forked child, where another thread may have held the lock."""
+        """Forgets the last answer and makes a new lock, which in a forked child another thread may have held."""
         self.lock = threading.RLock()
         self.left, self.asked_at = 0, 0.0
 
@@ -76,7 +77,7 @@ class _Ledger:
 
 
 _ledger = _Ledger()
-os.register_at_fork(after_in_child=_ledger.restart)
+after_fork(_ledger.restart)
 
 
 def require(size: int) -> None:
