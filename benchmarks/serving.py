@@ -20,7 +20,7 @@ import gearline
 from benchmarks.catalogue import CASES
 from benchmarks.harness import in_new_process, parser_for, show, table
 from benchmarks.worker import Feeds, Runner, memory_mb, open_gearline
-from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.cpus import usable_cpus
 
 CALLERS, ROUNDS = 8, 3
 BATCHES, LENGTHS = (1, 2, 3), (1, 5, 8, 17, 32)

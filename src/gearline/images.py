@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import numbers
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gearline.errors import InvalidFile, InvalidOption
+from gearline.validation import suggestion
 
 PIXEL_BYTES = {"RGB": 3, "XRGB": 4, "GREY": 1, "NV12": 1}  # in the first plane of each format
 STANDARDS = ("bt601", "bt601-wide", "bt709", "bt709-wide")
@@ -142,12 +142,6 @@ def from_records(records: Mapping[str, Mapping[str, Any]]) -> dict[str, Image]:
         return {name: Image(**{k: v for k, v in record.items() if k in _RULES}) for name, record in records.items()}
     except InvalidOption as error:
         raise InvalidFile(f"The model's description of its preprocessing is not well formed. {error}") from None
-
-
-def suggestion(name: str, known: Sequence[str]) -> str:
-    """The end of a sentence about a name that is not known."""
-    near = difflib.get_close_matches(name, known, 1)
-    return f": did you mean {near[0]!r}?" if near else "."
 
 
 _Clean = Callable[[Any], Any]  # raises TypeError or ValueError

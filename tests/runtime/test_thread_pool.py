@@ -6,13 +6,15 @@ import pytest
 from gearline.program.abi import WORD, Context, WorkerSlot
 from gearline.runtime import context, thread_pool
 from gearline.runtime.image import LoadedImage
+from gearline.system.cpus import usable_cpus
 from tests.runtime.toy import in_new_process, toy_program
 
-needs_two_cpus = pytest.mark.skipif(thread_pool.usable_cpus() < 2, reason="a pool needs a second CPU")
+needs_two_cpus = pytest.mark.skipif(usable_cpus() < 2, reason="a pool needs a second CPU")
 
 PRELUDE = """
 import gc, os, pathlib, threading
-from gearline.runtime.thread_pool import pool, usable_cpus
+from gearline.runtime.thread_pool import pool
+from gearline.system.cpus import usable_cpus
 from tests.runtime.toy import Mode, feeds, toy_executor
 
 def helped(executor):

@@ -11,10 +11,10 @@ from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
-from gearline.runtime.limits import checked_threads
 from gearline.system import budget
 from gearline.system.cpus import usable_cpus
 from gearline.system.reading import PathOrBuffer
+from gearline.validation import check_flags, optional_count
 
 if TYPE_CHECKING:
     import onnx
@@ -96,11 +96,10 @@ def compile(
     from gearline.measure.calibration import Calibration
     from gearline.onnx_io import hub
 
-    threads = checked_threads(threads)
+    threads = optional_count("threads", threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
-    if keep_source not in (True, False):
-        raise InvalidOption(f"keep_source must be True or False, not {keep_source!r}.")
+    check_flags(keep_source=keep_source)
     samples = Calibration.of(calibration, tolerance)
     options["preprocess"] = read_option(preprocess)  # so that the cache's key has a file's contents, not its path
     source = hub.pinned(source)  # it may be read more than once, and a branch may move meanwhile
@@ -141,9 +140,8 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
         mmap: Use the weights where they are, unverified, so that processes share them. The file or the buffer must
             then not be overwritten while the model is open.
     """
-    threads = checked_threads(threads)
-    if mmap not in (True, False):
-        raise InvalidOption(f"mmap must be True or False, not {mmap!r}.")
+    threads = optional_count("threads", threads)
+    check_flags(mmap=mmap)
     cpus = usable_cpus()
     with budget.reported("Loading the model"):
         program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))

@@ -8,9 +8,9 @@ from gearline.errors import InvalidOption
 from gearline.program import file
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage
-from gearline.runtime.limits import checked_threads
-from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.cpus import usable_cpus
 from gearline.system.reading import PathOrBuffer
+from gearline.validation import optional_count
 
 
 def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None) -> int:
@@ -26,6 +26,6 @@ def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = No
     if not isinstance(dims, Mapping | None):
         raise InvalidOption(f"dims maps the names of dims to lengths: pass a dict, not {type(dims).__name__}.")
     cpus = usable_cpus()
-    threads = min(checked_threads(threads) or cpus, cpus)
+    threads = min(optional_count("threads", threads) or cpus, cpus)
     program = file.load_without_weights(source)
     return arena_bytes(program, LoadedImage(program), threads, dims or {})

@@ -16,6 +16,7 @@ from gearline.errors import InvalidInput, InvalidOption
 from gearline.onnx_io import converters, custom  # noqa: F401  (the first says which operators are built in)
 from gearline.onnx_io.boundary import tensor_proto
 from gearline.onnx_io.schemas import rules_for
+from gearline.validation import optional_count
 
 
 def op(
@@ -41,10 +42,7 @@ def op(
     """
     opset = newest_opset(domain) if opset is None else opset
     rules = rules_for(domain, op_type, opset)
-    if outputs is None:
-        outputs = max(rules.schema.min_output, 1) if rules else 1
-    if not isinstance(outputs, int) or outputs < 1:
-        raise InvalidOption(f"outputs must be a positive integer, not {outputs!r}.")
+    outputs = optional_count("outputs", outputs) or (max(rules.schema.min_output, 1) if rules else 1)
     names = ["" if x is None else f"input {position}" for position, x in enumerate(inputs)]
     node = helper.make_node(
         op_type, names, [f"output {position}" for position in range(outputs)], op_type, domain=domain

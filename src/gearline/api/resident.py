@@ -18,10 +18,10 @@ from gearline.api import create
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
 from gearline.program import file
-from gearline.runtime.limits import checked_threads
 from gearline.runtime.state import State
 from gearline.system.fork import after_fork
 from gearline.system.reading import OpenFile, PathOrBuffer, opened
+from gearline.validation import check_flags, optional_count
 
 if TYPE_CHECKING:
     import onnx
@@ -44,9 +44,8 @@ class Recipe:
         if unknown := [name for name in options if name not in known]:
             kind = "a .gear file, which is compiled already" if is_compiled else "an ONNX model"
             raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
-        checked_threads(options.get("threads"))
-        if options.get("mmap", False) not in (True, False):
-            raise InvalidOption(f"mmap must be True or False, not {options['mmap']!r}.")
+        optional_count("threads", options.get("threads"))
+        check_flags(mmap=options.get("mmap", False))
         return cls(identity, is_compiled, dict(options))
 
     def matches(self, other: Recipe) -> bool:

@@ -13,13 +13,13 @@ from typing import Any, Self
 from gearline.api.model import Model
 from gearline.api.resident import Recipe, Resident, Source
 from gearline.errors import Error, InvalidInput, InvalidOption
-from gearline.runtime.limits import checked_count
 from gearline.runtime.state import State
 from gearline.serving import flow
 from gearline.serving.flow import Feeds, Outputs
 from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
 from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
+from gearline.validation import checked_count, optional_count
 
 _CLOSED = "The session is closed. Make a new one."
 
@@ -44,7 +44,7 @@ class Session:
     """
 
     def __init__(self, *, memory_limit: int | None = None, queue_limit: int = QUEUE_LIMIT) -> None:
-        self._memory_limit = None if memory_limit is None else checked_count("memory_limit", memory_limit, 0)
+        self._memory_limit = optional_count("memory_limit", memory_limit, 0)
         self._queue_limit = checked_count("queue_limit", queue_limit, 0)
         self._variables = State()
         self._graphs: dict[str, _Graph] = {}
@@ -64,7 +64,7 @@ class Session:
         """
         if not isinstance(name, str):
             raise InvalidOption(f"The name of a graph must be a string, not {name!r}.")
-        width = default_width(usable_cpus()) if instances is None else checked_count("instances", instances)
+        width = optional_count("instances", instances) or default_width(usable_cpus())
         recipe = Recipe.of(source, options)
         with self._lock:
             if self._is_closed:

@@ -18,8 +18,8 @@ from gearline.cli.image_files import read_pixels
 from gearline.cli.output import notice
 from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
 from gearline.runtime.arrays import Array
-from gearline.runtime.feeds import unknown_name
 from gearline.system.writing import saving
+from gearline.validation import unknown_name
 
 _ONLY_INPUT = ""  # stands for the name in `-i FILE`, until the model is known
 _NUMPY_FILES = (b"\x93N", b"PK")  # how .npy and .npz files start

@@ -15,6 +15,7 @@ import typer
 from gearline.cli.output import notice
 from gearline.errors import InvalidOption
 from gearline.program.abi import LONGEST_AXIS
+from gearline.validation import unknown_in_option
 
 if TYPE_CHECKING:
     import onnx
@@ -228,8 +229,6 @@ class _Names:
 
     def value(self, flag: str, text: str) -> str:
         """For NODE:INDEX, or a value's own name, which may look the same."""
-        from gearline.onnx_io.boundary import unknown_name
-
         name, _, index = (part.strip() for part in text.rpartition(":"))
         node = next((node for node in self._graph.node if name and node.name == name and _is_number(index)), None)
         if node and int(index) < len(node.output):
@@ -239,11 +238,10 @@ class _Names:
             return text.strip()
         if node:
             raise InvalidOption(f"{flag} names {text!r}, but that node's last output is {len(node.output) - 1}.")
-        raise unknown_name(flag, text, [*values, *(f"{other.name}:0" for other in self._graph.node if other.name)])
+        raise unknown_in_option(flag, text, [*values, *(f"{other.name}:0" for other in self._graph.node if other.name)])
 
     def listed(self, path: Path) -> list[str]:
         """The nodes that a file for --keep_dtype names."""
-        from gearline.onnx_io.boundary import unknown_name
         from gearline.onnx_io.order import node_name, walk
 
         try:
@@ -260,6 +258,6 @@ class _Names:
             if line not in known:  # a name may hold a # too
                 line = re.sub(r"^OpType\s*::\s*", "OpType::", re.sub(r"(^|\s+)#.*", "", line))
             if line and line not in known:
-                raise unknown_name(f"Line {number} of {path}", line, known)
+                raise unknown_in_option(f"Line {number} of {path}", line, known)
             nodes += known[line] if line else []
         return list(dict.fromkeys(nodes))

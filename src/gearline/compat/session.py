@@ -22,9 +22,9 @@ from gearline.compat.variants import Variants
 from gearline.errors import Error
 from gearline.program.record import Program
 from gearline.runtime.arrays import Array
-from gearline.runtime.feeds import unknown_name
-from gearline.runtime.limits import abandoned
 from gearline.system.cpus import usable_cpus
+from gearline.system.deadline import abandoned
+from gearline.validation import unknown_name
 
 PROVIDER = "CPUExecutionProvider"  # the name that programs look for
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]

@@ -24,6 +24,7 @@ from gearline.passes.precision import WEIGHT_BITS, Precision
 from gearline.plan.backend import Backend
 from gearline.program.gears import Gears
 from gearline.target import Target, find_target
+from gearline.validation import check_flags, optional_count
 
 ENGINES = ("native", "host")
 SWITCHES = (*OPTIONAL, "fusion", "reuse_memory", "flush_denormals")  # what `disable` takes
@@ -65,11 +66,9 @@ class Options:
             _check_names("outputs", self.outputs, None, may_be_empty=False)
         if self.seed is not None and not isinstance(self.seed, numbers.Integral):
             raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
-        if self.freeze not in (True, False):
-            raise InvalidOption(f"freeze must be True or False, not {self.freeze!r}.")
-        for name, count in ("streams", self.streams), ("weight_pool", self.weight_pool):
-            if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1):
-                raise InvalidOption(f"{name} must be a positive integer or None, not {count!r}.")
+        check_flags(freeze=self.freeze)
+        optional_count("streams", self.streams)
+        optional_count("weight_pool", self.weight_pool)
         check_patterns(self.state)
         check_precision(self.precision, self.weights)
         _check_names("keep_precision", self.keep_precision, None, may_be_empty=True)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx
 
 from gearline.errors import InvalidOption
-from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.order import node_name, walk
 from gearline.passes.precision import PRECISIONS, WEIGHT_BITS
+from gearline.validation import unknown_in_option
 
 
 def check_precision(precision: object, weights: object) -> None:
@@ -27,5 +27,5 @@ def named_nodes(option: str, model: onnx.ModelProto, names: Sequence[str]) -> fr
     known, wanted = {word for node in nodes for word in node}, set(names)
     for name in names:
         if name not in known:
-            raise unknown_name(option, name, known)
+            raise unknown_in_option(option, name, known)
     return frozenset(node[0] for node in nodes if not wanted.isdisjoint(node))

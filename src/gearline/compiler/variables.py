@@ -14,7 +14,6 @@ from gearline.graph import dims
 from gearline.graph.core import Graph, Type, Value
 from gearline.graph.dims import Derived, Dim, Symbol
 from gearline.graph.dtypes import I64
-from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.importer import Imported, ImportOptions
 from gearline.ops.build import GraphBuilder
 from gearline.ops.in_place import Overwrite
@@ -23,6 +22,7 @@ from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
 from gearline.passes.rewrite import Settings, dead_code
 from gearline.program.variables import Growth, Source, StatePlan, Variable
+from gearline.validation import unknown_in_option
 
 
 def check_patterns(state: object) -> None:
@@ -43,11 +43,11 @@ def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, s
     for pattern, template in state.items():
         expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
         if not (matches := [match for name in inputs if (match := expression.fullmatch(name))]):
-            raise unknown_name("state", pattern, inputs)
+            raise unknown_in_option("state", pattern, inputs)
         for match in matches:
             name = "".join(text + found for text, found in zip(template.split("*"), (*match.groups(), ""), strict=True))
             if name not in values:
-                raise unknown_name(f"state, for the next value of {match[0]!r},", name, values)
+                raise unknown_in_option(f"state, for the next value of {match[0]!r},", name, values)
             if pairs.setdefault(match[0], name) != name:
                 raise InvalidOption(f"state gives {match[0]!r} two next values, {pairs[match[0]]!r} and {name!r}.")
     return pairs

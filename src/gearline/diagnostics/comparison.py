@@ -31,6 +31,7 @@ from gearline.onnx_io.source import read_model
 from gearline.ops.control import Host
 from gearline.runtime.arrays import Array
 from gearline.runtime.dlpack import from_dlpack
+from gearline.validation import checked_real
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -162,8 +163,7 @@ def _limits(model: Model, max_error: float | None) -> _Limits:
         if precision == "int8" or weights == "int4":
             return _COARSE
         return _FINE if precision != "f32" or weights else _EXACT
-    if not (isinstance(max_error, int | float | np.floating) and 0 <= max_error < np.inf):
-        raise InvalidOption(f"max_error must be a number that is not negative, such as 0.001, not {max_error!r}.")
+    max_error = checked_real("max_error", max_error)
     return _Limits(max_error, max_error)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.runtime.arrays import Array
+from gearline.validation import checked_real
 
 if TYPE_CHECKING:
     from gearline.api.model import Model
@@ -29,9 +29,8 @@ class Calibration:
     tolerance: float | None
 
     @classmethod
-    def of(cls, given: object, tolerance: object) -> Calibration | None:
-        if tolerance is not None and (isinstance(tolerance, bool) or not _is_positive(tolerance)):
-            raise InvalidOption(f"tolerance must be a positive number, such as 0.01, or None, not {tolerance!r}.")
+    def of(cls, given: object, tolerance: float | None) -> Calibration | None:
+        tolerance = None if tolerance is None else checked_real("tolerance", tolerance, positive=True)
         if given is None:
             if tolerance is not None:
                 raise InvalidOption("tolerance needs sample inputs on which to measure the error: pass calibration.")
@@ -44,7 +43,7 @@ class Calibration:
         samples = [_copied(number, sample) for number, sample in enumerate(given)]
         if not samples:
             raise InvalidOption("calibration has no samples. A generator that has been used before gives none.")
-        return cls(samples, float(tolerance) if isinstance(tolerance, numbers.Real) else None)
+        return cls(samples, tolerance)
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.tolerance).encode())
@@ -65,10 +64,6 @@ class Calibration:
         if options.precision == "int8":
             options = _changed(options, ranges=bench.ranges(options))
         return options if self.tolerance is None else bench.within(self.tolerance, options)
-
-
-def _is_positive(number: object) -> bool:
-    return isinstance(number, numbers.Real) and float(number) > 0
 
 
 def _copied(number: int, sample: object) -> Feeds:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from gearline.errors import InvalidOption
 from gearline.observe.stepper import Observer, Sight, Step
 from gearline.program.debug_info import DebugInfo, Held
 from gearline.runtime.arrays import Array
+from gearline.validation import nearest
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ class Layers:
             raise InvalidOption(f"layers must be a list of node names, or None for all, not {names!r}.")
         for name in listed:
             if name not in self._layers:
-                near = difflib.get_close_matches(name, self._layers, 5, 0)
-                writer = self._writers.get(name)
+                near, writer = nearest(name, self._layers), self._writers.get(name)
                 advice = f"It is an output of node {writer.layer!r}." if writer else f"The nearest are: {near}."
                 raise InvalidOption(f"layers names {name!r}, but this model has no such node. {advice}")
         return list(dict.fromkeys(listed))

@@ -16,10 +16,11 @@ from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import Array, DType
 from gearline.graph.layouts import ANY_RANK, ArrayMoves, Conversion, is_plain, plain_form
 from gearline.images import AippFile, Image
-from gearline.onnx_io.boundary import InputTypes, unknown_name
+from gearline.onnx_io.boundary import InputTypes
 from gearline.onnx_io.converters.casts import convert
 from gearline.onnx_io.image_input import ImageInput, Wording
 from gearline.ops.build import GraphBuilder
+from gearline.validation import unknown_in_option
 
 _SHORT_NAMES = ("f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool")
 _TYPES: dict[str, DType] = {name: getattr(dtypes, name.upper()) for name in _SHORT_NAMES}
@@ -47,7 +48,7 @@ class Side:
         for kind, names in (("types", self.types), ("layouts", self.layouts)):
             for name in names:
                 if name not in known:
-                    raise unknown_name(f"{self.role}_{kind}", name, known)
+                    raise unknown_in_option(f"{self.role}_{kind}", name, known)
 
     def outside(self, name: str, type_: Type | Opaque) -> tuple[DType, Conversion[Any]]:
         """The caller's type, and the way from the model's layout to the caller's."""
@@ -116,7 +117,7 @@ class Adapters:
         }
         for name, image in images.items():
             if name not in inputs:
-                raise unknown_name("preprocess", name, inputs)
+                raise unknown_in_option("preprocess", name, inputs)
             if name in self._adapters:
                 raise InvalidOption(f"preprocess decides how {name!r} is fed, so input_types and input_layouts cannot.")
             adapter = self._adapters[name] = ImageInput(name, inputs[name].type, image, wording, types)

@@ -12,9 +12,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from gearline.errors import InvalidOption
 from gearline.graph.core import Opaque, Type
-from gearline.images import LIMITS, LONGEST_SIDE, PER_RUN, TO_THE_EDGE, AippFile, Image, suggestion
+from gearline.images import LIMITS, LONGEST_SIDE, PER_RUN, TO_THE_EDGE, AippFile, Image
 from gearline.onnx_io import colours
 from gearline.onnx_io.image_input import Wording, model_form
+from gearline.validation import suggestion
 
 WORDING = Wording(
     size=("src_image_size_h", "src_image_size_w"),

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from gearline.errors import InvalidModel, InvalidOption
+from gearline.errors import InvalidModel
 from gearline.graph.core import Opaque, Type, Value, constant
 from gearline.graph.dims import LONGEST, Dim, Symbol, typical_length
 from gearline.graph.dtypes import Array, DType, is_storable
+from gearline.validation import unknown_in_option
 
 _MEANINGLESS = {"", "None", "?", "-1"}  # exporters give these names to axes that have nothing in common
-
-
-def unknown_name(option: str, name: str, known: Collection[str]) -> InvalidOption:
-    near = difflib.get_close_matches(name, known, 5, 0)
-    return InvalidOption(f"{option} names {name!r}, which this model does not have. The nearest are: {near}.")
 
 
 def element_type(type_: onnx.TypeProto) -> DType | None:
@@ -137,4 +132,4 @@ class InputTypes:
         for option, given, known in (("shapes", self._shapes, self._inputs), ("dims", self._ranges, self._dims)):
             for name in given:
                 if name not in known:
-                    raise unknown_name(option, name, known)
+                    raise unknown_in_option(option, name, known)

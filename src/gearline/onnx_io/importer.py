@@ -12,7 +12,7 @@ from gearline.graph.core import Graph, Value
 from gearline.graph.dtypes import Array
 from gearline.images import Image
 from gearline.onnx_io.adapters import Adapters, Boundary
-from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text, unknown_name
+from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
 from gearline.onnx_io.custom import registered_in
@@ -26,6 +26,7 @@ from gearline.onnx_io.schemas import NEWEST_OPSETS
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
 from gearline.onnx_io.walker import Walker
+from gearline.validation import unknown_in_option
 
 _NOT_A_TENSOR = "it gives the output {!r}, a {}, which machine code cannot hold"
 
@@ -96,7 +97,7 @@ class _Import:
         if options.outputs:
             known = {*self.scope, *(name for node in model.graph.node for name in node.output if name)}
             if unknown := [name for name in options.outputs if name not in known]:
-                raise unknown_name("outputs", unknown[0], known)
+                raise unknown_in_option("outputs", unknown[0], known)
         self._nodes = needed_nodes(list(with_numbered_classes(without_functions(model))), self.outputs, self.scope)
         for node in self._nodes:
             if taken := [name for name in node.output if name in self.scope]:

@@ -10,8 +10,8 @@ import onnx
 
 from gearline.errors import Error, InvalidModel, InvalidOption
 from gearline.graph.marks import UNMARKED, Mark, Marks
-from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.order import needed_nodes, node_name, reads, walk
+from gearline.validation import unknown_in_option
 
 _PREFIX = "gearline."
 _KEYS = ("stream", "group", "stage")
@@ -32,7 +32,7 @@ def read_marks(model: onnx.ModelProto, given: Given | None, *, streams: bool) ->
     names = {node_name(node) for node in walk(model.graph.node)} if given else set()
     for name, wishes in (given or {}).items():
         if name not in names:
-            raise unknown_name("marks", str(name), names)
+            raise unknown_in_option("marks", str(name), names)
         if not isinstance(wishes, Mapping) or not set(wishes) <= set(_KEYS):
             raise InvalidOption(f"marks[{name!r}] must be a dict with some of the keys {list(_KEYS)}, not {wishes!r}.")
         marks[name] = _updated(marks.get(name, UNMARKED), wishes, f"marks[{name!r}]", InvalidOption)

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gearline.runtime.thread_pool import pool, usable_cpus
+from gearline.runtime.thread_pool import pool
+from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
 
 LEASE = 0.1  # seconds after which a run keeps nobody waiting, and the system's scheduler shares out the CPUs

@@ -9,9 +9,9 @@ from gearline.errors import InternalError, InvalidInput
 from gearline.program.abi import LONGEST_AXIS, Context, Status
 from gearline.program.record import Program
 from gearline.runtime.context import RunContext
-from gearline.runtime.feeds import unknown_name
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.shapes import bind_extents
+from gearline.validation import unknown_name
 
 
 def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mapping[str, int]) -> int:

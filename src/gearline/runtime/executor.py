@@ -19,10 +19,10 @@ from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import Host, HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
-from gearline.runtime.limits import check_timeout
 from gearline.runtime.mapping import releasable
-from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
+from gearline.validation import check_timeout
 
 # Makes a run on an instance, which it may first set up for tracing. It is given the feeds, and the run as a function.
 RunHook = Callable[[Instance, Mapping[str, Any], Callable[[], dict[str, Any]]], dict[str, Any]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from gearline.program.record import Program, Slot
 from gearline.runtime.arrays import DENSE, Array, DType, dense, dtype_named
 from gearline.runtime.dlpack import from_dlpack
 from gearline.runtime.shapes import check_shape
+from gearline.validation import unknown_name
 
 _ABSENT: Any = object()
 
@@ -97,13 +98,6 @@ def default_value(program: Program, name: str, dtype: str) -> Array:
     """A view of the weights."""
     default = program.defaults[name]
     return np.ndarray(default.shape, dtype_named(dtype), program.weights, default.offset)
-
-
-def unknown_name(role: str, name: object, known: Iterable[str]) -> str:
-    import difflib  # slow to import, and only needed here
-
-    near = difflib.get_close_matches(str(name), list(known), n=1)
-    return f"The model has no {role} {name!r}" + (f": did you mean {near[0]!r}?" if near else ".")
 
 
 def _kind(value: object) -> str:

@@ -19,12 +19,12 @@ from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
 from gearline.runtime.image import LoadedImage
-from gearline.runtime.limits import stop_if_abandoned
 from gearline.runtime.outputs import callers_array, check_out, detached
 from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, bind_extents
 from gearline.runtime.workspace import Workspace
 from gearline.system import budget, deadline
+from gearline.system.deadline import stop_if_abandoned
 
 # Looking up a member of an enum takes a noticeable share of a small run.
 _POSITION, _SEED, _DONE = int(Context.POSITION), int(Context.SEED), int(Status.DONE)
@@ -174,9 +174,7 @@ class Instance:
                     self._answer(run, status)
                 stop_if_abandoned()
                 if timeout is not None:
-                    left = timeout - (time.monotonic() - run.started)
-                    if left <= 0:
-                        raise deadline.timed_out(timeout)
+                    left = deadline.seconds_left(run.started, timeout)
                     words[_SLICE] = int(min(left * 1e9 + 1, SLICE_NANOSECONDS))
                 status = self.resume(self._context.pointer)
         finally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from gearline.errors import InvalidInput
 from gearline.program.record import Slot
 from gearline.runtime.arrays import Array, dtype_named
-from gearline.runtime.feeds import unknown_name
+from gearline.validation import unknown_name
 
 # Whether a run is part of another, such as one round of a loop. Only the outermost needs to detach its outputs.
 nested: ContextVar[bool] = ContextVar("nested", default=False)
@@ -24,9 +24,8 @@ def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mappi
     in_use = {f"input {name!r}": array for name, array in inputs.items()}
     for name, array in out.items():
         subject = f"out[{name!r}]"
-        slot = slots.get(name)
-        if slot is None:
-            raise InvalidInput(f"{unknown_name('output', name, slots)} The model's outputs are {list(slots)}.")
+        check_output_name(name, slots)
+        slot = slots[name]
         if slot.extents is None or slot.dtype is None:
             raise InvalidInput(f"Output {name!r} is not a numeric tensor of known rank, so leave it out of `out`.")
         if not isinstance(array, np.ndarray):
@@ -40,6 +39,11 @@ def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mappi
                 raise InvalidInput(f"{subject} overlaps {other}. Give it memory of its own.")
         in_use[subject] = array
     return dict(out)
+
+
+def check_output_name(name: str, outputs: Collection[str]) -> None:
+    if name not in outputs:
+        raise InvalidInput(f"{unknown_name('output', name, outputs)} The model's outputs are {list(outputs)}.")
 
 
 def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -16,9 +15,10 @@ from gearline.errors import InvalidInput, InvalidOption
 from gearline.program.record import Program, Slot
 from gearline.program.variables import Variable
 from gearline.runtime.arrays import Array, copy_of, dtype_named
-from gearline.runtime.feeds import as_tensor, default_value, unknown_name
+from gearline.runtime.feeds import as_tensor, default_value
 from gearline.runtime.shapes import check_shape
 from gearline.system.fork import after_fork
+from gearline.validation import is_count, unknown_name
 
 
 class Cell(NamedTuple):
@@ -116,7 +116,7 @@ class State(Mapping[str, Array]):
 
     def truncate(self, length: int) -> None:
         """Cuts every growing axis to `length`. Variables that have none stay as they are."""
-        if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 0:
+        if not is_count(length, 0):
             raise InvalidInput(f"truncate takes a length that is not negative, not {length!r}.")
         with self._lock:
             if not (growing := {name: x.growing for name, x in self._declared.items() if x.growing}):

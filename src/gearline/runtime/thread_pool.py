@@ -14,7 +14,6 @@ from gearline.program.abi import WORD, Pool, WorkerState
 from gearline.runtime.image import LoadedImage, libc
 from gearline.system import memory
 from gearline.system.cpus import unpinned
-from gearline.system.cpus import usable_cpus as usable_cpus
 from gearline.system.fork import after_fork
 
 _MOST_WORKERS = 4096  # only the pages of those in use are ever touched

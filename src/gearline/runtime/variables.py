@@ -19,11 +19,12 @@ from gearline.program.record import Program
 from gearline.program.variables import Growth, Variable
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named
 from gearline.runtime.context import NoRoom
-from gearline.runtime.feeds import check_names, unknown_name
-from gearline.runtime.limits import check_timeout
+from gearline.runtime.feeds import check_names
+from gearline.runtime.outputs import check_output_name
 from gearline.runtime.shapes import check_shape
 from gearline.runtime.state import Cell, State, declarations, declare
 from gearline.system import memory
+from gearline.validation import check_timeout
 
 Run = Callable[[Mapping[str, Any], Mapping[str, Array] | None, float | None], dict[str, Any]]
 
@@ -138,9 +139,7 @@ class Variables:
         """As the executor would, but without showing the inputs and outputs that are this class's own."""
         check_names(feeds, self._inputs, self._optional, {x.name for x in self._plan.variables})
         for name in out if isinstance(out, Mapping) else ():
-            if name not in self._outputs:
-                unknown = unknown_name("output", name, self._outputs)
-                raise InvalidInput(f"{unknown} The model's outputs are {self._outputs}.")
+            check_output_name(name, self._outputs)
 
     def _explain(self, cells: Mapping[str, Cell], feeds: Mapping[str, Any]) -> None:
         """Raises a better error for the commonest mistake: another batch size than that of the state."""

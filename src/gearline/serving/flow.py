@@ -17,13 +17,13 @@ import numpy as np
 from gearline.errors import Error, InvalidInput, InvalidOption, Timeout
 from gearline.runtime.arrays import copy_of
 from gearline.runtime.feeds import from_other_library
-from gearline.runtime.limits import check_timeout, checked_count, stop_if_abandoned
 from gearline.runtime.stages import Pipeline
 from gearline.runtime.state import State
-from gearline.runtime.thread_pool import usable_cpus
 from gearline.serving.queueing import Request, RunQueue
-from gearline.system.deadline import timed_out
+from gearline.system.cpus import usable_cpus
+from gearline.system.deadline import stop_if_abandoned, timed_out
 from gearline.system.fork import after_fork
+from gearline.validation import check_timeout, optional_count
 
 Feeds: TypeAlias = Mapping[str, Any]
 Outputs: TypeAlias = dict[str, Any]
@@ -126,7 +126,7 @@ class Line:
         self.requests, self._run = requests, run
         self._order = order or (Order(staged=True) if stages > 1 else None)
         # Twice what can work at once, so that a CPU which comes free finds an item ready.
-        self.in_flight = 2 * max(usable_cpus(), stages) if in_flight is None else checked_count("in_flight", in_flight)
+        self.in_flight = optional_count("in_flight", in_flight) or 2 * max(usable_cpus(), stages)
 
     def start(self, feeds: Feeds) -> Request:
         try:

@@ -15,9 +15,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gearline.errors import Busy, Error
-from gearline.runtime.limits import abandoned
 from gearline.system.cpus import unpinned
-from gearline.system.deadline import timed_out
+from gearline.system.deadline import abandoned, timed_out
 from gearline.system.fork import after_fork
 
 if TYPE_CHECKING:

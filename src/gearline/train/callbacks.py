@@ -13,7 +13,7 @@ import numpy as np
 from gearline.errors import InvalidOption
 from gearline.graph.dtypes import Array
 from gearline.system.writing import PathLike, checked_path, writing
-from gearline.train.checks import whole
+from gearline.validation import checked_count, optional_count
 
 if TYPE_CHECKING:
     from gearline.train.trainer import Trainer
@@ -33,8 +33,7 @@ class Listener:
     """A callback during one fit."""
 
     def __init__(self, callback: Callback) -> None:
-        every = getattr(callback, "every", None)
-        self.every = None if every is None else whole("A callback's `every`", every)
+        self.every = optional_count("A callback's `every`", getattr(callback, "every", None))
         self._callback, self._heard = callback, 0
 
     def tell(self, trainer: Trainer, loops: Sequence[Array]) -> None:
@@ -53,7 +52,7 @@ class Progress:
     """Prints the mean loss and the speed since the last line, to standard error unless `file` is given."""
 
     def __init__(self, every: int = 100, *, file: TextIO | None = None) -> None:
-        self.every, self._file = whole("every", every), file
+        self.every, self._file = checked_count("every", every), file
         self._last: tuple[int, float] | None = None
 
     def __call__(self, trainer: Trainer, history: History) -> None:
@@ -70,7 +69,7 @@ class Summary:
     """Appends a line of JSON for each step to a file. `every` says how often that is done."""
 
     def __init__(self, path: PathLike, every: int = 100) -> None:
-        self.every, self._path = whole("every", every), checked_path(path)
+        self.every, self._path = checked_count("every", every), checked_path(path)
 
     def __call__(self, trainer: Trainer, history: History) -> None:
         if trainer.rank == 0:
@@ -83,7 +82,7 @@ class Checkpoint:
     """Saves the trainer. The text `{step}` in the path stands for the global step."""
 
     def __init__(self, path: PathLike, every: int = 1000) -> None:
-        self.every, self._path = whole("every", every), checked_path(path)
+        self.every, self._path = checked_count("every", every), checked_path(path)
 
     def __call__(self, trainer: Trainer, history: History) -> None:
         if trainer.rank == 0:

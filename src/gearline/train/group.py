@@ -28,7 +28,7 @@ from gearline.errors import Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
 from gearline.system import cgroup
 from gearline.system.cpus import allowed_cpus
-from gearline.train.checks import real
+from gearline.validation import checked_real
 
 Result = TypeVar("Result")
 
@@ -154,7 +154,7 @@ class Group:
     """All ranks of `comm` must make it at the same point."""
 
     def __init__(self, comm: Any, timeout: float) -> None:
-        timeout = real("timeout", timeout, positive=True)
+        timeout = checked_real("timeout", timeout, positive=True)
         if not type(comm).__module__.startswith("mpi4py") or not hasattr(comm, "Iallgather"):
             raise InvalidOption(f"comm must be a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}.")
         from mpi4py import MPI

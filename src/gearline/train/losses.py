@@ -11,10 +11,10 @@ from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Symbol
 from gearline.graph.dtypes import I32, I64, DType
-from gearline.onnx_io.boundary import unknown_name
 from gearline.ops.build import GraphBuilder
 from gearline.ops.check import Checked
 from gearline.ops.reduce import Softmax
+from gearline.validation import unknown_in_option
 
 LABELS = "labels"
 IGNORED = -100  # as in PyTorch
@@ -72,7 +72,7 @@ def choose_loss(graph: onnx.GraphProto, loss: object, output: object) -> tuple[s
     if isinstance(loss, str) and loss in LOSSES:
         name = str(output) if output is not None else next((y.name for y in graph.output), "")
         if name not in values:
-            raise unknown_name("output", name, values)
+            raise unknown_in_option("output", name, values)
         return name, LOSSES[loss]
     if not isinstance(loss, str) or loss not in values:
         outputs = [y.name for y in graph.output]

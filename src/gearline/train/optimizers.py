@@ -13,7 +13,7 @@ from dataclasses import KW_ONLY, dataclass
 from gearline.errors import InvalidOption
 from gearline.graph.core import Value
 from gearline.ops.build import GraphBuilder
-from gearline.train.checks import real, whole
+from gearline.validation import checked_count, checked_real
 
 Schedule = Callable[[int], float]
 
@@ -27,8 +27,8 @@ class Optimizer:
 
     def _rate(self, done: int) -> float:
         if callable(self.learning_rate):
-            return real(f"The schedule's learning rate after {done} steps", self.learning_rate(done))
-        return real("learning_rate", self.learning_rate)
+            return checked_real(f"The schedule's learning rate after {done} steps", self.learning_rate(done))
+        return checked_real("learning_rate", self.learning_rate)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -61,8 +61,8 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        real("momentum", self.momentum, below=1, positive=bool(self.nesterov))
-        real("weight_decay", self.weight_decay)
+        checked_real("momentum", self.momentum, below=1, positive=bool(self.nesterov))
+        checked_real("weight_decay", self.weight_decay)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -92,9 +92,9 @@ class Adam(Optimizer):
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InvalidOption(f"betas must be a pair of numbers, not {self.betas!r}.")
         for beta in self.betas:
-            real("Each of betas", beta, below=1)
-        real("epsilon", self.epsilon, positive=True)
-        real("weight_decay", self.weight_decay)
+            checked_real("Each of betas", beta, below=1)
+        checked_real("epsilon", self.epsilon, positive=True)
+        checked_real("weight_decay", self.weight_decay)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -134,8 +134,8 @@ class AdamW(Adam):
 
 def cosine_schedule(peak: float, steps: int, *, warmup: int = 0) -> Schedule:
     """Rises evenly to `peak` in the first `warmup` steps, and falls along half a cosine to 0 after `steps` in all."""
-    peak, warmup = real("peak", peak), whole("warmup", warmup, 0)
-    steps = whole("steps", steps, warmup + 1)
+    peak, warmup = checked_real("peak", peak), checked_count("warmup", warmup, 0)
+    steps = checked_count("steps", steps, warmup + 1)
 
     def rate(done: int) -> float:
         if done < warmup:

@@ -30,13 +30,12 @@ from gearline.program.record import HostCall, Program
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State, holding, lent
-from gearline.runtime.thread_pool import usable_cpus
+from gearline.system.cpus import usable_cpus
 from gearline.system.writing import PathLike
 from gearline.train import checkpoints, export
 from gearline.train.batches import Batches, Stack, prefetched
 from gearline.train.buckets import Exchange
 from gearline.train.callbacks import COLUMNS, Callback, History, history_of, listeners_for
-from gearline.train.checks import real, whole
 from gearline.train.collectives import as_bytes
 from gearline.train.evaluator import Evaluator
 from gearline.train.group import DEFAULT_TIMEOUT, DataEnded, Group
@@ -47,6 +46,7 @@ from gearline.train.profile import StepProfile
 from gearline.train.step import COUNTERS, FACTORS, HISTORY, Recipe, build_training, slot_name
 from gearline.train.untangle import untangled
 from gearline.train.weights import choose_weights
+from gearline.validation import check_flags, checked_count, checked_real, optional_count
 
 _SEEDS = 1 << 47  # what a bound symbol can hold
 _INPUT_OPTIONS = ("shapes", "dims", "input_types", "input_layouts", "preprocess")
@@ -97,12 +97,14 @@ class Trainer:
         self._group = group if group and group.size > 1 else None
         self.rank = group.rank if group else 0
         with self._together():
-            _check_options(optimizer, dropout=dropout, batch_statistics=batch_statistics)
+            if not isinstance(optimizer, Optimizer):
+                raise InvalidOption(f"optimizer must be an SGD, Adam or AdamW, such as SGD(0.1), not {optimizer!r}.")
+            check_flags(dropout=dropout, batch_statistics=batch_statistics)
             self._options = _compile_options(**options)
-            clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
-            seed = random.SystemRandom().randrange(_SEEDS) if seed is None else whole("seed", seed, 0) % _SEEDS
+            clip_norm = None if clip_norm is None else checked_real("clip_norm", clip_norm, positive=True)
+            seed = random.SystemRandom().randrange(_SEEDS) if seed is None else checked_count("seed", seed, 0) % _SEEDS
             cpus = self._group.cpus() if self._group else usable_cpus()
-            self._threads = cpus if threads is None else whole("threads", threads)
+            self._threads = optional_count("threads", threads) or cpus
             self._optimizer, self._source = optimizer, untangled(read_model(source, copy=True))
 
             for_inference(self._source)
@@ -185,12 +187,12 @@ class Trainer:
                 has the attribute `every`, at multiples of that in the global step. All are called at the end.
         """
         with self._together():
-            most, listeners = whole("iterations_per_loop", iterations_per_loop), listeners_for(callbacks)
+            most, listeners = checked_count("iterations_per_loop", iterations_per_loop), listeners_for(callbacks)
             if isinstance(batches, Mapping | str) or not hasattr(batches, "__iter__"):
                 raise InvalidInput(
                     f"fit takes an iterable of batches, not a {type(batches).__name__}. `step` takes one."
                 )
-            wanted = itertools.islice(batches, None if steps is None else whole("steps", steps, 0))
+            wanted = itertools.islice(batches, optional_count("steps", steps, 0))
 
             def room(done: int) -> int:
                 return min([most, *(x.every - done % x.every for x in listeners if x.every)])
@@ -318,11 +320,3 @@ def _compile_options(precision: object = "f32", **options: Any) -> Options:
         own = [x.name for x in inspect.signature(Trainer).parameters.values() if x.kind == x.KEYWORD_ONLY]
         raise InvalidOption(f"A trainer has no option {name!r}. It has {', '.join([*own, *_INPUT_OPTIONS])}.")
     return Options(**options)
-
-
-def _check_options(optimizer: object, **switches: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise InvalidOption(f"optimizer must be an SGD, an Adam or an AdamW, such as SGD(0.1), not {optimizer!r}.")
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InvalidOption(f"{name} must be True or False, not {value!r}.")

@@ -11,10 +11,10 @@ import onnx
 
 from gearline.errors import InvalidOption, Unsupported
 from gearline.graph.dtypes import F32, F64, Array, is_float
-from gearline.onnx_io.boundary import unknown_name
 from gearline.onnx_io.order import domain_of, node_name, subgraphs, walk
 from gearline.onnx_io.source import Source
 from gearline.train.protos import STATISTICS, is_a
+from gearline.validation import unknown_in_option
 
 # Operators that hand on the elements of their first input. The others only say where they go.
 _MOVES = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
@@ -66,7 +66,7 @@ def _matching(option: str, patterns: object, names: Collection[str], readers: Re
             if any(text == pattern or fnmatchcase(text, pattern) for text in (name, *readers.get(name, ())))
         }
         if not matches:
-            raise unknown_name(option, pattern, names)
+            raise unknown_in_option(option, pattern, names)
         chosen |= matches
     return chosen
 
