@@ -1,16 +1,13 @@
-"""What a processor offers, and which one this is."""
+"""The processors that code can be generated for, and what each offers to kernels."""
 
 from __future__ import annotations
 
-import functools
 import platform
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from gearline.errors import InvalidOption
-
-_L2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+from gearline.system.cpus import host_features, l2_bytes
 
 
 @dataclass(frozen=True)
@@ -111,23 +108,6 @@ def find_target(name: str) -> Target:
     raise InvalidOption(f"target {name!r} is not known. Choose one of: {known}.")
 
 
-@functools.cache
-def host_features() -> frozenset[str]:
-    """What this processor and its operating system support, by Linux's names."""
-    return frozenset(_cpuinfo("flags", "Features").split())
-
-
-def processor_name() -> str:
-    """Tells one kind of processor from another."""
-    return " ".join(_cpuinfo(field) for field in ("model name", "cpu family", "model", "CPU part")).strip()
-
-
-def _cpuinfo(*fields: str) -> str:
-    with Path("/proc/cpuinfo").open() as lines:
-        pairs = (line.partition(":") for line in lines)
-        return next((value.strip() for field, _, value in pairs if field.strip() in fields), "")
-
-
 def _host_target() -> Target:
     machine, features = platform.machine(), host_features()
     fitting = [level for level in _LEVELS.values() if level.architecture == machine and level.features <= features]
@@ -135,15 +115,7 @@ def _host_target() -> Target:
         raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")
     level = fitting[-1]
     extensions = [name for name, extension in _EXTENSIONS.items() if extension.level == level.name and name in features]
-    return replace(_extend(level, extensions), l2_bytes=_reported_l2_bytes() or level.l2_bytes)
-
-
-def _reported_l2_bytes() -> int:
-    """0 if the system does not say, as some virtual machines do not."""
-    try:
-        return int(_L2_SIZE.read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return 0
+    return replace(_extend(level, extensions), l2_bytes=l2_bytes() or level.l2_bytes)
 
 
 def _extend(level: Target, extensions: list[str]) -> Target:

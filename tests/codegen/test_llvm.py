@@ -1,6 +1,8 @@
+import ctypes
 import platform
 
 import pytest
+from llvmlite.binding import ffi
 
 from gearline import InternalError
 from gearline.codegen.llvm import assembly, compile_module
@@ -70,3 +72,12 @@ for _ in range(5):
     print(os.wait()[1], flush=True)
 """
     assert in_new_process(script).split() == ["0"] * 5
+
+
+def test_code_is_emitted_outside_llvmlites_global_lock(monkeypatch):
+    """That takes llvmlite's private `_cfn`. Its public `emit_object` would let only one thread compile at a time."""
+    wrapper, locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory, []
+    assert isinstance(emit := wrapper._cfn, ctypes._CFuncPtr)
+    monkeypatch.setattr(wrapper, "_cfn", lambda *args: locked.append(ffi.lib._lock._lock._is_owned()) or emit(*args))
+    assert compile_module(MULTIPLY_ADD, find_target("host")).startswith(b"\x7fELF")
+    assert locked == [False]

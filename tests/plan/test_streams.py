@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from gearline.errors import InternalError
-from gearline.plan.pool import ring
 from gearline.plan.streams import Cost, choose_streams, dependencies, order_of
+from gearline.plan.weight_pool import ring
 from gearline.schedule.uses import Buffer, Use
 from tests.plan.checker import check_streams
 

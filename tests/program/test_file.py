@@ -13,7 +13,7 @@ from gearline import InvalidFile
 from gearline.program import file
 from gearline.program.abi import PREFETCH
 from gearline.program.record import Task
-from gearline.runtime.mapping import releasable
+from gearline.runtime.weight_pool import releasable
 from gearline.system import memory
 from tests.runtime.toy import toy_program
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import platform
 import re
 import threading
@@ -13,6 +12,7 @@ from contextlib import contextmanager
 
 from gearline.errors import InternalError
 from gearline.system import budget
+from gearline.system.fork import hold_across_fork
 from gearline.target import Target
 
 budget.require_addresses(176 << 20)  # for LLVM's library, which may abort if it finds no memory as it loads
@@ -38,8 +38,7 @@ class _Workplace:
     def __init__(self) -> None:
         self.lock, self.machine = threading.Lock(), functools.cache(_machine)
         # A child that is forked in the middle of a compile would inherit llvmlite's own lock, held for ever.
-        release = self.lock.release
-        os.register_at_fork(before=self.lock.acquire, after_in_parent=release, after_in_child=release)
+        hold_across_fork(self.lock)
 
 
 @functools.cache

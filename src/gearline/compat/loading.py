@@ -16,7 +16,7 @@ from gearline.api.model import Model
 from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
 from gearline.errors import Error, InvalidModel
-from gearline.system.cache_folder import cache_folder
+from gearline.system.disk_cache import cache_folder
 
 if TYPE_CHECKING:
     import onnx

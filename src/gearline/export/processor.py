@@ -5,6 +5,7 @@ from __future__ import annotations
 from gearline.export.builder import Runtime
 from gearline.export.interface import Code
 from gearline.graph.dtypes import I64, U32
+from gearline.system.native import AMX_REQUEST
 
 # As bytes, since LLVM can assemble only for the machine that it runs on.
 # void cpuid(leaf, subleaf, uint32_t registers[4]): saves rbx, runs cpuid, and stores eax, ebx, ecx and edx.
@@ -26,7 +27,6 @@ _X86_BITS = {  # by leaf, subleaf and register
     (0x80000001, 0, _ECX): {"abm": 5},
 }  # fmt: skip
 _X86_STATE = {"avx": 0x6, "avx512f": 0xE0, "amx_tile": 0x60000}
-_ASK_FOR_MATRIX_REGISTERS = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 _ARM_BITS = {"asimd": 1, "asimddp": 20}
 _AT_HWCAP = 16
@@ -58,4 +58,4 @@ def require_processor(k: Runtime) -> None:
     if state:
         k.leave_if((k.ask_address(k.stored(_XGETBV), []) & state).ne(state), Code.UNSUPPORTED_CPU)
     if "amx_tile" in features:
-        k.leave_if(k.c("syscall", *_ASK_FOR_MATRIX_REGISTERS).ne(0), Code.UNSUPPORTED_CPU)
+        k.leave_if(k.c("syscall", *AMX_REQUEST).ne(0), Code.UNSUPPORTED_CPU)

@@ -22,8 +22,8 @@ from gearline.observe.profile import Row
 from gearline.passes.choices import Choices, Site
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
+from gearline.system.cpus import processor_name
 from gearline.system.disk_cache import tuning_cache
-from gearline.target import processor_name
 
 if TYPE_CHECKING:
     from gearline.api.model import Model

@@ -11,8 +11,8 @@ from gearline.graph import dims
 from gearline.graph.core import Node
 from gearline.graph.marks import Mark, Marks
 from gearline.plan.costs import tables
-from gearline.plan.pool import ring
 from gearline.plan.streams import Cost, Needs, Order, choose_streams, dependencies, order_of
+from gearline.plan.weight_pool import Fetch, ring, slot_contents
 from gearline.program.opcodes import MOST_STREAMS
 from gearline.schedule.jobs import Job
 from gearline.schedule.uses import Buffer, Use
@@ -28,15 +28,6 @@ class Overlap:
     marks: Marks = field(default_factory=Marks)
     streams: int | None = None
     weight_pool: int | None = None
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """Copies neighbouring constants from the weights into the pool."""
-
-    source: int
-    target: int
-    buffer: Buffer  # stands for the copy
 
 
 @dataclass(frozen=True)
@@ -117,7 +108,7 @@ class Arranger:
         for entry, offsets in zip(entries, weights, strict=True):
             if offsets:
                 slot = next(slots)
-                pooled, fetches = _slot_contents(offsets, slot.place.start)
+                pooled, fetches = slot_contents(offsets, slot.place.start)
                 result += [replace(entry, use=Use((), (fetch.buffer,)), fetch=fetch) for fetch in fetches]
                 overwritten += [[consumers[n] for n in slot.overwrites]] * len(fetches)
                 consumers.append(len(result))
@@ -145,19 +136,6 @@ class Arranger:
                 "Make the pool at least that large."
             )
         return offsets
-
-
-def _slot_contents(offsets: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], list[Fetch]]:
-    pooled: dict[Buffer, int] = {}
-    fetches: list[Fetch] = []
-    for buffer in sorted(offsets, key=offsets.__getitem__):
-        size = dims.static(buffer.padded)
-        if fetches and fetches[-1].source + fetches[-1].buffer.size == offsets[buffer]:
-            fetches[-1] = replace(fetches[-1], buffer=Buffer(fetches[-1].buffer.size + size))
-        else:
-            fetches.append(Fetch(offsets[buffer], start, Buffer(size)))
-        pooled[buffer], start = start, start + size
-    return pooled, fetches
 
 
 def _label(entry: Entry) -> tuple[str, str] | None:

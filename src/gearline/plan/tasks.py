@@ -15,9 +15,10 @@ from gearline.graph.dims import Dim, Symbol
 from gearline.ops.check import Checked
 from gearline.plan.assembler import Assembler, Register
 from gearline.plan.costs import Work
-from gearline.plan.overlap import Arrangement, Entry, Fetch, nodes_of, phases
+from gearline.plan.overlap import Arrangement, Entry, nodes_of, phases
 from gearline.plan.places import Address, Places
 from gearline.plan.streams import Cost
+from gearline.plan.weight_pool import Fetch
 from gearline.program.abi import PREFETCH, Context, Status
 from gearline.program.opcodes import MOST_ARGUMENTS, Opcode, Private, StreamState, TaskField
 from gearline.program.record import Fault, Image, Task

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gearline.errors import InvalidFile
 from gearline.program import consistency
-from gearline.program.abi import ALIGNMENT, PREFETCH
+from gearline.program.abi import ALIGNMENT
 from gearline.program.description import Malformed, Reference, describe, rebuild
 from gearline.program.record import Origin, Program
 from gearline.system import memory
@@ -81,7 +81,7 @@ def load(source: PathOrBuffer, *, mmap: bool = False, threads: int = 1) -> Progr
     """
     file = _Reader(source)
     weights = file.weights_in_place() if mmap else None
-    if weights is None and any(task.kind == PREFETCH for task in file.program.tasks):
+    if weights is None and file.program.has_weight_pool:
         weights = file.weights_on_disk(threads)
     if weights is None:
         weights = file.weights_in_memory(threads)

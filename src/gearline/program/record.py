@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gearline.program.abi import PREFETCH
 from gearline.program.gears import Gears
 from gearline.program.variables import StatePlan
 
@@ -179,3 +180,7 @@ class Program:
     source: KeptSource | None = None
     pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool
     origin: Origin = field(default_factory=Origin, compare=False)
+
+    @property
+    def has_weight_pool(self) -> bool:
+        return any(task.kind == PREFETCH for task in self.tasks)

@@ -21,6 +21,7 @@ DENSE = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED, in `array.flags.num
 # NumPy's ABI puts the data pointer straight after the object's header. Reading it there is ten times quicker than
 # `array.ctypes.data`, which alone would cost as much as all the rest of a small run. Objects start at multiples of 8,
 # so one pointer reaches that field of every array, at the index `id(array) >> 3`, and no object is made on the way.
+# Use `address_of`. Only `Instance.run` has it in line, since the calls alone would add 3% to a small run.
 DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 _NOWHERE = ctypes.c_int64()  # an empty array from another library may have a null pointer
 
@@ -43,9 +44,7 @@ def dense(array: Array, dtype: DType) -> Array:
         array = array.view(np.uint8)  # NumPy takes any nonzero byte for true, and kernels only 1
     if array.dtype == dtype and array.flags.num & DENSE == DENSE:
         return array
-    copy = empty(array.shape, dtype)
-    copy[...] = array
-    return copy
+    return copy_of(array, dtype)
 
 
 def copy_from(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -54,8 +53,8 @@ def copy_from(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
     return array
 
 
-def copy_of(array: Array) -> Array:
+def copy_of(array: Array, dtype: DType | None = None) -> Array:
     """A dense copy, of an array that may stand for more elements than the machine can hold."""
-    copy = empty(array.shape, array.dtype)
+    copy = empty(array.shape, array.dtype if dtype is None else dtype)
     copy[...] = array
     return copy

@@ -10,10 +10,10 @@ from gearline.program import abi
 from gearline.program.abi import WORD, Context, WorkerSlot
 from gearline.program.record import Program
 from gearline.program.variables import NO_ROOM
-from gearline.runtime.image import LoadedImage, libc
-from gearline.runtime.mapping import releasable
+from gearline.runtime.image import LoadedImage
 from gearline.runtime.thread_pool import keep_for_ever, pool
-from gearline.system import memory
+from gearline.runtime.weight_pool import releasable
+from gearline.system import memory, native
 
 SLICE_NANOSECONDS = 20_000_000  # Ctrl-C and a timeout wait this long, or five times as long inside a long task
 
@@ -63,7 +63,7 @@ class RunContext:
         words[Context.IMAGE] = image.address
         words[Context.WEIGHTS] = memory.buffer_address(program.weights)
         if mapping := releasable(program):
-            words[Context.RELEASE] = ctypes.cast(libc.madvise, ctypes.c_void_p).value or 0
+            words[Context.RELEASE] = native.function_address("madvise")
             words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
         words[Context.THREADS] = threads
         words[Context.SLOTS] = address + slots_offset

@@ -19,7 +19,7 @@ from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import Host, HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
-from gearline.runtime.mapping import releasable
+from gearline.runtime.weight_pool import resident_bytes
 from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
 from gearline.validation import check_timeout
@@ -43,7 +43,7 @@ class Executor:
         self.threads = min(threads or cpus, cpus)  # more threads than CPUs would only wait for each other
         self._program: Program | None = program
         self._host = host
-        self._resident_weights = program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0)
+        self._resident_bytes = resident_bytes(program)
         self.random = random.Random(program.seed)
         if program.seed is None:
             after_fork(self.random.seed)
@@ -64,10 +64,8 @@ class Executor:
     @property
     def held_bytes(self) -> int:
         """The weights that stay in memory, the code and the work memory of all instances."""
-        if (program := self._program) is None:
-            return 0
         work = sum(instance.held_bytes for instance in self._instances.copy())
-        return self._resident_weights + len(program.image.code) + len(program.plan) + work
+        return self._resident_bytes + work if self._program else 0
 
     def run(
         self,

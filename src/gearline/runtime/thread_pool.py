@@ -6,13 +6,12 @@ The threads never enter Python and are never joined. They sleep when idle, and e
 from __future__ import annotations
 
 import ctypes
-import signal
 import threading
 
 from gearline.program import abi
 from gearline.program.abi import WORD, Pool, WorkerState
-from gearline.runtime.image import LoadedImage, libc
-from gearline.system import memory
+from gearline.runtime.image import LoadedImage
+from gearline.system import memory, native
 from gearline.system.cpus import unpinned
 from gearline.system.fork import after_fork
 
@@ -46,17 +45,11 @@ class ThreadPool:
         with self._lock:
             if self._image is None:
                 self._image, self.invite = image, image.function(abi.INVITE)
-            if self.size >= size:
-                return
-            # A thread inherits its mask. With all signals blocked there, Ctrl-C reaches a thread that runs Python.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            try:
+            if self.size < size:
                 with unpinned():
                     while self.size < min(size, _MOST_WORKERS) and self._start_thread(self._image.function(abi.WORKER)):
                         self.size += 1
-                self._apply_limit()  # last, since `invite` may be reading the workers right now
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                self._apply_limit()  # last, since `invite` may be reading the workers' states right now
 
     def restart_after_fork(self) -> None:
         """Empties the pool, since a forked child has none of its parent's threads."""
@@ -71,12 +64,8 @@ class ThreadPool:
     def _start_thread(self, loop: int) -> bool:
         state = self.address + (Pool.WORKERS + self.size * WorkerState.WORDS) * WORD
         ctypes.memset(state, 0, WorkerState.WORDS * WORD)  # it may have been in use before a fork
-        libc.sem_init(ctypes.c_void_p(state + WorkerState.SEMAPHORE * WORD), 0, 0)
-        thread = ctypes.c_void_p()
-        if libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(loop), ctypes.c_void_p(state)):
-            return False
-        libc.pthread_setname_np(thread, b"gearline")
-        return True
+        native.init_semaphore(state + WorkerState.SEMAPHORE * WORD)
+        return native.start_thread(loop, state)
 
 
 pool = ThreadPool()

@@ -1,4 +1,4 @@
-"""How much memory the process can still have, so that too little is an `OutOfMemory` and not its end.
+"""Tracks how much memory the process can still have, so that too little raises `OutOfMemory` and does not kill it.
 
 Linux grants memory that the machine or a control group cannot back, and kills the process once that is touched. Under
 `ulimit -v` or `-d` it does refuse, but LLVM, OpenBLAS and the C library then abort. So Gearline asks before each large
@@ -16,15 +16,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gearline.errors import OutOfMemory
-from gearline.system import cgroup
+from gearline.system import cgroup, proc
 from gearline.system.fork import after_fork
+from gearline.system.native import libc
 
 Block = TypeVar("Block", memoryview, np.ndarray[Any, Any])
 
@@ -38,11 +38,10 @@ _ALWAYS_ASKED = 32 << 20
 # For less, the last answer is used while the memory cannot have been filled at this rate, in bytes a second.
 _FASTEST_FILL, _LONGEST_TRUST = 16e9, 0.1
 
-_mincore = ctypes.CDLL(None).mincore
-_mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
-
 
 class _Ledger:
+    """The memory that was free at the last look, less what has been granted since."""
+
     def __init__(self) -> None:
         # Blocks that have been granted, by address and size. Linux counts their pages only once they are touched.
         self.blocks: dict[tuple[int, int], weakref.ref[Any]] = {}
@@ -68,7 +67,7 @@ class _Ledger:
             start = address % mmap.PAGESIZE
             pages = np.ones(-(-(start + size) // mmap.PAGESIZE), np.uint8)
             if owner() is not None:
-                _mincore(address - start, start + size, pages.ctypes.data)
+                libc.mincore(ctypes.c_void_p(address - start), ctypes.c_size_t(start + size), pages.ctypes)
             if missing := pages.size - int(np.count_nonzero(pages & 1)):
                 total += missing * mmap.PAGESIZE
             else:
@@ -97,7 +96,7 @@ def expect(size: int) -> None:
 
 
 def granted(size: int, allocate: Callable[[], Block]) -> Block:
-    """The result of `allocate`, if there is room. Until it is filled or freed, later requests leave that room."""
+    """Calls `allocate` if there is room for `size`. Until the block is filled or freed, that room counts as used."""
     if 0 <= size < LEAST_COUNTED:
         return allocate()
     with _ledger.lock:
@@ -155,9 +154,7 @@ def _addresses_left() -> int | None:
 
 
 def _sizes(path: str, *names: str) -> dict[str, int]:
-    """In bytes, from lines such as "VmSize: 1024 kB"."""
-    try:
-        lines = Path(path).read_text(errors="replace").splitlines()
-    except OSError:
-        return {}
-    return {name: int(line.split()[1]) << 10 for line in lines if (name := line.partition(":")[0]) in names}
+    """Reads sizes in bytes from lines such as "VmSize: 1024 kB"."""
+    with suppress(OSError):
+        return {name: int(text.split()[0]) << 10 for name, text in proc.fields(path).items() if name in names}
+    return {}

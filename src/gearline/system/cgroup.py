@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from gearline.system.proc import read
+
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
 
@@ -35,9 +37,7 @@ def cpu_quota() -> float | None:
     """How many CPUs' worth of time the process may use, or None without a limit."""
     quotas = []
     for group in _groups("cpu"):
-        setting = (
-            _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        )
+        setting = read(group / "cpu.max") or f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
         quota, _, period = setting.partition(" ")
         if quota.isdigit() and period.isdigit():  # no limit is "max" in version 2, and -1 in version 1
             quotas.append(int(quota) / int(period))
@@ -46,7 +46,7 @@ def cpu_quota() -> float | None:
 
 def membership() -> str:
     """A text that is equal for the processes of one group."""
-    return _read(_MEMBERSHIP)
+    return read(_MEMBERSHIP)
 
 
 def _groups(controller: str) -> Iterator[Path]:
@@ -60,20 +60,13 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _room(group: Path, limit_name: str, use_name: str) -> int | None:
-    limit = _read(group / limit_name)
+    limit = read(group / limit_name)
     if not limit.isdigit() or int(limit) > _NO_LIMIT:
         return None
-    return int(limit) - int(_read(group / use_name) or 0)
+    return int(limit) - int(read(group / use_name) or 0)
 
 
 def _file_cache(group: Path) -> int:
     """Version 1 counts the groups below this one only in the fields that start with "total_"."""
-    fields = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    fields = dict(line.split() for line in read(group / "memory.stat").splitlines())
     return sum(int(fields.get(f"total_{name}", fields.get(name, 0))) for name in ("active_file", "inactive_file"))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -1,8 +1,9 @@
-"""The CPUs that this process may use. Every pool of threads takes its size from here."""
+"""Which kind of CPU this is, and how many the process may use. Every pool of threads takes its size from here."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import os
 import re
@@ -10,10 +11,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gearline.system import cgroup
+from gearline.system import cgroup, proc
 
 _OPENMP_SETTINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
-_OPENMP_LIBRARY = r"(?m)/.*/lib(?:gomp|iomp5|omp)[^/\n]*$"
+_OPENMP_LIBRARY = r"/.*/lib(?:gomp|iomp5|omp)[^/]*"
+_L2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """What this processor and its operating system support, by Linux's names."""
+    about = proc.fields("/proc/cpuinfo")
+    return frozenset(about.get("flags", about.get("Features", "")).split())
+
+
+def processor_name() -> str:
+    """A text that tells one kind of processor from another."""
+    about = proc.fields("/proc/cpuinfo")
+    return " ".join(about.get(field, "") for field in ("model name", "cpu family", "model", "CPU part")).strip()
+
+
+def l2_bytes() -> int:
+    """The size of a core's L2 cache, or 0 if the system does not say, as some virtual machines do not."""
+    size = proc.read(_L2_SIZE).removesuffix("K")
+    return int(size) << 10 if size.isdecimal() else 0
 
 
 def usable_cpus() -> int:
@@ -51,8 +72,8 @@ def unpinned() -> Iterator[None]:
 
 def _openmp_places() -> Iterator[list[set[int]]]:
     """The places of each OpenMP library that is loaded. Wheels bring their own copies."""
-    with suppress(OSError, AttributeError):  # no /proc, or a library from before OpenMP 4.5
-        for path in set(re.findall(_OPENMP_LIBRARY, Path("/proc/self/maps").read_text(errors="surrogateescape"))):
+    with suppress(OSError, AttributeError):  # a library that is gone, or from before OpenMP 4.5
+        for path in {file for _, _, file in proc.mappings() if re.fullmatch(_OPENMP_LIBRARY, file)}:
             library, places = ctypes.CDLL(path, os.RTLD_NOLOAD), []
             for place in range(library.omp_get_num_places()):
                 cpus = (ctypes.c_int * library.omp_get_place_num_procs(place))()

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gearline.system.cache_folder import cache_folder
+import platformdirs
+
 from gearline.system.writing import saving, writing
 
 GEAR_MAGIC = b"GEARLINE"  # the first bytes of a `.gear` file
@@ -135,6 +136,10 @@ class ModelCache(DiskCache):
         with suppress(OSError), path.open("rb") as file:
             return file.read(len(GEAR_MAGIC)) == GEAR_MAGIC
         return False
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GEARLINE_CACHE_DIR") or platformdirs.user_cache_dir("gearline"))
 
 
 def kernel_cache() -> DiskCache:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 from contextlib import suppress
 
 import numpy as np
 
 from gearline.errors import OutOfMemory
-from gearline.system import budget
+from gearline.system import budget, native, proc
 
 HUGE_PAGE = 2 << 20
 
 _MAP_FIXED = 0x10
+_mmap = native.libc["mmap"]
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 
 
 def allocate(size: int) -> memoryview:
@@ -28,14 +30,17 @@ def map_read_only(descriptor: int, size: int) -> memoryview:
         return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
     # Python's mmap cannot choose an address. So the file is laid over a reservation, whose end unmaps them both.
     view = _reserve(size, mmap.PROT_READ)
-    place = ctypes.CDLL(None, use_errno=True).mmap
-    place.restype = ctypes.c_void_p
-    place.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
     address = buffer_address(view)
-    if place(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    native.check(_mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address)
     _advise_huge_pages(view)
     return view
+
+
+def shared_mapping(buffer: memoryview) -> range | None:
+    """The addresses of the shared mapping that holds a buffer, whose pages come back from its file when read again."""
+    start = buffer_address(buffer)
+    found = (span for span, shared, _ in proc.mappings() if shared and span.start <= start <= span.stop - buffer.nbytes)
+    return next(found, None)
 
 
 def buffer_address(buffer: memoryview | bytes) -> int:
