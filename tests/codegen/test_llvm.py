@@ -77,7 +77,8 @@ for _ in range(5):
 def test_code_is_emitted_outside_llvmlites_global_lock(monkeypatch):
     """That takes llvmlite's private `_cfn`. Its public `emit_object` would let only one thread compile at a time."""
     wrapper, locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory, []
-    assert isinstance(emit := wrapper._cfn, ctypes._CFuncPtr)
+    emit = wrapper._cfn
+    assert isinstance(emit, ctypes._CFuncPtr)
     monkeypatch.setattr(wrapper, "_cfn", lambda *args: locked.append(ffi.lib._lock._lock._is_owned()) or emit(*args))
     assert compile_module(MULTIPLY_ADD, find_target("host")).startswith(b"\x7fELF")
     assert locked == [False]

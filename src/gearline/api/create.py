@@ -6,13 +6,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gearline.api.loading import runnable_program
 from gearline.api.model import Model
-from gearline.errors import InvalidFile, InvalidOption
-from gearline.program import file
+from gearline.errors import InvalidOption
 from gearline.program.record import Program
-from gearline.runtime.image import check_processor
 from gearline.system import budget
-from gearline.system.cpus import usable_cpus
 from gearline.system.reading import PathOrBuffer
 from gearline.validation import check_flags, optional_count
 
@@ -93,14 +91,17 @@ def compile(
 
     budget.require_addresses(0)  # the reserve is enough to import ONNX
     from gearline.images import read_option
-    from gearline.measure.calibration import Calibration
     from gearline.onnx_io import hub
 
     threads = optional_count("threads", threads)
     if not isinstance(tune, bool | Mapping):
         raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
     check_flags(keep_source=keep_source)
-    samples = Calibration.of(calibration, tolerance)
+    samples = None
+    if calibration is not None or tolerance is not None:
+        from gearline.measure.calibration import Calibration
+
+        samples = Calibration.of(calibration, tolerance)
     options["preprocess"] = read_option(preprocess)  # so that the cache's key has a file's contents, not its path
     source = hub.pinned(source)  # it may be read more than once, and a branch may move meanwhile
 
@@ -119,7 +120,7 @@ def compile(
         if samples:
             checked = samples.apply(trial, checked)
         sample = None if isinstance(tune, bool) else tune
-        program = tuned(trial, checked, sample) if tune else build(kept or source, checked)
+        program = tuned(trial, checked, sample, threads) if tune else build(kept or source, checked)
         return kept_source.with_source(program, kept, checked) if kept else program
 
     if cache is None:
@@ -142,19 +143,4 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
     """
     threads = optional_count("threads", threads)
     check_flags(mmap=mmap)
-    cpus = usable_cpus()
-    with budget.reported("Loading the model"):
-        program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
-    try:
-        check_processor(program)
-    except InvalidFile as misfit:
-        if program.source is None:
-            raise
-        from gearline.compiler.kept_source import recompiled
-
-        program = recompiled(program, program.source, misfit)
-    if program.registered:
-        from gearline.onnx_io.custom import require_registered
-
-        require_registered(program.registered)
-    return Model(program, threads)
+    return Model(runnable_program(source, threads, mmap=mmap), threads)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from gearline.api.info import model_info, value_info
+from gearline.api.loading import runnable_program
 from gearline.errors import InvalidOption
 from gearline.program import file
 from gearline.program.record import HostCall, Program
@@ -17,6 +18,7 @@ from gearline.runtime.executor import CLOSED, Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State
 from gearline.runtime.variables import Variables
+from gearline.serving import flow
 from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
 
 if TYPE_CHECKING:
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from gearline.images import Image
     from gearline.observe.dumps import Dump, ExceptionDump
     from gearline.observe.profile import Profile
-    from gearline.serving import flow
 
 
 class Model:
@@ -80,8 +81,6 @@ class Model:
 
     def submit(self, feeds: Mapping[str, Any], **options: Any) -> Future[dict[str, Any]]:
         """Queues a `run`, with its options, on a copy of the feeds. Raises `Busy` if 1,024 are waiting already."""
-        from gearline.serving import flow
-
         return flow.submit(self._requests, *self._queued(options), feeds).future
 
     def map(self, items: Iterable[Mapping[str, Any]], *, in_flight: int | None = None, **options: Any) -> flow.Results:
@@ -92,8 +91,6 @@ class Model:
             in_flight: How many items may be taken ahead of the results. By default, twice the CPUs or the stages.
             options: Those of `run` that suit every item. `timeout` counts from when an item is taken.
         """
-        from gearline.serving import flow
-
         return flow.Results(self._line(in_flight, options), items)
 
     def serve(self, inbox: flow.Inbox, outbox: flow.Outbox, *, in_flight: int | None = None, **options: Any) -> None:
@@ -102,20 +99,14 @@ class Model:
         Returns once the model is closed or the inbox gives None, and all that was taken is answered. The keywords
         are those of `map`.
         """
-        from gearline.serving import flow
-
         flow.serve(self._line(in_flight, options), inbox, outbox)
 
     def _queued(self, options: dict[str, Any]) -> tuple[flow.Run, flow.Order | None]:
-        from gearline.serving import flow
-
         flow.check_options(Model.run, options)
         order = flow.order_for(self.variables, options) if self._stateful else None
         return functools.partial(flow.run_since, self.run, options), order
 
     def _line(self, in_flight: int | None, options: dict[str, Any]) -> flow.Line:
-        from gearline.serving import flow
-
         if shared := sorted(options.keys() & {"out", "workspace"}):
             raise InvalidOption(f"Items that are in flight together cannot share {shared[0]!r}. Use `submit` or `run`.")
         return flow.Line(self._requests, *self._queued(options), in_flight, self.program.stages)
@@ -198,9 +189,7 @@ class Model:
 
 
 def _restored(contents: bytes, threads: int | None, variables: State) -> Model:
-    from gearline.api.create import load
-
-    return Model(load(contents).program, threads, variables)
+    return Model(runnable_program(contents, None, mmap=False), threads, variables)
 
 
 def _prepare_host_call(threads: int | None, program: Program, call: HostCall) -> HostFunction:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 import time
 from collections.abc import Iterator
@@ -10,28 +11,20 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Self
 
+from gearline.api import create
 from gearline.api.model import Model
-from gearline.api.resident import Recipe, Resident, Source
 from gearline.errors import Error, InvalidInput, InvalidOption
+from gearline.program.record import Program
 from gearline.runtime.state import State
 from gearline.serving import flow
 from gearline.serving.flow import Feeds, Outputs
 from gearline.serving.queueing import QUEUE_LIMIT, RunQueue, default_width
+from gearline.serving.resident import Recipe, Resident, Source, identify
 from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
-from gearline.validation import checked_count, optional_count
+from gearline.validation import check_flags, checked_count, optional_count
 
 _CLOSED = "The session is closed. Make a new one."
-
-
-class _Graph:
-    def __init__(self, name: str, resident: Resident, instances: int, queue_limit: int) -> None:
-        self.resident, self.instances = resident, instances
-        self.requests = RunQueue(instances, queue_limit, f"Graph {name!r}", f"Graph {name!r} has been removed.")
-
-    def close(self) -> None:
-        self.requests.close()
-        self.resident.close()
 
 
 class Session:
@@ -47,8 +40,8 @@ class Session:
         self._memory_limit = optional_count("memory_limit", memory_limit, 0)
         self._queue_limit = checked_count("queue_limit", queue_limit, 0)
         self._variables = State()
-        self._graphs: dict[str, _Graph] = {}
-        self._leaving: set[_Graph] = set()  # removed, but with requests still to finish
+        self._graphs: dict[str, Resident[Model]] = {}
+        self._leaving: set[Resident[Model]] = set()  # removed, but with requests still to finish
         self._is_closed = False
         self._restart()
         after_fork(self._restart)
@@ -65,13 +58,16 @@ class Session:
         if not isinstance(name, str):
             raise InvalidOption(f"The name of a graph must be a string, not {name!r}.")
         width = optional_count("instances", instances) or default_width(usable_cpus())
-        recipe = Recipe.of(source, options)
+        recipe = Recipe(*identify(source), width, options)
+        _check_options(recipe)
         with self._lock:
             if self._is_closed:
                 raise Error(_CLOSED)
             if (graph := self._graphs.get(name)) is None:
-                self._graphs[name] = _Graph(name, Resident(source, recipe, self._variables), width, self._queue_limit)
-            elif graph.instances != width or not graph.resident.recipe.matches(recipe):
+                requests = RunQueue(width, self._queue_limit, f"Graph {name!r}", f"Graph {name!r} has been removed.")
+                model_of = functools.partial(Model, threads=options.get("threads"), variables=self._variables)
+                self._graphs[name] = Resident(source, recipe, requests, _program, model_of)
+            elif not graph.recipe.matches(recipe):
                 raise InvalidOption(
                     f"The session has a graph {name!r} already, from another source or with other options. "
                     "Remove that first, or choose another name."
@@ -79,20 +75,20 @@ class Session:
 
     def build(self, name: str) -> None:
         """Compiles or loads a graph now, so that its first run need not."""
-        with self._using(self._graph(name).resident):
+        with self._using(self._graph(name)):
             pass
 
     def run(self, name: str, feeds: Feeds, **options: Any) -> Outputs:
         """As `Model.run`. `timeout` counts the wait for an instance, but not the graph's compiling or loading."""
         graph = self._graph(name)
-        work = functools.partial(self._runner(graph.resident, options), feeds, time.monotonic())
+        work = functools.partial(self._runner(graph, options), feeds, time.monotonic())
         return graph.requests.call(work, options.get("timeout"))
 
     def submit(self, name: str, feeds: Feeds, **options: Any) -> Future[Outputs]:
         """As `Model.submit`. If the graph cannot be compiled, the future has that error."""
         graph = self._graph(name)
-        order = flow.order_for(self._variables, options) if graph.resident.has_variables else None
-        return flow.submit(graph.requests, self._runner(graph.resident, options), order, feeds).future
+        order = flow.order_for(self._variables, options) if graph.has_variables else None
+        return flow.submit(graph.requests, self._runner(graph, options), order, feeds).future
 
     def remove(self, name: str) -> None:
         """Frees the name at once, waits for the requests that the graph has taken, and releases its memory."""
@@ -107,15 +103,15 @@ class Session:
     def variables(self) -> State:
         """What its graphs share by name, loaded or not. Graphs with variables are built here if they never were."""
         for graph in self._graphs.copy().values():
-            if graph.resident.has_variables and not graph.resident.was_built:
-                with self._using(graph.resident):
+            if graph.has_variables and not graph.was_built:
+                with self._using(graph):
                     pass
         return self._variables
 
     @property
     def graphs(self) -> dict[str, int]:
         """The bytes that each graph holds now, by name. That is 0 before it is built and while it is unloaded."""
-        return {name: graph.resident.held_bytes for name, graph in self._graphs.copy().items()}
+        return {name: graph.held_bytes for name, graph in self._graphs.copy().items()}
 
     def close(self) -> None:
         """Removes all graphs, and lets go of the variables' values."""
@@ -142,7 +138,7 @@ class Session:
     def __repr__(self) -> str:
         return f"<gearline.Session of {list(self._graphs)}>"
 
-    def _graph(self, name: str) -> _Graph:
+    def _graph(self, name: str) -> Resident[Model]:
         graph = self._graphs.get(name) if isinstance(name, str) else None
         if graph is None:
             if self._is_closed:
@@ -150,26 +146,26 @@ class Session:
             raise InvalidInput(f"The session has no graph {name!r}. Add it first. Its graphs are {list(self._graphs)}.")
         return graph
 
-    def _all_graphs(self) -> list[_Graph]:
+    def _all_graphs(self) -> list[Resident[Model]]:
         with self._lock:
             return [*self._graphs.values(), *self._leaving]
 
-    def _runner(self, resident: Resident, options: dict[str, Any]) -> flow.Run:
+    def _runner(self, graph: Resident[Model], options: dict[str, Any]) -> flow.Run:
         flow.check_options(Model.run, options)
 
         def run(feeds: Feeds, asked: float) -> Outputs:
             began = time.monotonic()
-            with self._using(resident) as model:
+            with self._using(graph) as model:
                 return flow.run_since(model.run, options, feeds, asked + time.monotonic() - began)
 
         return run
 
     @contextmanager
-    def _using(self, resident: Resident) -> Iterator[Model]:
+    def _using(self, graph: Resident[Model]) -> Iterator[Model]:
         try:
-            if resident.bytes_to_load:
-                self._trim(resident.bytes_to_load)
-            with resident.in_use() as model:
+            if graph.bytes_to_load:
+                self._trim(graph.bytes_to_load)
+            with graph.in_use() as model:
                 self._trim()  # weights that come back take no memory until a run reads them, so this is in time
                 yield model
         finally:
@@ -179,17 +175,30 @@ class Session:
         """Unloads idle graphs until `room` more bytes fit within the limit."""
         if self._memory_limit is None:
             return
-        residents = [graph.resident for graph in self._all_graphs()]
+        graphs = self._all_graphs()
 
         def excess() -> int:
-            return room + sum(resident.held_bytes for resident in residents) - (self._memory_limit or 0)
+            return room + sum(graph.held_bytes for graph in graphs) - (self._memory_limit or 0)
 
         if excess() > 0:
             with self._trimming:  # or two threads would each unload a graph for the same excess
-                for resident in sorted(residents, key=lambda resident: resident.last_used):
-                    if resident.held_bytes and excess() > 0:
-                        resident.unload_if_idle()
+                for graph in sorted(graphs, key=lambda graph: graph.last_used):
+                    if graph.held_bytes and excess() > 0:
+                        graph.unload_if_idle()
 
     def _restart(self) -> None:
         """Makes new locks. In a forked child, nothing would release those that the parent's threads hold."""
         self._lock, self._trimming = threading.RLock(), threading.RLock()
+
+
+def _check_options(recipe: Recipe) -> None:
+    known = list(inspect.signature(create.load if recipe.is_compiled else create.compile).parameters)[1:]
+    if unknown := [name for name in recipe.options if name not in known]:
+        kind = "a .gear file, which is compiled already" if recipe.is_compiled else "an ONNX model"
+        raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
+    optional_count("threads", recipe.options.get("threads"))
+    check_flags(mmap=recipe.options.get("mmap", False))
+
+
+def _program(source: Any, is_compiled: bool, **options: Any) -> Program:
+    return (create.load(source, **options) if is_compiled else create.compile(source, **options)).program

@@ -1,10 +1,9 @@
-"""Reads, makes up and writes the arrays of a run."""
+"""Gathers a run's feeds from the command line, makes up those that are missing, and writes its outputs."""
 
 from __future__ import annotations
 
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from gearline.api.info import ValueInfo
 from gearline.api.model import Model
 from gearline.cli.flags import FeedFlags, assignments
-from gearline.cli.image_files import read_pixels
+from gearline.cli.input_files import named_arrays, one_array
 from gearline.cli.output import notice
 from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
 from gearline.runtime.arrays import Array
@@ -22,7 +21,6 @@ from gearline.system.writing import saving
 from gearline.validation import unknown_name
 
 _ONLY_INPUT = ""  # stands for the name in `-i FILE`, until the model is known
-_NUMPY_FILES = (b"\x93N", b"PK")  # how .npy and .npz files start
 
 
 def given_feeds(flags: FeedFlags) -> dict[str, Any]:
@@ -34,21 +32,9 @@ def given_feeds(flags: FeedFlags) -> dict[str, Any]:
     if "=" in lone and os.path.isfile(lone):  # noqa: PTH113
         return feeds | {_ONLY_INPUT: lone}  # only the model's inputs tell whether this is NAME=FILE
     if "=" not in lone and (Path(lone).suffix or os.path.isfile(lone)):  # noqa: PTH113
-        return feeds | {_ONLY_INPUT: _one_array(Path(lone))}
+        return feeds | {_ONLY_INPUT: one_array(Path(lone))}
     paths = assignments("--input", flags.input, Path, "x=x.npy")
-    return feeds | {name: _one_array(path) for name, path in paths.items()}
-
-
-def _one_array(path: Path) -> Array:
-    if isinstance(array := _read(path, or_image=True), dict):
-        raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
-    return array
-
-
-def named_arrays(path: Path, advice: str) -> dict[str, Array]:
-    if not isinstance(arrays := _read(path), dict):
-        raise InvalidInput(f"{path} holds one array, without a name. {advice}")
-    return arrays
+    return feeds | {name: one_array(path) for name, path in paths.items()}
 
 
 def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, values_matter: bool) -> dict[str, Any]:
@@ -62,7 +48,7 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
     if isinstance(text := feeds.get(_ONLY_INPUT), str):
         name, _, path = feeds.pop(_ONLY_INPUT).partition("=")
         is_named = any(value.name == name for value in model.inputs)
-        feeds[name if is_named else _ONLY_INPUT] = _one_array(Path(path if is_named else text))
+        feeds[name if is_named else _ONLY_INPUT] = one_array(Path(path if is_named else text))
     if _ONLY_INPUT in feeds:
         if len(required) != 1:
             raise InvalidOption(f"--input takes a value such as x=x.npy here, since the model needs {required}.")
@@ -118,22 +104,6 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
                 # The format has no names for ml_dtypes' types, so those are stored as raw bytes.
                 stored = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
                 np.save(member, stored, allow_pickle=False)
-
-
-def _read(path: Path, *, or_image: bool = False) -> Array | dict[str, Array]:
-    """Reads a file by its contents, whatever its name."""
-    try:
-        with path.open("rb") as file:
-            if or_image and not file.peek(2).startswith(_NUMPY_FILES):
-                return read_pixels(file, path)
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            return {name: np.asarray(array) for name, array in loaded.items()}
-    except OSError as error:
-        raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
 
 
 def _with_true_dtype(array: Array, value: ValueInfo) -> Array:

@@ -232,7 +232,7 @@ def _image(text: str) -> Image:
 
 
 def _samples(paths: list[str]) -> list[dict[str, Any]]:
-    from gearline.cli.arrays import named_arrays
+    from gearline.cli.input_files import named_arrays
 
     return [named_arrays(file, "Write a sample's inputs with np.savez.") for file in _sample_files(paths)]
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
+
+from gearline.lazy import export_lazily
 
 __all__ = ["compare", "compile_times", "measure_peaks", "missed_fusions", "pass_dumps", "save_report"]
 
 # Imported on first use, since a report on a compiled file needs neither ONNX nor the compiler.
 _HOMES = {
-    "compare": "comparison",
-    "compile_times": "stages",
-    "measure_peaks": "peaks",
-    "missed_fusions": "fusions",
-    "pass_dumps": "graphs",
-    "save_report": "report",
+    "comparison": "compare",
+    "stages": "compile_times",
+    "peaks": "measure_peaks",
+    "fusions": "missed_fusions",
+    "graphs": "pass_dumps",
+    "report": "save_report",
 }
 
 if TYPE_CHECKING:
@@ -25,11 +26,4 @@ if TYPE_CHECKING:
     from gearline.diagnostics.report import save_report
     from gearline.diagnostics.stages import compile_times
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    export_lazily(globals(), _HOMES)

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from gearline.compiler.options import Options
 from gearline.errors import InvalidInput, InvalidOption
+from gearline.measure.trial import Build, Feeds, Trial
+from gearline.passes.precision import Layer, Probe
 from gearline.runtime.arrays import Array
-from gearline.validation import checked_real
-
-if TYPE_CHECKING:
-    from gearline.api.model import Model
-
-if TYPE_CHECKING:
-    from gearline.compiler.options import Options
-    from gearline.passes.precision import Layer
-
-Feeds = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +23,12 @@ class Calibration:
     tolerance: float | None
 
     @classmethod
-    def of(cls, given: object, tolerance: float | None) -> Calibration | None:
-        tolerance = None if tolerance is None else checked_real("tolerance", tolerance, positive=True)
+    def of(cls, given: object, tolerance: float | None) -> Calibration:
+        is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
+        if tolerance is not None and not (is_number and tolerance > 0):
+            raise InvalidOption(f"tolerance must be a positive number, such as 0.01, or None, not {tolerance!r}.")
         if given is None:
-            if tolerance is not None:
-                raise InvalidOption("tolerance needs sample inputs on which to measure the error: pass calibration.")
-            return None
+            raise InvalidOption("tolerance needs sample inputs on which to measure the error: pass calibration.")
         if not isinstance(given, Iterable) or isinstance(given, Mapping | str | bytes | np.ndarray):
             kind = type(given).__name__
             raise InvalidOption(
@@ -43,7 +37,7 @@ class Calibration:
         samples = [_copied(number, sample) for number, sample in enumerate(given)]
         if not samples:
             raise InvalidOption("calibration has no samples. A generator that has been used before gives none.")
-        return cls(samples, tolerance)
+        return cls(samples, tolerance and float(tolerance))
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(self.tolerance).encode())
@@ -55,7 +49,7 @@ class Calibration:
             digest.update(b"" if array.dtype == object else array.tobytes())
         return digest.hexdigest()
 
-    def apply(self, build: Callable[[Options], Model], options: Options) -> Options:
+    def apply(self, build: Build, options: Options) -> Options:
         """The options with what was measured filled in."""
         if options.precision != "int8" and (self.tolerance is None or not options.lowering.lowers):
             raise InvalidOption('calibration is for precision="int8", or for any lowered precision with a tolerance.')
@@ -91,14 +85,14 @@ def relative_error(got: Array, want: Array) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Bench:
-    build: Callable[[Options], Model]
+    build: Build
     samples: Sequence[Feeds]
 
-    def _model(self, options: Options) -> Model:
+    def _model(self, options: Options) -> Trial:
         """For this processor, whatever the model is meant for. The seed keeps random operators out of the error."""
         return self.build(dataclasses.replace(options, target="host", seed=options.seed or 0))
 
-    def _results(self, model: Model, extras: Feeds | None = None) -> Iterable[dict[str, Any]]:
+    def _results(self, model: Trial, extras: Feeds | None = None) -> Iterable[dict[str, Any]]:
         for number, sample in enumerate(self.samples):
             try:
                 yield model.run({**sample, **(extras or {})}, state=model.new_state())
@@ -106,9 +100,7 @@ class _Bench:
                 raise InvalidOption(f"Sample {number} of calibration does not fit the model. {error}") from None
 
     def ranges(self, options: Options) -> dict[Layer, tuple[float, float]]:
-        from gearline.passes.precision import Probe
-
-        probe, ranges = Probe("ranges"), dict["Layer", tuple[float, float]]()
+        probe, ranges = Probe("ranges"), dict[Layer, tuple[float, float]]()
         with self._model(_changed(options, probe=probe)) as model:
             for number, results in enumerate(self._results(model)):
                 for name, layer in probe.layers.items():
@@ -124,14 +116,12 @@ class _Bench:
 
     def within(self, tolerance: float, options: Options) -> Options:
         """Ranks the layers by the error that each makes alone, and exempts the worst until the rest will do."""
-        from gearline.passes.precision import Probe
-
         with self._model(dataclasses.replace(options, precision="f32", weights=None)) as exact:
             wanted = [{name: y for name, y in results.items() if _is_float(y)} for results in self._results(exact)]
         if not any(wanted):
             raise InvalidOption("tolerance needs an output of floats to measure. Choose one with outputs.")
 
-        def error(model: Model, extras: Feeds | None = None) -> float:
+        def error(model: Trial, extras: Feeds | None = None) -> float:
             pairs = zip(self._results(model, extras), wanted, strict=True)
             return max(relative_error(got[name], y) for got, want in pairs for name, y in want.items())
 

@@ -9,41 +9,38 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gearline.compiler.options import Options
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption
 from gearline.graph.dims import typical_length
+from gearline.measure.trial import Build, Feeds, Trial
 from gearline.observe.profile import Row
 from gearline.passes.choices import Choices, Site
+from gearline.program.dtypes import dtype_named
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
-from gearline.system.cpus import processor_name
+from gearline.system.cpus import processor_name, usable_cpus
 from gearline.system.disk_cache import tuning_cache
-
-if TYPE_CHECKING:
-    from gearline.api.model import Model
 
 _SECONDS = 0.5  # for each comparison
 _FEWEST_RUNS = 5
 _CLEAR_GAIN = 0.97  # a smaller difference may be noise
 
-Feeds = Mapping[str, Any]
 
-
-def tuned(build: Callable[[Options], Model], options: Options, sample: Feeds | None) -> Program:
-    def variant(picks: Mapping[str, int]) -> tuple[Model, dict[str, Site]]:
+def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | None) -> Program:
+    def variant(picks: Mapping[str, int]) -> tuple[Trial, dict[str, Site]]:
         choices = Choices(picks)
         return build(dataclasses.replace(options, choices=choices)), choices.sites
 
     best, sites = variant({})
     check_processor(best.program)
-    feeds = sample or _plain_feeds(best)
-    conditions = f"{processor_name()} {best.info.threads} {[np.shape(x) for x in feeds.values()]}"
+    feeds = sample or _plain_feeds(best.program)
+    cpus = usable_cpus()
+    conditions = f"{processor_name()} {min(threads or cpus, cpus)} {[np.shape(x) for x in feeds.values()]}"
     picks: dict[str, int] = {}
     # A pass's picks decide which sites later passes meet, so the families are settled in the passes' order.
     while family := next((site.family for key, site in sites.items() if key not in picks), None):
@@ -65,19 +62,20 @@ def tuned(build: Callable[[Options], Model], options: Options, sample: Feeds | N
     return best.program
 
 
-def _plain_feeds(model: Model) -> Feeds:
+def _plain_feeds(program: Program) -> Feeds:
     """Ones, at the lengths that the compiler takes for typical, or those of the first gear."""
-    feeds, lengths = {}, dict(*model.info.gears[:1])
-    for value in model.inputs:
-        if value.name not in model.program.defaults and value.shape is not None:
+    feeds, lengths = {}, dict(*program.gears.bindings[:1])
+    for value in program.state.fed(program.inputs):
+        if value.name not in program.defaults and value.shape is not None:
             for axis, name in enumerate(value.shape):
                 if isinstance(name, str) and name not in lengths:
-                    lengths[name] = int(np.clip(typical_length(axis), *model.program.ranges[name]))
-            feeds[value.name] = np.ones([lengths[n] if isinstance(n, str) else n for n in value.shape], value.dtype)
+                    lengths[name] = int(np.clip(typical_length(axis), *program.ranges[name]))
+            shape = [lengths[n] if isinstance(n, str) else n for n in value.shape]
+            feeds[value.name] = np.ones(shape, dtype_named(value.dtype or "float64"))
     return feeds
 
 
-def _profiles(old: Model, new: Model, feeds: Feeds) -> tuple[list[Row], list[Row]]:
+def _profiles(old: Trial, new: Trial, feeds: Feeds) -> tuple[list[Row], list[Row]]:
     """The two take turns, so that a busy spell on the machine hits both."""
     end = time.monotonic() + _SECONDS
     with old.profile() as first, new.profile() as second:

@@ -54,6 +54,13 @@ class Executor:
         self._restart()
         after_fork(self._restart)
 
+    def _restart(self) -> None:
+        """Starts with no instances. In a forked child, the parent's are held by threads that do not exist."""
+        self._lock = threading.Condition()
+        self._callers: list[int] = []  # the thread of each run in flight
+        self._instances: list[Instance] = []
+        self._idle: list[Instance] = []
+
     @property
     def program(self) -> Program:
         program = self._program
@@ -127,13 +134,6 @@ class Executor:
             self._lock.wait_for(lambda: all(caller == thread for caller in self._callers.copy()))
             self._program = self._loaded = None
             self._instances, self._idle = [], []
-
-    def _restart(self) -> None:
-        """Starts with no instances. In a forked child, the parent's are held by threads that do not exist."""
-        self._lock = threading.Condition()
-        self._callers: list[int] = []  # the thread of each run in flight
-        self._instances: list[Instance] = []
-        self._idle: list[Instance] = []  # the last one used comes first, with its shortcut and its warm memory
 
     def _load(self) -> Loaded:
         with self._lock:

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -189,8 +188,8 @@ def serve(line: Line, inbox: Inbox, outbox: Outbox) -> None:
     courier = RunQueue(1, 0, "`serve`", "The process is exiting.")
     pending: deque[tuple[Request, Request]] = deque()  # each item's run and its delivery
 
-    def deliver(future: Future[Outputs]) -> None:
-        answer = future.exception() or future.result()
+    def deliver(item: Request) -> None:
+        answer = item.future.exception() or item.future.result()
         stop_if_abandoned()
         outbox.put(answer)
 
@@ -211,7 +210,7 @@ def serve(line: Line, inbox: Inbox, outbox: Outbox) -> None:
             if feeds is None:
                 break
             item = line.start(feeds)
-            pending.append((item, courier.submit(functools.partial(deliver, item.future), counted=False)))
+            pending.append((item, courier.submit(functools.partial(deliver, item), counted=False)))
         settle(0)
     finally:
         courier.abandon()

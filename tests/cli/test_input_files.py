@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from gearline import InvalidInput
-from gearline.cli.image_files import read_pixels
+from gearline.cli.input_files import read_pixels
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(8, 32)
 COLOURS = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]], axis=-1)

@@ -1,16 +1,38 @@
-"""What a compiled file will need, found without loading it."""
+"""Reads a compiled file: to run it here, or only to find the work memory that it will need."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gearline.errors import InvalidOption
+from gearline.errors import InvalidFile, InvalidOption
 from gearline.program import file
+from gearline.program.record import Program
 from gearline.runtime.arena import arena_bytes
-from gearline.runtime.image import LoadedImage
+from gearline.runtime.image import LoadedImage, check_processor
+from gearline.system import budget
 from gearline.system.cpus import usable_cpus
 from gearline.system.reading import PathOrBuffer
 from gearline.validation import optional_count
+
+
+def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -> Program:
+    """Reads a file, and compiles its kept source if its code does not fit this processor."""
+    cpus = usable_cpus()
+    with budget.reported("Loading the model"):
+        program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
+    try:
+        check_processor(program)
+    except InvalidFile as misfit:
+        if program.source is None:
+            raise
+        from gearline.compiler.kept_source import recompiled
+
+        program = recompiled(program, program.source, misfit)
+    if program.registered:
+        from gearline.onnx_io.custom import require_registered
+
+        require_registered(program.registered)
+    return program
 
 
 def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None) -> int:

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
-from gearline.api import create
-from gearline.api.model import Model
-from gearline.errors import Error, InvalidFile, InvalidModel, InvalidOption
+from gearline.errors import Error, InvalidFile, InvalidModel
 from gearline.program import file
-from gearline.runtime.state import State
+from gearline.program.record import Program
+from gearline.runtime.executor import Executor
+from gearline.runtime.weight_pool import resident_bytes
+from gearline.serving.queueing import RunQueue
 from gearline.system.fork import after_fork
 from gearline.system.reading import OpenFile, PathOrBuffer, opened
-from gearline.validation import check_flags, optional_count
 
 if TYPE_CHECKING:
     import onnx
 
 Source: TypeAlias = "PathOrBuffer | onnx.ModelProto"
+Open = Callable[..., Program]  # `open(source, is_compiled, **options)` loads or compiles a program
+
+
+class Served(Protocol):
+    _executor: Executor
+
+    def close(self) -> None: ...
+
+
+M = TypeVar("M", bound=Served)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,27 +44,17 @@ class Recipe:
 
     identity: object
     is_compiled: bool
+    instances: int
     options: dict[str, Any]
-
-    @classmethod
-    def of(cls, source: Source, options: Mapping[str, Any]) -> Recipe:
-        identity, is_compiled = _identify(source)
-        known = list(inspect.signature(create.load if is_compiled else create.compile).parameters)[1:]
-        if unknown := [name for name in options if name not in known]:
-            kind = "a .gear file, which is compiled already" if is_compiled else "an ONNX model"
-            raise InvalidOption(f"{unknown[0]!r} is not an option for {kind}. The options are {['instances', *known]}.")
-        optional_count("threads", options.get("threads"))
-        check_flags(mmap=options.get("mmap", False))
-        return cls(identity, is_compiled, dict(options))
 
     def matches(self, other: Recipe) -> bool:
         try:
-            return self.identity == other.identity and self.options == other.options
+            return vars(self) == vars(other)
         except ValueError:  # sample inputs, in arrays that are not the same objects
             return False
 
 
-def _identify(source: Any) -> tuple[object, bool]:
+def identify(source: Any) -> tuple[object, bool]:
     """A value that is equal for equal sources, and whether this one is a `.gear` file."""
     if isinstance(source, str) and "://" in source:
         return source, False
@@ -86,16 +85,20 @@ def _identify(source: Any) -> tuple[object, bool]:
     return hashlib.sha256(data).digest(), data[: len(file.MAGIC)] == file.MAGIC
 
 
-class Resident:
-    def __init__(self, source: Source, recipe: Recipe, variables: State) -> None:
-        self.recipe, self._variables = recipe, variables
+class Resident(Generic[M]):
+    """A graph's model and its queue of `requests`. `model_of` makes the model of a program that `open` gave."""
+
+    def __init__(
+        self, source: Source, recipe: Recipe, requests: RunQueue, open: Open, model_of: Callable[[Program], M]
+    ) -> None:
+        self.recipe, self.requests, self._open, self._model_of = recipe, requests, open, model_of
         self.has_variables, self.was_built = bool(recipe.options.get("state")), False
         self.last_used = 0.0
         self.held_bytes = 0
         self.bytes_to_load = 0  # what its first use will take at once, as far as that is known
         self._source: Any = source  # let go of once it is built
         self._stored: PathOrBuffer | None = None  # what it comes back from, which nobody changes
-        self._model: Model | None = None
+        self._model: M | None = None
         self._random: Any = None  # where a seeded model's sequence had got to when it was unloaded
         self._can_unload, self._is_closed = True, False
         self._restart()
@@ -111,8 +114,8 @@ class Resident:
             contents = opened(self._source)
             self._source = contents if isinstance(contents, OpenFile) else contents.in_place(0, contents.size)
         self._fingerprint = file.fingerprint(self._source)
-        with create.load(self._source, mmap=True) as model:
-            self.has_variables, self.bytes_to_load = bool(model.variables), model._executor.held_bytes
+        program = self._open(self._source, True, mmap=True)
+        self.has_variables, self.bytes_to_load = bool(program.state.variables), resident_bytes(program)
         if self.recipe.options.get("mmap"):
             self._stored = self._source
 
@@ -121,7 +124,7 @@ class Resident:
         self._users: list[object] = []
 
     @contextmanager
-    def in_use(self) -> Iterator[Model]:
+    def in_use(self) -> Iterator[M]:
         """The model, which stays loaded inside the `with` block."""
         user, users, model = object(), self._users, None
         try:
@@ -146,12 +149,13 @@ class Resident:
             if self._model is None or self._users or not self._store(self._model):
                 return
             model, self._model, self.held_bytes = self._model, None, 0
-            self._random = model._executor.random.getstate() if model.program.seed is not None else None
+            self._random = model._executor.random.getstate() if model._executor.program.seed is not None else None
             model.close()
         finally:
             self._lock.release()
 
     def close(self) -> None:
+        self.requests.close()
         with self._lock:
             model, self._model, self._is_closed = self._model, None, True
             self._source = self._stored = None
@@ -159,29 +163,26 @@ class Resident:
         if model is not None:
             model.close()
 
-    def _build(self) -> Model:
+    def _build(self) -> M:
         if self._is_closed:
             raise Error("The graph has been removed from its session.")
-        options = self.recipe.options
         if self._stored is not None:
-            alone = create.load(self._stored, mmap=True)
-        elif self.recipe.is_compiled:
-            alone = create.load(self._source, **options)
-            if file.fingerprint(self._source) != self._fingerprint:
-                raise InvalidFile("The graph's file was overwritten before its first use. Remove it, and add it again.")
+            program = self._open(self._stored, True, mmap=True)
         else:
-            alone = create.compile(self._source, **options)
-        model = Model(alone.program, options.get("threads"), self._variables)
+            program = self._open(self._source, self.recipe.is_compiled, **self.recipe.options)
+            if self.recipe.is_compiled and file.fingerprint(self._source) != self._fingerprint:
+                raise InvalidFile("The graph's file was overwritten before its first use. Remove it, and add it again.")
+        model = self._model_of(program)
         self._source, self.was_built, self.bytes_to_load = None, True, 0
         if self._random is not None:
             model._executor.random.setstate(self._random)
         return model
 
-    def _store(self, model: Model) -> bool:
+    def _store(self, model: M) -> bool:
         """Makes sure of a file to come back from. It has no name, so nobody changes it, and no crash leaves it."""
         if self._stored is None:
             try:
-                self._stored = file.private_copy(model.program)
+                self._stored = file.private_copy(model._executor.program)
             except (OSError, InvalidFile) as error:
                 self._can_unload = False
                 advice = "Set TMPDIR to a folder with room."

@@ -1,7 +1,9 @@
-"""Reads an image file as the 8-bit RGB pixels that a viewer would show."""
+"""Reads the files that hold a run's inputs: arrays in .npy and .npz files, and images."""
 
 from __future__ import annotations
 
+import zipfile
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -14,14 +16,43 @@ from gearline.runtime.arrays import Array
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_NUMPY_FILES = (b"\x93N", b"PK")  # how .npy and .npz files start
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # tags of TIFF
 _WHITE_IS_ZERO, _UNSIGNED = 0, 1
 # Pillow widens these levels of a PNG file to 8 bits, but not the level that stands for transparency.
 _KEY_SCALES = {"L;2": 85, "L;4": 17}
 
 
+def one_array(path: Path) -> Array:
+    if isinstance(array := _read(path, or_image=True), dict):
+        raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
+    return array
+
+
+def named_arrays(path: Path, advice: str) -> dict[str, Array]:
+    if not isinstance(arrays := _read(path), dict):
+        raise InvalidInput(f"{path} holds one array, without a name. {advice}")
+    return arrays
+
+
+def _read(path: Path, *, or_image: bool = False) -> Array | dict[str, Array]:
+    """Reads a file by its contents, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            if or_image and not file.peek(2).startswith(_NUMPY_FILES):
+                return read_pixels(file, path)
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            return {name: np.asarray(array) for name, array in loaded.items()}
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
+
+
 def read_pixels(file: BinaryIO, path: Path) -> Array:
-    """A batch of one, `[1, H, W, 3]`: upright, scaled to 8 bits, and on white where it is transparent."""
+    """The 8-bit RGB pixels that a viewer would show, as `[1, H, W, 3]`: upright, and white where transparent."""
     try:
         import PIL.Image
         import PIL.ImageOps
