@@ -1,4 +1,4 @@
-"""Attention, without the scores of more than a few queries ever leaving the cache.
+"""Fused attention with an online softmax, as in FlashAttention: the matrix of scores is never stored.
 
 A chunk is one head and a block of queries. It packs a block of keys and values as panels, and then takes a strip of
 queries at a time through scores, softmax and the weighted sum. When a later block has a larger score, the sums so far
@@ -83,7 +83,7 @@ class _Head:
         return fold_row(k, count, F32, _LOWEST, k.larger, adjusted)
 
     def scale(self, total: Val) -> Val:
-        """The factor that numerators with this sum lack. It is infinite if all keys are masked, which makes NaN."""
+        """The factor that normalises numerators with this sum. If all keys are masked it is infinite, making NaN."""
         return self.k.select(~(total > 0) if self.guarded else self.k.less(self.length, 1), 0, 1 / total)
 
 
@@ -115,7 +115,7 @@ def _in_place(head: _Head) -> None:
 
 
 def _pack_keys(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Dim) -> None:
-    """Transposed, a square of vectors at a time. Columns beyond the last key give scores that are not read."""
+    """Packs keys as panels, transposing a square of vectors at a time. Scores of the padding are not read."""
     k, lanes, depth = head.k, tile.lanes, head.q.shape[-1]
     square = k.local(F32, lanes * lanes)
     for number in k.loop(dims.ceildiv(count, tile.panel)):
@@ -141,7 +141,7 @@ def _pack_values(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Di
 
 
 class _OnlineSoftmax:
-    """For each query, over the keys so far: the largest score, and the sum of the numerators in each lane."""
+    """Each query's running state over the keys so far: its largest score, and each lane's sum of numerators."""
 
     def __init__(self, head: _Head, queries: Dim, strip: int) -> None:
         self._head, k = head, head.k

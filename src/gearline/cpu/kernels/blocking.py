@@ -1,4 +1,4 @@
-"""How a product is cut up for the cache and for the threads.
+"""Cache blocking: how a gemm is cut up for the L2 cache and for the threads.
 
 A chunk is a block of rows and a run of panels. Weights that fit the cache stay there while the rows pass by once.
 Larger ones pass by once for each block, a panel at a time. Panels that are too long for that are cut into *slices*,
@@ -36,7 +36,7 @@ _ROWS = 5 / 8
 
 @dataclass(frozen=True)
 class Slices:
-    """Of a panel with `taps` runs of `depth` steps. A slice is some whole taps, or else some steps of one."""
+    """The blocking of a panel's depth, `taps` runs of `depth` steps. A slice is whole taps, or some steps of one."""
 
     tile: Tile
     taps: int

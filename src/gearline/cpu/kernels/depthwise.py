@@ -1,4 +1,4 @@
-"""Depthwise convolution, channels last. The lanes hold channels, and a row's weights stay in registers."""
+"""Depthwise convolution, channels last. The lanes hold channels, and the weights stay in registers along a row."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A convolution, a depthwise one, and perhaps a 1 x 1 one after that, in one kernel.
+"""One kernel for a convolution (the *expansion*), a depthwise one, and perhaps a 1 x 1 one (the *projection*).
 
 A chunk is a band of rows and a run of panels. For each panel it writes the first result to scratch memory, inside a
 frame of zeros, and slides the depthwise convolution over that. With a third convolution a chunk has all the panels, and
@@ -78,7 +78,7 @@ def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Project
 
 
 class _Frame:
-    """One panel of the first result, for the rows from `top` to `bottom` of the second."""
+    """A zero-padded band of one panel of the expansion, from which result rows `top` to `bottom` are computed."""
 
     def __init__(
         self, k: Builder, first: Expansion, window: Window, n: Dim, top: Dim, bottom: Dim, most_rows: Dim, width: Dim

@@ -1,4 +1,4 @@
-"""The loops around the register tile, for matrix products and convolutions alike."""
+"""The gemm driver: the loops over blocks, panels and tiles around the microkernel, for products and convolutions."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and n
 
 @dataclass(frozen=True)
 class Gemm:
-    """For each index of `batch`, a matrix of `rows` by `taps * depth` steps, times weights with `columns` columns."""
+    """One gemm. For each index of `batch`, `rows` rows of `taps * depth` steps times weights of `columns` columns."""
 
     tile: Tile
     batch: Shape
@@ -46,7 +46,7 @@ class Gemm:
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
-    """The varying indices within a panel of the columns that exist."""
+    """A vector loop over the columns of the panel `number`, without those that only pad the last panel."""
     if columns % tile.panel == 0:
         count: Dim = tile.panel
     elif columns % tile.lanes == 0:
@@ -68,7 +68,7 @@ def stored_results(
 def inlined_results(
     k: Builder, tile: Tile, rows: Rows, panel: Pointer, number: Dim, columns: Dim, prefetch: Prefetch | None = None
 ) -> Iterator[tuple[Dim, Dim, Val]]:
-    """Multiplies one tile, and loops over its results.
+    """Multiplies one tile with the microkernel in line, so that the epilogue takes its sums from registers.
 
     This is for short sums, whose time would go into a call and the results' way through memory: whole tiles get code
     of their own.
@@ -100,7 +100,7 @@ def gemm(k: Builder, p: Gemm) -> None:
 
 
 class _Chunk:
-    """A range of `tiles` and one of `panels`. A *part* is the number of a slice."""
+    """One thread's piece of a gemm: a range of `tiles` by a range of `panels`. `part` numbers a slice of the depth."""
 
     def __init__(self, k: Builder, p: Gemm) -> None:
         self._k, self._p, tile = k, p, p.tile
@@ -136,7 +136,7 @@ class _Chunk:
         return self._k.index(self._k.integer(self._all.start(t)), 0)
 
     def following(self, number: Dim, part: Dim) -> Pointer:
-        """The weights that this thread will probably need next."""
+        """The weights to prefetch: those that this thread will probably need next."""
         k, slices, (first, last) = self._k, self.slices, self.panels
         start = slices.start(number + 1, part)
         if self._sliced:

@@ -1,7 +1,8 @@
-"""The register tile: the innermost loop of every matrix product, convolution and attention.
+"""The gemm microkernel: the innermost loop of every matrix product, convolution and attention.
 
-It multiplies a few rows by one *panel* of packed weights. The rows come through a table of addresses, with one entry
-for each row and *tap*. So they may have any strides, and a convolution needs no copy of its input.
+It keeps a *tile* of sums in registers: a few rows times one *panel*, which is a few vectors' width of packed weights.
+The rows come through a table of addresses, with one entry for each row and *tap* (a position in a convolution's
+window). So they may have any strides, and a convolution needs no copy of its input. `operands.py` defines *steps*.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ _FEWEST_TILES = 4  # that fetch the whole of the next panel between them
 
 @dataclass(frozen=True)
 class Tile:
+    """The shape of a microkernel: `rows` by `vectors` of sums, and the types that it multiplies."""
+
     rows: int
     vectors: int
     lanes: int
@@ -43,7 +46,7 @@ class Tile:
 
     @classmethod
     def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
-        """Two by two matrix registers, if the target has them for these operands."""
+        """The tile of two by two AMX registers, if the target has them for these operands."""
         fits = target.matrices and operands.group > 1 and operands.rows.name in target.dots
         return cls(2 * target.lanes, 2, target.lanes, operands, in_matrices=True) if fits else None
 
@@ -73,12 +76,12 @@ class Tile:
 
     @property
     def unit(self) -> int:
-        """The elements of which a row must have a multiple."""
+        """The number of elements to whose multiple a row must be padded."""
         return self.operands.group * (self.lanes if self.in_matrices else 1)
 
     @property
     def flushes(self) -> bool:
-        """Whether its routine flushes denormals. `microkernel` does not, and tiles `in_order` must agree with that."""
+        """Whether its shared routine flushes denormals. Inlined code does not, and tiles `in_order` match that."""
         return self.operands.sums == F32 and not self.in_order
 
     @property
@@ -99,7 +102,7 @@ class Tile:
 
 
 class Rows(NamedTuple):
-    """Row `r` has `taps` runs of `depth` steps. That of tap `t` begins `start` steps after `table[r * stride + t]`."""
+    """The left operand. Tap `t` of row `r` has `depth` steps, from `start` steps after `table[r * stride + t]`."""
 
     height: Dim
     table: Pointer
@@ -110,14 +113,14 @@ class Rows(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Memory to prefetch during a tile: where it begins, and the bytes to move on in each step."""
+    """Memory to prefetch during one call of the microkernel: its start, and the bytes to move on in each step."""
 
     start: Pointer
     pace: Dim
 
     @classmethod
     def share(cls, k: Memory, tile: Tile, panel: Pointer, steps: Dim, number: Dim, tiles: Dim) -> Prefetch:
-        """The part of a panel that falls to one of `tiles` tiles in a row."""
+        """Splits the next panel among `tiles` successive tiles, and gives the part of the tile `number`."""
         step_bytes = math.ceil(dims.static(tile.bytes(1024)) / 1024)
         pace = dims.minimum(dims.ceildiv(step_bytes, dims.maximum(tiles, 1)), tile.fetches * CACHE_LINE // UNROLL)
         pace = k.index(k.integer(pace), 0)
@@ -125,7 +128,7 @@ class Prefetch(NamedTuple):
 
 
 def _steps(k: Memory, tile: Tile, panel: Pointer, depth: Dim) -> Iterator[tuple[Dim, int | None, list[Val]]]:
-    """Each step of a panel: its number, its place in the unrolled loop if it is in that, and its widened weights."""
+    """Loops over a panel. Gives each step's number, its place in the unrolled loop if any, and widened weights."""
 
     def vectors(word: Dim) -> list[Val]:
         return [panel[word * tile.panel + v * tile.lanes + k.lane] for v in range(tile.vectors)]
@@ -163,7 +166,7 @@ def _issue_prefetches(k: Memory, tile: Tile, prefetch: Prefetch | None, step: Di
 
 
 def microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, prefetch: Prefetch | None) -> list[list[Val]]:
-    """The sums of each row, for a height that is a number."""
+    """Writes the multiply-add loop in line, for a height that is a number, and gives each row's sums."""
     height, operands = dims.static(rows.height), tile.operands
     busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
     chains = 1 if tile.in_order else min(math.ceil(busy / (height * tile.vectors)), UNROLL)
@@ -184,7 +187,7 @@ def microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, prefetch: Pre
 
 
 def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
-    """The two halves of the rows are equally high, so of an odd number they share the middle one."""
+    """The microkernel on AMX. The rows go in two equal halves, which share the middle one of an odd number."""
     half, lanes = dims.ceildiv(rows.height, 2), tile.lanes
     first, second = rows.table[0], rows.table[dims.minimum(rows.height - 1, 1) * rows.stride]
     apart, x = k.index((second - first) >> 2), k.pointer(first, I32) + rows.start
@@ -208,7 +211,7 @@ def call_microkernel(
     k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
     prefetch: Prefetch | None = None, onto: Dim = 0,
 ) -> None:  # fmt: skip
-    """`microkernel` as a shared routine. It writes rows that are `stride` elements apart, or if `onto` adds to them."""
+    """Calls the shared microkernel. It writes rows `stride` elements apart, or if `onto` adds to them."""
     k.run(
         microkernel_routine(k.target, tile), *rows, panel, out, stride, onto, *prefetch or Prefetch(panel.view(U8), 0)
     )
@@ -254,7 +257,7 @@ def microkernel_routine(target: Target, tile: Tile) -> Routine:
 
 @functools.cache
 def widening_routine(target: Target, tile: Tile) -> Routine:
-    """Copies so many steps of a panel into one for `tile.widened`."""
+    """A routine that converts some steps of a narrow panel into a panel for `tile.widened`."""
 
     def body(k: Memory, panel: Pointer, steps: Dim, wide: Pointer) -> None:
         for i, _, weights in _steps(k, tile, panel, steps):

@@ -1,4 +1,4 @@
-"""The types that products multiply, and how a panel holds its weights.
+"""The operand types of a gemm, and how a panel (a strip of packed weights, a few vectors wide) holds them.
 
 A *step* is what one instruction adds to a sum: the 32 bits of a row that hold one float32, or a *group* of narrower
 neighbours along the depth. A panel has a vector of weights for each step, and each vector of its columns.
@@ -41,7 +41,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Operands:
-    """Weights that are narrower than the rows' elements are widened on the way."""
+    """The types of a gemm's rows and weights. Weights that are narrower than the rows are widened in registers."""
 
     rows: DType = F32
     weights: DType | Blocks = F32
@@ -67,7 +67,7 @@ class Operands:
         return self.weights if self.group == 1 else np.dtype(f"i{self.group * self.weights.itemsize}")
 
     def words(self, steps: Dim) -> Dim:
-        """What so many steps take of a panel, for each column."""
+        """The `word`s that this many steps take in a panel, for each column."""
         return steps // self.weights.length * self.weights.words if isinstance(self.weights, Blocks) else steps
 
     @property

@@ -26,7 +26,7 @@ def copy(k: Builder, destination: Pointer, source: Pointer, count: Dim) -> None:
 
 
 class Row:
-    """Holds the columns from `left` to `left + width` of one row. Its own columns count from `phase` before `left`."""
+    """A copy of one image row's columns `left` to `left + width`. It counts columns from `phase` before `left`."""
 
     def __init__(self, k: Builder, format_: str, x: Stored, image: Dim, left: Dim, width: Dim, skip: Val) -> None:
         self._k, self._format, self._x, self._image = k, format_, x, image
@@ -72,7 +72,7 @@ class Row:
         return [_unaligned(place, I32, 1) for place in (first, second)[: self.word_count]]
 
     def pair(self, words: Sequence[Val], column: Val) -> tuple[Pixel, Pixel]:
-        """The two pixels in vectors of `words`."""
+        """Unpacks vectors of `words` into the two pixels that they hold."""
         if self._step > 1:
             return self._colours(words[0]), self._colours(words[1])
         first, second = _bytes(words[0], 2)

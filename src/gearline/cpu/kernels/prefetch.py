@@ -1,4 +1,4 @@
-"""The kernel that brings weights into the pool."""
+"""The kernel that copies weights into the weight pool, ahead of the task that reads them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _Builder(Builder, System):
 
 @functools.cache
 def prefetch_kernel(target: Target) -> Kernel:
-    """Its operands are two addresses, to and from, a count of bytes, and the context's words from RELEASE on.
+    """Builds the copy. Its operands: target and source addresses, bytes, and the context's words from RELEASE on.
 
     Pages of a file count as resident once they are read, so each piece is let go after its copy. The system may have
     mapped as much as a huge page around each byte, so that is the size of a piece.

@@ -1,4 +1,4 @@
-"""Kernels along the last axis. Each reads its source once and keeps the row in scratch memory."""
+"""Softmax, normalisation, their gradients and quantisation. Each reads a row once, and keeps it in scratch memory."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
 
 
 def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) -> None:
-    """The variance is taken around the mean, in a second pass, so that a large mean costs no accuracy."""
+    """Layer or RMS normalisation. The variance is taken around the mean, so a large mean costs no accuracy."""
     length = x.shape[-1]
     for index, row, fetch in _rows(k, x, 12):
         count = k.integer(length).to(row.dtype)
@@ -132,7 +132,7 @@ def quantise(k: Builder, x: Source, codes: Sink, scales: Sink, zeros: Sink) -> N
 
 
 def _row_pairs(k: Builder, x: Source, dy: Source, cost: int) -> Iterator[tuple[Shape, Pointer, Pointer]]:
-    """Each row's index, and copies of it from both sources."""
+    """Loops over the rows of two sources. Gives each row's index, and copies of it from both."""
     length = x.shape[-1]
     left, right = (k.scratch(working(x.dtype), dims.round_up(length, k.target.lanes)) for _ in range(2))
     for index in k.grid(x.shape[:-1], cost * length // k.target.lanes + 40):
@@ -152,7 +152,7 @@ def softmax_gradient(k: Builder, y: Source, dy: Source, dx: Sink, *, log: bool) 
 
 
 def norm_gradient(k: Builder, x: Source, dy: Source, dx: Sink, epsilon: float, *, centred: bool) -> None:
-    """The statistics are taken again, which costs less in the cache than keeping them would in memory."""
+    """See `ops.reduce.NormGradient`. Taking the statistics again in the cache costs less than storing them."""
     length = x.shape[-1]
     for index, row, g in _row_pairs(k, x, dy, 20):
 

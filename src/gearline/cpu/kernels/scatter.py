@@ -19,7 +19,7 @@ _STRIP = 64  # columns that a chunk takes at least, so that it has whole cache l
 
 
 def scatter(op: Scatter, k: Builder, inputs: Sequence[Source], outputs: Sequence[Stored]) -> None:
-    """A chunk owns a box of the result. It copies that, and then applies in order the updates that fall into it.
+    """Each chunk copies one box of the result, and then applies in order the updates that fall into it.
 
     The box is a range of the first indexed axis, so that rows stay whole. Too few rows are also cut into strips.
     """

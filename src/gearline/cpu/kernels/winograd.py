@@ -71,7 +71,7 @@ class Patches:
 
 
 def to_points(fma: MultiplyAdd, d: Sequence[Any]) -> list[Any]:
-    """`B' d`. The points are 0, then 1 and -1 or else `NEAR` and `FAR` with both signs, and infinity."""
+    """The input transform `B' d`. Its points are 0, then 1 and -1 or else +-`NEAR` and +-`FAR`, and infinity."""
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
     first, odd1, even1, last = (fma(d[i], -(FAR**2), d[i + 2]) for i in range(4))
@@ -81,7 +81,7 @@ def to_points(fma: MultiplyAdd, d: Sequence[Any]) -> list[Any]:
 
 
 def to_pixels(fma: MultiplyAdd, m: Sequence[Any]) -> list[Any]:
-    """`A' m`. It divides by the first point's factor, so that the weights of that point are taps as they stand."""
+    """The output transform `A' m`. It divides by the first point's factor, so that point's weights are plain taps."""
     even1, odd1 = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + even1, odd1 + m[3]]
@@ -91,6 +91,7 @@ def to_pixels(fma: MultiplyAdd, m: Sequence[Any]) -> list[Any]:
 
 
 def both_axes(transform: Transform, fma: MultiplyAdd, rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    """Applies a one-dimensional transform to the rows of a square, and then to its columns."""
     columns = [transform(fma, column) for column in zip(*(transform(fma, row) for row in rows), strict=True)]
     return list(zip(*columns, strict=True))
 
@@ -149,7 +150,7 @@ def transform_input(k: Builder, x: Stored, points: Sink, cut: Patches) -> None:
 
 
 def multiply_points(k: Builder, points: Stored, w: Stored, x: Stored, y: Sink, cut: Patches, tile: Tile) -> None:
-    """A chunk takes a block of patches through all products for one panel, and then back to pixels."""
+    """The gemms and the output transform. A chunk takes a block of patches through both, for one panel."""
     patches, channels, columns = points.shape[:3], points.shape[4], y.shape[3]
     tiles = RowTiles(dims.product(patches), tile.rows)
     blocks, most = dims.ceildiv(tiles.count, _BLOCK), _BLOCK * tile.rows
@@ -215,7 +216,7 @@ def _transform_output(k: Builder, sums: Pointer, pixels: Pointer, cut: Patches, 
 def _convolve_directly(
     k: Builder, x: Stored, weights: Pointer, pixels: Pointer, patch: Shape, cut: Patches, tile: Tile
 ) -> None:
-    """One patch's results for one panel, a tap at a time."""
+    """Computes one patch's results for one panel by the direct method, a tap at a time."""
     size, channels = cut.size, x.shape[3]
     addresses = _pixel_addresses(k, x, cut, patch, _zeros(k, channels))
     tiles, table, matrices = RowTiles(size * size, tile.rows), k.local(I64, size * size), k.local(I64, 9)

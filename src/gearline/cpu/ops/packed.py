@@ -1,4 +1,4 @@
-"""Products in the forms that kernels compute. `cpu/passes/select_kernels.py` makes them."""
+"""Products and convolutions as the CPU computes them, on packed weights. `cpu/passes/select_kernels.py` makes them."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def unpadded(conv: Conv) -> Conv:
 
 
 def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
-    """With the operands in a type whose products have the sums of a tile."""
+    """Evaluates a product as the microkernel does: floats sum in float32, and integers in int32."""
     dtype = F32 if is_float(x.dtype) else I16
     return op.evaluate(x.astype(dtype), w.astype(dtype))
 
 
 @dataclass(frozen=True)
 class KernelForm(Anchor):
-    """An anchor that stands for one CPU kernel, and so can write that itself."""
+    """An anchor that only the CPU's passes make. It stands for one kernel, which `lower` writes."""
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         raise NotImplementedError
@@ -98,7 +98,7 @@ class PackedMatMul(_Packed):
 
 @dataclass(frozen=True)
 class PackedConv(_Packed):
-    """The weights have a leading axis for the groups, each of which has `columns` outputs.
+    """A convolution as a gemm. The weights have a leading axis for the groups, each with `columns` outputs.
 
     A third input is a scalar with which to pad, in place of 0.
     """

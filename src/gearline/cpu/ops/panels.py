@@ -1,4 +1,4 @@
-"""Weights in the order in which tiles read them: `[..., panels, words, tile.panel, group]`, padded with zeros."""
+"""Weight packing: reorders weights into panels, `[..., panels, words, tile.panel, group]`, padded with zeros."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:
 
 
 def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
-    """Of `[..., depth, columns]`. It is in core operators, so it folds for constants and is one more task otherwise."""
+    """Packs `[..., depth, columns]`. It uses core operators, so it folds for constants and is one more task otherwise."""
     operands = tile.operands
     assert not isinstance(operands.weights, Blocks)
     w = padded(b, b.cast(w, operands.weights), -1, tile.panel)
@@ -35,7 +35,7 @@ def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
 
 
 def pack_blocks(codes: Array, zeros: Array, scales: Array, tile: Tile) -> Array:
-    """Of uint8 `[blocks, length, columns]`, and two of float32 `[blocks, 1, columns]`."""
+    """Packs uint8 codes `[blocks, length, columns]` with their float32 zeros and scales `[blocks, 1, columns]`."""
     blocks = tile.operands.weights
     assert isinstance(blocks, Blocks)
     count, _, columns = codes.shape
@@ -48,7 +48,7 @@ def pack_blocks(codes: Array, zeros: Array, scales: Array, tile: Tile) -> Array:
 
 
 def unpacked(w: Array, tile: Tile, columns: Dim) -> Array:
-    """`[..., depth, columns]` again."""
+    """Undoes packing, and gives `[..., depth, columns]`."""
     *batch, panels, words, panel, group = w.shape
     w = np.moveaxis(w, -4, -2).swapaxes(-3, -1)
     w = w.reshape(*batch, words * group, panels * panel)[..., : dims.static(columns)]

@@ -100,7 +100,7 @@ def suitable(w: Array, tile: Tile) -> bool:
 
 
 def transformed_weights(w: Array, cut: Patches) -> Array:
-    """`[3, 3, channels, outputs]` as `[cut.matrices * channels, outputs]`."""
+    """Transforms `[3, 3, channels, outputs]` into the gemms' weights, `[cut.matrices * channels, outputs]`."""
     total, least = _magnitudes(w)
     taps, matrices = np.where(total > 0, w, 0).reshape(9, -1), np.empty((cut.matrices, total.size), F32)
     matrices[PEAK] = total.ravel() * _HEADROOM
@@ -115,7 +115,7 @@ def transformed_weights(w: Array, cut: Patches) -> Array:
 
 @dataclass(frozen=True)
 class WinogradInput(Patches, KernelForm):
-    """`[batch, height, width, channels]` to `[batch, patch rows, patch columns, rows, channels]`."""
+    """The input transform: `[batch, height, width, channels]` to `[batch, *patches, rows, channels]`."""
 
     kind = "winograd_input"
 
@@ -148,7 +148,7 @@ class WinogradInput(Patches, KernelForm):
 
 @dataclass(frozen=True)
 class WinogradProduct(Patches, KernelForm):
-    """The result of `WinogradInput`, packed `transformed_weights` and the input itself, to the convolution's result."""
+    """Gives the convolution's result from that of `WinogradInput`, packed `transformed_weights` and the input."""
 
     kind = "winograd"
     tile: Tile

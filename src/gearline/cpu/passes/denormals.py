@@ -1,7 +1,7 @@
 """Takes denormal numbers out of the weights of products whose kernels do not flush them.
 
 Kernels follow IEEE, and on many x86 processors a multiplication that meets a denormal number takes a hundred times as
-long. The shared register tile therefore switches to flushing while it sums. Short sums run in line with their
+long. The shared microkernel therefore switches to flushing while it sums. Short sums run in line with their
 epilogues, where a switch would cost more than the sum, so their weights are flushed beforehand.
 """
 

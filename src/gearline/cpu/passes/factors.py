@@ -21,7 +21,7 @@ MANY_ROWS = 64
 
 @dataclass(frozen=True)
 class Factors:
-    """The product of `x - zero` and `w`. `zero` is int32, and does not change along the depth."""
+    """A product's operands in their chosen types: it is `(x - zero) @ w`. `zero` is int32, one for each row."""
 
     operands: Operands
     x: Value
@@ -55,7 +55,7 @@ def byte_type(settings: Settings) -> DType | None:
 
 
 def _samples(w: Array) -> tuple[Array, Array]:
-    """A row first, which settles most cases."""
+    """The first row and then the whole, since testing a row settles most cases."""
     return w[(0,) * (w.ndim - 1)] if w.size else w, w
 
 

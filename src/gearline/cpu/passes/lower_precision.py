@@ -96,7 +96,7 @@ class _Lowering:
         return b.mul(b.mul(sums, scale), constant(scales))
 
     def _calibrated(self, b: Rewriter, x: Value, low: float, high: float) -> tuple[Value, Value, Value]:
-        """Codes, scale and zero, as from `QuantiseRows`. What lies outside the range is clipped, and NaN is lost."""
+        """Quantises to a measured range: gives codes, scale and zero. Outliers are clipped, and NaN is lost."""
         scale = (max(high, 0) - min(low, 0)) / 255 or 1
         first = round(min(low, 0) / scale)
         zero = 0 if self._code_type == I16 else int(np.iinfo(self._code_type).min) - first

@@ -1,4 +1,4 @@
-"""Gives each product and reduction the form in which a kernel computes it. This pass cannot be turned off."""
+"""Chooses a kernel for each product and reduction, and packs the weights. This pass cannot be turned off."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
 
 
 def _may_not_flush(node: Node) -> bool:
-    """Whether a product has weights, and may be summed outside the shared register tile."""
+    """Whether a product's weights may meet code that does not flush denormals: any but the shared microkernel."""
     x, w = node.inputs
     if isinstance(node.op, Conv) or x.dtype not in _TILED:
         return True
