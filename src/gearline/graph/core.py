@@ -56,7 +56,7 @@ class SourceNode(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """A tensor of the ONNX model, which `moves` make of a value. An input of a graph has no `layer`."""
+    """Says that a value holds a tensor of the ONNX model, once `moves` are applied. An input has no `layer`."""
 
     name: str
     layer: SourceNode | None
@@ -65,7 +65,7 @@ class Alias(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A constant if it has `data`, the result of its `producer`, or else an input of a graph."""
+    """An edge of the graph: a constant if it has `data`, the result of its `producer`, or else an input."""
 
     type: Type | Opaque
     name: str = ""
@@ -125,7 +125,7 @@ class Op:
         raise NotImplementedError
 
     def evaluate(self, *inputs: Any) -> Sequence[Array]:
-        """The meaning, on NumPy arrays, of an operator that has no symbols left in it."""
+        """Computes the outputs with NumPy. The operator must have no symbols left in it."""
         raise NotImplementedError
 
     @property
@@ -180,7 +180,7 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """A subgraph is closed: it reads only its inputs, constants and the symbols that are bound around it."""
+    """Nodes in an order in which they can run. A subgraph reads only its inputs, constants and bound symbols."""
 
     inputs: list[Value]
     nodes: list[Node] = field(default_factory=list)

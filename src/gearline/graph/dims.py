@@ -214,7 +214,7 @@ def at_most(a: Dim, b: Dim) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _nonnegative(dim: Dim, room: int) -> bool:
-    """Tries intervals first, then replaces the newest atom that it can by a bound on it."""
+    """Tries to prove `dim >= 0`: by intervals, and then by replacing the newest atom with a bound on it."""
     low, high = bounds(dim)
     if low >= 0 or high < 0 or room == 0:
         return low >= 0
@@ -242,7 +242,7 @@ def _nonnegative(dim: Dim, room: int) -> bool:
 
 
 def split(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
-    """`factor` and `rest` such that `dim == factor * atom + rest`, where no term of `rest` has the factor `atom`."""
+    """Factors out an atom: gives `factor` and `rest` with `dim == factor * atom + rest`, and no `atom` in `rest`."""
     return _divide(dim, (atom,), 1)
 
 
@@ -335,7 +335,7 @@ def _operands(kind: Kind, dims: Iterable[Dim]) -> list[Dim]:
 
 
 def _opened(kind: Kind, dim: Dim) -> Sequence[Dim]:
-    """`dim` as operands of `kind`: `n - min(n, 1)` is `max(0, n - 1)`. So slices of slices do not nest."""
+    """Rewrites `dim` as operands of `kind`, as `n - min(n, 1)` is `max(0, n - 1)`. So slices do not nest."""
     if isinstance(atom := as_atom(dim), Derived) and atom.kind == kind:
         return atom.args
     terms = terms_of(dim)
@@ -443,7 +443,7 @@ def typical(dim: Dim) -> int:
 
 
 def static(dim: Dim) -> int:
-    """For a dim that the caller knows to be a number."""
+    """Gives a dim as an int. The caller knows that it has no symbols."""
     assert not isinstance(dim, Expr), f"{dim} is not known at compile time"
     return dim
 

@@ -41,7 +41,7 @@ _BLOCKED = {
 
 
 class Moves(Protocol[Tensor]):
-    """What a conversion is made of. A graph builder has these methods."""
+    """The four operations of which a conversion is made. A graph builder has them."""
 
     def pad(self, x: Tensor, before: Sequence[Dim], after: Sequence[Dim]) -> Tensor: ...
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor: ...
@@ -87,7 +87,7 @@ def plain_form(name: str) -> str:
 
 @dataclass(frozen=True)
 class Conversion(Generic[Tensor]):
-    """From a plain layout to any other: pad, split, transpose, merge."""
+    """The steps from a plain layout to any other: pad, split, transpose, merge."""
 
     shape: Shape
     padded: Shape
@@ -98,7 +98,7 @@ class Conversion(Generic[Tensor]):
 
     @classmethod
     def between(cls, plain: str, other: str, shape: Shape, itemsize: int) -> Conversion[Any]:
-        """`shape` is the tensor's in the layout `plain`."""
+        """Works out the steps for a tensor that has `shape` in the layout `plain`."""
         layout = _Blocked(other, " ".join(other)) if is_plain(other) else _BLOCKED[other]
         if plain != ANY_RANK and len(shape) != len(plain):
             raise InvalidInput(f"A tensor in {plain} has {len(plain)} axes, but this one has the shape {list(shape)}.")

@@ -13,10 +13,10 @@ IMPORT = "import"  # stands for a pass, for the graph that no pass has touched
 
 class Listener:
     def passed(self, name: str, graph: Graph) -> None:
-        """The graph as this pass left it. Later passes change it in place."""
+        """Hears of the graph as this pass left it. Later passes change it in place."""
 
     def declined(self, fusion: str, node: Node, reason: str) -> None:
-        """`node` is the one that a user would look for, such as the softmax of an attention."""
+        """Hears why a fusion was not made. `node` is the one a user would look for, such as a softmax."""
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())

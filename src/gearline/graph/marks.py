@@ -1,4 +1,4 @@
-"""What users say about where and when nodes run. docs/streams.md gives the meaning."""
+"""The stream, group and stage that users give to nodes. docs/streams.md says what they mean."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ UNMARKED = Mark()
 
 @dataclass(frozen=True)
 class Marks:
-    """Marks belong to the names of ONNX nodes, so they follow a node's `origin` through every pass."""
+    """The marks of a model. They belong to ONNX nodes' names, so they follow a node's `origin` through every pass."""
 
     by_name: Mapping[str, Mark] = field(default_factory=dict)
 
     def of(self, *nodes: Node) -> Mark:
-        """For nodes that run as one: the first stream and group among them, and the latest stage."""
+        """The mark of nodes that run as one task: the first stream and group among them, and the latest stage."""
         marks = [self.by_name[name] for node in nodes for name in node.origin if name in self.by_name]
         if not marks:
             return UNMARKED

@@ -1,1 +1,1 @@
-"""The core operators: for each its shape rule, its NumPy meaning, its lowering and any gradient."""
+"""The core operators: for each its shape rule, its NumPy meaning, any gradient, and if it is indexed its `element`."""

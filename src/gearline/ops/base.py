@@ -1,4 +1,4 @@
-"""The two ways in which an operator becomes machine code, and how it states its gradient."""
+"""The kinds of core operator: *indexed* ones, which fuse into any kernel, and *anchors*, which need their own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Backward:
-    """A node, as the rule for its gradient sees it."""
+    """What a gradient rule is told of a node: its inputs, its result and the result's gradient."""
 
     inputs: tuple[Value, ...]
     varied: tuple[bool, ...]  # for each input, whether its gradient is wanted
@@ -29,7 +29,7 @@ class Backward:
 
 @dataclass(frozen=True)
 class Differentiable(Op):
-    """Has one output, and a rule for `differentiate.gradients`."""
+    """An operator with one output and a gradient rule, which `differentiate.gradients` calls."""
 
     @property
     def has_gradient(self) -> bool:
@@ -46,7 +46,7 @@ class Differentiable(Op):
 
 @dataclass(frozen=True)
 class Indexed(Op):
-    """Any element of its one output can be computed alone, so it can run inside any kernel that reads it."""
+    """An operator of whose one output any element can be computed alone, so that it can fuse into any kernel."""
 
     def element(self, k: Builder, result: Type, index: Index, *inputs: Any) -> Val:
         """The element at `index`, in the result's working type. The inputs are `Source`s."""
@@ -68,7 +68,7 @@ class Indexed(Op):
 
 @dataclass(frozen=True)
 class Movement(Indexed):
-    """Each element of its output is an element of its one input. Where strides can say which, it is a view."""
+    """An indexed operator that only rearranges its one input. Where strides can express that, it is a view."""
 
     def source(self, index: Index, shape: Shape) -> Shape:
         """Where, in an input of this shape, the element at `index` comes from."""
@@ -106,5 +106,5 @@ class Anchor(Op):
         return Access.ONCE
 
     def flops(self, *inputs: Any) -> Dim:
-        """Its arithmetic on these input values, for profiles."""
+        """Counts its arithmetic on these input values, for profiles."""
         return product(inputs[0].shape)

@@ -93,7 +93,7 @@ class GraphBuilder:
             return constant(astype(data, dtype) if dtype == BF16 else np.asarray(data, dtype))
 
     def value(self, operand: Operand, dtype: DType) -> Value:
-        """A number or a dim as a scalar of this type. A value stays as it is."""
+        """Makes a scalar of this type from a number or a dim. A value stays as it is."""
         if isinstance(operand, Expr):
             return self.cast(self.sizes(operand), dtype)
         if isinstance(operand, Value):
@@ -147,7 +147,7 @@ class GraphBuilder:
         self.emit_all(Require(test, message, code))
 
     def checked(self, x: Value, holds: Value, *message: str | Dim | None) -> Value:
-        """`x`, of which only the elements where `holds` is true may be read. None in `message` shows one at fault."""
+        """Gives `x`, whose reader fails where `holds` is false. None in `message` shows that element."""
         if holds.data is not None and holds.data.all():
             return x
         return self.emit(Checked(message), x, self.expand(holds, x.shape))
@@ -164,7 +164,7 @@ class GraphBuilder:
         return min(a, b, key=_complexity)
 
     def fit(self, x: Value, shape: Sequence[Dim], what: str = "two lengths") -> Value:
-        """`x` with its lengths written as in `shape`, under guards that they are equal."""
+        """Gives `x` the lengths of `shape`, under guards that they equal its own."""
         if x.rank != len(shape):
             raise ShapeError(f"the shape must be {list(shape)}, but is {list(x.shape)}")
         for have, want in zip(x.shape, shape, strict=True):
@@ -257,7 +257,7 @@ class GraphBuilder:
         return self.emit(Map("where", dtype), *self.aligned(test, self.value(a, dtype), self.value(b, dtype)))
 
     def cast(self, x: Value, dtype: DType) -> Value:
-        """Between types that are `is_arithmetic`."""
+        """Converts between types that are `is_arithmetic`."""
         return x if x.dtype == dtype else self.emit(Map("cast", dtype), x)
 
     def explicit_cast(self, x: Value, dtype: DType) -> Value:
@@ -270,7 +270,7 @@ class GraphBuilder:
     # Movement
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """The lengths must not be negative."""
+        """Reshapes, under a guard that the sizes agree. The lengths must not be negative."""
         if (size := dims.product(shape)) != x.size:
             old, new = (_listed(lengths) for lengths in (x.shape, shape))
             self.require(dims.equality(x.size, size), "the shape ", *old, " cannot be reshaped to ", *new)
@@ -304,7 +304,7 @@ class GraphBuilder:
         return self.emit(Slice(starts, steps, replaced(x.shape, axis, count)), x)
 
     def split(self, x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
-        """The lengths must not be negative."""
+        """Splits along an axis, under a guard that the lengths add up. They must not be negative."""
         terms = Counter[Monomial]()
         for length in lengths:
             terms.update(dims.terms_of(length))
@@ -371,7 +371,7 @@ class GraphBuilder:
 
 
 def _complexity(dim: Dim) -> tuple[int, int]:
-    """Fewer functions first, then older symbols, so that every use of two equal dims picks the same one."""
+    """A sort key for equal dims: fewer functions first, then older symbols. So every use picks the same one."""
     atoms = [atom for monomial in dims.terms_of(dim) for atom in monomial]
     return sum(1 if isinstance(atom, Symbol) else 4 for atom in atoms), max((atom.serial for atom in atoms), default=0)
 

@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Chain:
-    """A step is a map, the position at which it takes the running value, and how many of the extra inputs it takes."""
+    """Elementwise steps in a row. Each is a map, the position of the running value, and its count of extra inputs."""
 
     steps: tuple[tuple[Map, int, int], ...]
 

@@ -1,4 +1,4 @@
-"""A demand on data. Unlike a guard on a bound symbol, it does not end a segment."""
+"""A run-time check of a tensor's elements. Unlike a guard on a bound symbol, it does not end a segment."""
 
 from __future__ import annotations
 

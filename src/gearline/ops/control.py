@@ -67,7 +67,7 @@ class Loop(Control):
 
 @dataclass(frozen=True)
 class Host(Control):
-    """Runs an ONNX model, whose inputs and outputs are the node's, in Python. See `program.record.HostCall`.
+    """A call to the host engine: runs an ONNX model on the node's inputs, in Python. See `program.record.HostCall`.
 
     Each length of an output that is a plain tensor is a number, or a symbol of `binds`.
     """

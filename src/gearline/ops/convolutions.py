@@ -1,4 +1,4 @@
-"""The two adjoints of a convolution, written as a convolution and a product so that the fast kernels compute them."""
+"""The gradients of a convolution, and its transpose, written as convolutions and products for the fast kernels."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LARGE_IMAGE = 256  # pixels
 
 
 def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias: Value | None = None) -> Value:
-    """Takes a result of `op` back to an input with this image. `op.after` plays no part.
+    """The transposed convolution: takes a result of `op` back to an input with this image. It ignores `op.after`.
 
     Along an axis of stride s, x[q*s + p] is the sum over j of y[q - j] * w[j*s + p]. For each phase p that is a
     convolution over q with every s-th tap, reversed. So the phases become output channels, and are then interleaved.

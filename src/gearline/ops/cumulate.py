@@ -1,4 +1,4 @@
-"""Running sums and their like."""
+"""Scans: running sums, products and log-sum-exps."""
 
 from __future__ import annotations
 

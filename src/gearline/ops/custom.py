@@ -16,7 +16,7 @@ from gearline.ops.base import Access, Anchor
 
 @dataclass(frozen=True)
 class Custom(Anchor):
-    """The kernel and the function have the node's attributes bound, and take the inputs that are not left out."""
+    """A registered operator. Its kernel and function have the attributes bound, and take the inputs that are given."""
 
     pure = False  # nothing is known about it, so it is never folded or merged
     takes_epilogue = False

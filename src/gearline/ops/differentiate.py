@@ -74,7 +74,7 @@ def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Seque
 
 
 def independent(b: GraphBuilder, x: Value) -> Value:
-    """A twin of `x` to differentiate by. It is never a constant, and no earlier node reads it."""
+    """A copy of `x` to differentiate by. It is never a constant, and no earlier node reads it."""
     node = Node(Map("identity", x.dtype), [x], [], b.origin)
     node.outputs = [Value(x.type, x.name, producer=node)]
     b.graph.nodes.append(node)

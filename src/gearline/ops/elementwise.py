@@ -44,7 +44,7 @@ def _divide_arrays(a: Array, b: Array) -> Array:
 
 
 def _integer_division(a: Val, b: Val, *, remainder: bool) -> Val:
-    """Never traps: `x / 0` and `x % 0` are 0, and the most negative number over -1 wraps around."""
+    """Divides without trapping: `x / 0` and `x % 0` are 0, and the most negative number over -1 wraps."""
     k = a.k
     a, b = k.alike(a, b)
     if (b.number or 0) > 0:
@@ -75,7 +75,7 @@ def _power_arrays(a: Array, b: Array) -> Array:
 
 
 def _power(a: Val, b: Val) -> Val:
-    """Integers are squared and multiplied. A negative exponent gives the truncated reciprocal."""
+    """Raises to a power; integers by repeated squaring. A negative exponent gives the truncated reciprocal."""
     if a.dtype.kind == "f":
         return maths.power(a, b)
     k = a.k
@@ -92,7 +92,7 @@ def _power(a: Val, b: Val) -> Val:
 
 
 def _shift(a: Val, b: Val, *, left: bool) -> Val:
-    """As NumPy: a count outside the width shifts all bits out."""
+    """Shifts as NumPy does: a count outside the width shifts all bits out."""
     k, width = a.k, a.dtype.itemsize * 8
     inside = (b >= 0) & (b < width)
     count = k.select(inside, b, width - 1)
@@ -252,7 +252,7 @@ GRADIENTS: dict[str, tuple[Callable[..., Value], ...]] = {
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """Core operators broadcast only axes whose length is the number 1. `GraphBuilder` sees to the other cases."""
+    """Broadcasts shapes, stretching only lengths that are the number 1. `GraphBuilder` handles the rest."""
     rank = max(map(len, shapes))
     result = []
     for lengths in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -264,7 +264,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Map(Indexed, Differentiable):
-    """`function` is a key of `FUNCTIONS`, or "where", "cast", "bitcast" or "identity". `dtype` is the result's."""
+    """Applies a key of `FUNCTIONS`, or "where", "cast", "bitcast" or "identity". `dtype` is the result's."""
 
     function: str
     dtype: DType
@@ -343,7 +343,7 @@ class Map(Indexed, Differentiable):
         return _bitcast(args[0], inputs[0].dtype, self.dtype) if self.function == "bitcast" else self.apply(args)
 
     def apply(self, args: Sequence[Val]) -> Val:
-        """Any function but "bitcast", in a kernel."""
+        """Writes the code of any function but "bitcast"."""
         if self.function in FUNCTIONS:
             return rounded_to(FUNCTIONS[self.function].kernel(*args), self.dtype)
         if self.function == "where":

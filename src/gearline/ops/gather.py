@@ -1,4 +1,4 @@
-"""Reads at indices that come from data. Each index is checked, and a negative one counts from the end."""
+"""Gathers: reads at indices that come from data. Each index is checked, and a negative one counts from the end."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from gearline.ops.movement import numbers
 
 @dataclass(frozen=True)
 class Strided(Movement):
-    """The element at `index` is the one at the input's row-major position `offset + dot(index, strides)`."""
+    """A strided view: the element at `index` is the input's at row-major position `offset + dot(index, strides)`."""
 
     offset: Dim
     strides: Shape
@@ -40,7 +40,7 @@ class Strided(Movement):
 
 @dataclass(frozen=True)
 class Write(Op):
-    """`buffer` with `x` at `place`. The result is the same memory as `buffer`, an input or an earlier write's result.
+    """Stores `x` at `place` in `buffer`, which is an input or an earlier write's result. Its result is that memory.
 
     The elements at `place` may change at any time after `x` starts to be computed, so nothing else may want them.
     """

@@ -19,7 +19,7 @@ def require_integers(*indices: Value) -> None:
 
 
 def checked_index(k: Builder, value: Val, axis: int, length: Dim) -> Dim:
-    """A position along an axis, which is safe to use in all active lanes."""
+    """Checks an index in a kernel, and gives the position along the axis, which is safe in all active lanes."""
     given, limit = value.to(I64), k.integer(length)
     position = k.select(given < 0, given + limit, given)
     inside = (position >= 0) & (position < limit)

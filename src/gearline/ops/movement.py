@@ -36,7 +36,7 @@ def reversed_along(b: GraphBuilder, x: Value, axis: int) -> Value:
 
 
 def placed(b: GraphBuilder, x: Value, axis: int, start: Dim, step: Dim, length: Dim) -> Value:
-    """Zeros of this length along an axis, with element `i` of `x` at `start + i * step` if that is in range."""
+    """Spreads `x` into zeros of this length along an axis: element `i` goes to `start + i * step`, if in range."""
     count, nothing = x.shape[axis], (0,) * x.rank
     if step == 1 or count == 1:
         return b.pad(x, replaced(nothing, axis, start), replaced(nothing, axis, length - start - count))
@@ -90,7 +90,7 @@ class Transpose(Movement, Differentiable):
 
 @dataclass(frozen=True)
 class Slice(Movement, Differentiable):
-    """Element `i` of an axis is the input's element `start + i * step`."""
+    """A strided slice: element `i` of an axis is the input's element `start + i * step`."""
 
     starts: Shape
     steps: Shape

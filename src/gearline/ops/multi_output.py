@@ -13,7 +13,7 @@ from gearline.ops.base import Anchor
 
 @dataclass(frozen=True)
 class MultiOutput(Anchor):
-    """Gives back its inputs, which have one shape. What they have in common is read and computed only once.
+    """Computes its inputs, which have one shape, in one loop. What they share is read and computed only once.
 
     All results at an index are computed before any is stored, so each may take the place of an operand.
     """

@@ -1,4 +1,4 @@
-"""Rounds each row to 256 levels of its own."""
+"""Dynamic quantisation: rounds each row to 256 levels of its own."""
 
 from __future__ import annotations
 

@@ -112,7 +112,7 @@ class _AlongRows(Anchor, Differentiable):
 
 @dataclass(frozen=True)
 class Softmax(_AlongRows):
-    """Along the last axis."""
+    """Softmax, or its logarithm, along the last axis."""
 
     log: bool = False
 
@@ -129,7 +129,7 @@ class Softmax(_AlongRows):
 
 @dataclass(frozen=True)
 class SoftmaxGradient(_AlongRows):
-    """Takes the result `p` of a softmax and its gradient `g`.
+    """The gradient of a softmax's input, from its result `p` and that result's gradient `g`.
 
     Gives `p * (g - sum(g * p))`, or with `log`, `g - exp(p) * sum(g)`.
     """
@@ -178,7 +178,7 @@ class Norm(_AlongRows):
 
 @dataclass(frozen=True)
 class NormGradient(_AlongRows):
-    """Takes the input `x` of a norm, and the gradient `g` of its result `n`, which is the deviation times `r`.
+    """The gradient of a norm's input `x`, from the gradient `g` of its result `n`, the deviation times `r`.
 
     Gives `r * (g - mean(g) - n * mean(g * n))`, without `mean(g)` unless the norm is centred.
     """

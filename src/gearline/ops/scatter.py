@@ -1,4 +1,4 @@
-"""Writes at indices that come from data. Each index is checked, and a negative one counts from the end."""
+"""Scatters: writes at indices that come from data. Each index is checked, and a negative one counts from the end."""
 
 from __future__ import annotations
 

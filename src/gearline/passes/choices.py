@@ -27,14 +27,14 @@ class Choices:
     packings: dict[Hashable, Any] | None = None  # with gears: what the first chose for each layer with weights
 
     def agreed(self, family: str, node: Node, wanted: Variant) -> Variant:
-        """`wanted`, unless an earlier gear has chosen for this layer. So all gears pack its weights in one way."""
+        """Gives `wanted`, unless an earlier gear has chosen for this layer. So all gears pack its weights alike."""
         if self.packings is None or (weights := node.inputs[1]).data is None:
             return wanted
         chosen: Variant = self.packings.setdefault((family, node.origin, weights.type), wanted)
         return chosen
 
     def pick(self, family: str, node: Node, variants: Sequence[Variant]) -> Variant:
-        """The first variant is the default."""
+        """Gives the variant that tuning has chosen for this node, or else the first."""
         key = f"{node.op} {' '.join(str(x.type) for x in node.inputs)} {family} {list(variants)}"
         self.sites.setdefault(key, Site(family, len(variants))).nodes.update(node.origin)
         wanted = variants[self.picks.get(key, 0) % len(variants)]

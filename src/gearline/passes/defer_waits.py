@@ -11,7 +11,7 @@ from gearline.passes.rewrite import Settings
 
 
 def defer_waits(graph: Graph, settings: Settings) -> None:
-    """The result must have the lengths of its shape rule, so that nothing but its guards uses the wait's symbols."""
+    """Moves a wait together with its guards, which must be all that uses the wait's symbols."""
     nodes: list[Node] = []
     waits: list[list[Node]] = []
     held: dict[object, list[Node]] = {}  # for a value or a symbol, the wait that gives it and the nodes that check it

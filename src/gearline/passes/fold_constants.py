@@ -47,7 +47,7 @@ def _doubles_weights(node: Node) -> bool:
 
 
 def _fold(node: Node, unfolded: dict[Value, _Unfolded], stored: set[Value]) -> list[Value] | None:
-    """`stored` has the values that anything but a map reads."""
+    """Folds a node, or notes it in `unfolded`. `stored` has the values that anything but a map reads."""
     op = node.op
     known = all(x.data is not None or x in unfolded for x in node.inputs)
     if not known or not (op.pure or isinstance(op, Checked)) or not node.outputs or not op.is_static:

@@ -1,4 +1,4 @@
-"""Moves work that every round of a loop repeats to before the loop, and constants into the subgraphs that read them."""
+"""Loop-invariant code motion. It also moves constants into the subgraphs that read them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def hoist(graph: Graph, settings: Settings | None = None) -> None:
 
 
 def _push_constants(node: Node) -> None:
-    """Inside, a constant can be folded and packed, which an input cannot."""
+    """Moves a node's constant inputs into its subgraphs, where they can be folded and packed."""
     if not node.op.subgraphs:
         return
     first = node.op.carried if isinstance(node.op, Loop) else 0

@@ -80,7 +80,7 @@ def layout(b: Rewriter, node: Node) -> Value | None:
 
 
 def _sink_reshape(b: Rewriter, outer: Transpose, x: Value, y: Value) -> Value | None:
-    """Possible if the axes that the reshape merges are neighbours before the transpose too."""
+    """Moves a transpose past a reshape, if the axes that the reshape merges were neighbours before it too."""
     assert x.producer
     (source,) = x.producer.inputs
     long_axes = [axis for axis, length in enumerate(source.shape) if length != 1]

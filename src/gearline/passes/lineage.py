@@ -1,4 +1,4 @@
-"""Keeps track of which values hold the model's own tensors, whatever layout the passes have left them in."""
+"""Tracks, for debug info, which values hold the ONNX model's tensors, in whatever layout the passes leave them."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ _MOST_MOVES = 8  # so that a long chain of movements takes linear time
 
 @dataclass(frozen=True)
 class Decode(Op):
-    """`(codes - zero) * scale`. It is only ever a move of an alias."""
+    """Dequantises: `(codes - zero) * scale`. It occurs only among an alias's moves, and never in a graph."""
 
     scale: float
     zero: int
 
 
 def hand_codes(x: Value, codes: Value, scale: float, zero: int) -> None:
-    """Often only the codes of a value are stored."""
+    """Notes that quantised `codes` hold what `x` does, since often only they are stored."""
     _give(codes, Decode(scale, zero), x.holds)
 
 
 def hand_over(old: Value, new: Value) -> None:
-    """For a value that takes the place of another."""
+    """Gives a value the aliases of the one that it replaces."""
     if new.data is None and new is not old:
         new.holds += old.holds
 
 
 def hand_back(node: Node) -> None:
-    """The input of a movement holds all that its result does."""
+    """Gives the input of a movement the aliases of its result."""
     if isinstance(node.op, Transpose | Reshape | Slice):
         _give(node.inputs[0], node.op, node.output.holds)
 

@@ -1,4 +1,4 @@
-"""Has a value that each round of a loop only appends to grow in place, so that a round costs only what it adds."""
+"""Grows a loop's carried value in place if each round only appends to it, so that a round costs only what it adds."""
 
 from __future__ import annotations
 

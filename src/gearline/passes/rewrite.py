@@ -1,4 +1,4 @@
-"""What passes share: their settings, and one sweep that offers each node to a rule."""
+"""What passes share: their settings, helpers for matching, and `rewrite`, which applies a rule to each node."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Rule = Callable[["Rewriter", Node], "Value | Sequence[Value] | None"]
 
 
 class Rewriter(GraphBuilder):
-    """A builder for replacements. They go where the old node stood, so they come after its guards."""
+    """A builder for a node's replacement. That goes where the node stood, and so after its guards."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
@@ -88,7 +88,7 @@ def rule_pass(rule: Rule) -> Pass:
 
 
 def _expect_memory(node: Node) -> None:
-    """A rule may copy a node's constants, with temporaries of a few times their size unless it works in blocks."""
+    """Asks the memory budget for a rule's copies of a node's constants, and a few temporaries of their size."""
     if size := sum(value.data.nbytes for value in node.inputs if value.data is not None):
         budget.expect(size + min(3 * size, _MOST_TEMPORARIES))
 
@@ -117,5 +117,5 @@ def either_way(value: Value, function: str) -> list[tuple[Value, Value]]:
 
 
 def number(value: Value) -> float | None:
-    """The element of a constant that has just one."""
+    """The value of a constant that has just one element, or None."""
     return float(value.data.item()) if value.data is not None and value.data.size == 1 else None

@@ -1,4 +1,4 @@
-"""Decides which values exist in memory. All others are computed inside the kernel that reads them.
+"""Operator fusion: decides which values exist in memory. All others are computed in the kernel that reads them.
 
 One sweep from the outputs back to the inputs notes, for each value, which kernels read it and how. A value is fused
 if that computes no element twice. An anchor joins the loop that consumes its result element for element, which
@@ -41,7 +41,7 @@ class _Kernel:
 
 @dataclass(frozen=True)
 class _Reading:
-    """Two readings with the same kernel and the same `frame` ask for the same element at the same time."""
+    """One way in which a kernel reads a value. Readings with equal `kernel` and `frame` want the same element."""
 
     kernel: _Kernel
     frame: tuple[Node, int] | None  # the last edge on the way that changed positions; None if there was none
@@ -65,7 +65,7 @@ def keeps_positions(node: Node, position: int) -> bool:
 
 
 def fuse(graph: Graph, *, enabled: bool, borders: Sequence[Value] = ()) -> Fusion:
-    """No kernel computes one of `borders` on the way to something else."""
+    """Decides the fusion of a graph. Values in `borders` are always stored."""
     sweep = _Sweep(graph, enabled)
     for value in borders:
         sweep.demand(value, Access.STRIDED)
@@ -158,7 +158,7 @@ class _Sweep:
             self._keep_apart(node)
 
     def _keep_apart(self, node: Node) -> None:
-        """A movement that is read in two ways reads its input in two ways, although both pass over one edge."""
+        """Marks a movement's inputs as read wastefully, since the movement is itself read in several ways."""
         for value in node.inputs:
             self._readings[value] = {
                 _Reading(reading.kernel, reading.frame, True, reading.depth) for reading in self._readings[value]
@@ -175,7 +175,7 @@ class _Sweep:
         return self._enabled and once and len(node.inputs) <= _WIDEST and not any(r.wasteful for r in readings)
 
     def _assemble(self, node: Node) -> bool:
-        """Has the producers of a stored concatenation or transpose write into it, if their rows stay whole."""
+        """Lets the producers of a stored concatenation or transpose write straight into it, if rows stay whole."""
         op, result = node.op, node.output
         if isinstance(op, Concat):
             rows = [dims.product(value.shape[op.axis :]) for value in node.inputs]
@@ -190,7 +190,7 @@ class _Sweep:
         return True
 
     def _gather_part(self, reader: Node, position: int) -> None:
-        """An input that becomes part of its reader's result is either computed there or copied there."""
+        """Decides whether an input is computed straight into its reader's result, or copied there."""
         value = reader.inputs[position]
         if self._movable(reader, position):
             self.fusion.inside[value] = reader, position

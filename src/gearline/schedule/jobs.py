@@ -1,4 +1,4 @@
-"""Turns a graph into a list of jobs, each a kernel's worth of nodes with a view for every operand."""
+"""Turns a graph into *jobs*: groups of fused nodes, each of which is one kernel call, with a view for every operand."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Job:
 
     @functools.cached_property
     def aligned(self) -> tuple[Buffer, ...]:
-        """The buffers of which it reads only the element whose place in the results it is about to write."""
+        """The input buffers that it may overwrite: it reads each element just before it writes the same place."""
         reads, target = [view.buffer for view in self.operands.values()], self.results[0][1]
         moved: set[Value] = set()  # values read at other positions than the one being written
         for node in reversed(self.nodes):
@@ -86,7 +86,7 @@ class Schedule:
 
 
 def is_literal(value: Value) -> bool:
-    """Round scalars go into the code. Others are operands, so that kernels which differ only in them are shared."""
+    """Whether a constant goes into the code, as round scalars do. Others are operands, so kernels are shared."""
     if value.data is None or value.data.size != 1 or value.dtype.kind not in "biuf":
         return False
     number = float(value.data.item())
@@ -96,7 +96,7 @@ def is_literal(value: Value) -> bool:
 def schedule(
     graph: Graph, constant: Callable[[Value], View], *, fused: bool, own_outputs: bool, borders: Sequence[Value] = ()
 ) -> Schedule:
-    """With `own_outputs`, each output is all of a buffer that jobs write and that is no other output."""
+    """Orders a graph's jobs and calls. With `own_outputs`, each output gets a whole buffer that jobs write."""
     scheduler = _Scheduler(constant, fuse(graph, enabled=fused, borders=borders))
     inputs = tuple(map(scheduler.given, graph.inputs))
     scheduler.place_writes(graph)
@@ -117,7 +117,7 @@ def schedule(
 
 
 def _serves_as_stored(view: View) -> bool:
-    """An offset that has grown along a long chain of slices is ended by a copy, which keeps compile time linear."""
+    """Whether a view can stand for a stored value. A long offset is ended by a copy, to keep compiles linear."""
     return view.allows(Access.DENSE) and len(terms_of(view.offset)) <= _MOST_TERMS
 
 
@@ -137,7 +137,7 @@ class _Scheduler:
         return self._views.get(value)
 
     def place_writes(self, graph: Graph) -> None:
-        """Ahead of all jobs, since one may compute straight into the buffer of a write that comes later."""
+        """Places the results of `Write` nodes first, since an earlier job may compute straight into one."""
         for node in graph.nodes:
             if isinstance(node.op, Write):
                 self._views[node.output] = self._places[node.output] = self._views[node.inputs[0]]
@@ -269,7 +269,7 @@ class _Scheduler:
 
 
 def _in_place(jobs: Sequence[Job], wanted: Mapping[Buffer, Buffer], kept: Collection[Buffer]) -> dict[Buffer, Buffer]:
-    """Those of `wanted`, new buffer to old, that can be one and the same memory.
+    """Picks the pairs of `wanted`, new buffer to old, that can be one and the same memory.
 
     `jobs` end the run, and none can fail. Buffers in `kept` are needed as they are, before the jobs or after them.
     """

@@ -27,7 +27,7 @@ class Segment:
 
 
 def segments(schedule: Schedule, given: Collection[Buffer]) -> list[Segment]:
-    """`given` are buffers that the plan does not own."""
+    """Cuts a schedule, and sorts each segment's buffers by lifetime. The plan does not own those in `given`."""
     runs: list[list[Job | Call]] = [[]]
     for step in schedule.steps:
         runs[-1].append(step)

@@ -67,7 +67,7 @@ class _Computed(_Typed):
 
 @dataclass(eq=False)
 class _Epilogue(_Typed):
-    """Takes an anchor's result, and stores what the operators after it make of that."""
+    """The sink of an anchor. It runs the operators that are fused after the anchor, and stores their result."""
 
     given: _Given
     root: Source
@@ -83,7 +83,7 @@ class _Epilogue(_Typed):
 
 
 def views_of(job: Job) -> list[View]:
-    """By the numbers that a kernel's arguments use."""
+    """A job's operands and then its results, in the order by which its kernel's arguments number them."""
     return [*job.operands.values(), *(view for _, view in job.results)]
 
 
@@ -92,7 +92,7 @@ def kind_of(job: Job) -> str:
 
 
 def key_of(job: Job) -> Hashable:
-    """Jobs with equal keys can share a kernel."""
+    """A key for a job's code: jobs with equal keys can share a kernel."""
     numbers: dict[Value, Hashable] = {
         value: n for n, value in enumerate([*job.operands, *(y for node in job.nodes for y in node.outputs)])
     }

@@ -21,7 +21,7 @@ def padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:
 
 
 def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
-    """Packs `[..., depth, columns]`. It uses core operators, so it folds for constants and is one more task otherwise."""
+    """Packs `[..., depth, columns]`. It is in core operators, so it folds for constants and is else one more task."""
     operands = tile.operands
     assert not isinstance(operands.weights, Blocks)
     w = padded(b, b.cast(w, operands.weights), -1, tile.panel)
