@@ -3,7 +3,7 @@ import pytest
 
 import gearline
 from tests.onnx_io.converters.neural import codes, floats
-from tests.support import check, one_node, run, with_weights
+from tests.support import check, interpreted, one_node, run, with_weights
 
 DEPTH, COLUMNS = 256, 128
 SIZES = {"domain": "com.microsoft", "K": DEPTH, "N": COLUMNS, "block_size": 32, "constants": range(1, 6)}
@@ -62,3 +62,19 @@ def test_a_table_whose_zero_points_differ_widely_is_still_right():
         table = DequantizeLinear <axis = 0> (codes, scales, zeros)  y = Gather(table, ids) }"""
     model = with_weights(text, codes=codes(DEPTH, 8), scales=floats(DEPTH), zeros=codes(DEPTH))
     check(model, {"ids": np.arange(DEPTH)}, rtol=0, atol=0)
+
+
+def test_dequantised_weights_that_the_model_rounds_stay_rounded():
+    text = """g (float[3, 64] x) => (float[3, 20] y) {
+        w = DequantizeLinear(codes, scale)  h = Cast <to = 16> (w)  r = Cast <to = 1> (h)  y = MatMul(x, r) }"""
+    model = with_weights(
+        text, codes=np.random.default_rng(0).integers(-127, 128, (64, 20), np.int8), scale=np.float32(0.0123)
+    )
+    check(model, feeds := {"x": floats(3, 64)}, interpreted(model, feeds), atol=2e-5)
+
+
+def test_weights_from_steps_that_each_read_the_last_twice_take_linear_time():
+    steps = " ".join(f"w{n + 1} = Max(w{n}, w{n})" for n in range(30))
+    text = f"g (float[3, 64] x) => (float[3, 20] y) {{ {steps} w = Mul(w30, scale)  y = MatMul(x, w) }}"
+    model = with_weights(text, w0=floats(64, 20), scale=np.float32(0.5))
+    check(model, feeds := {"x": floats(3, 64)}, interpreted(model, feeds), atol=2e-5)

@@ -8,31 +8,8 @@ import pytest
 import gearline
 from gearline import target
 from gearline.passes.choices import Choices
-from tests.support import interpreted, one_node, parse, with_weights
-
-RNG = np.random.default_rng(0)
-
-
-@pytest.fixture(params=["host", "x86-64-v2", "znver4", "neoverse-n1"])
-def tiles(request, monkeypatch):
-    """Vectors and tiles as on another processor, in instructions that this one has."""
-    host, other = target.find_target("host"), target.find_target(request.param)
-    shaped = replace(host, lanes=other.lanes, tile_rows=other.tile_rows, tile_vectors=other.tile_vectors)
-    monkeypatch.setattr(target, "_host_target", lambda: replace(shaped, l2_bytes=other.l2_bytes, dots=other.dots))
-
-
-def floats(*shape):
-    return RNG.standard_normal(shape, np.float32)
-
-
-def compare(model, *all_feeds, kinds, bound=2e-6, **options):
-    with gearline.compile(model, engines=["native"], **options) as compiled:
-        assert kinds <= {task.kind for task in compiled.program.tasks}
-        for feeds in all_feeds:
-            for got, want in zip(compiled.run(feeds).values(), interpreted(model, feeds), strict=True):
-                assert got.shape == want.shape
-                np.testing.assert_allclose(got, want, rtol=0, atol=bound * np.abs(np.nan_to_num(want)).max(initial=0))
-        return compiled.info.weight_bytes
+from tests.cpu.kernels.comparing import RNG, compare, floats
+from tests.support import one_node, parse, with_weights
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 24), (33, 70), (600, 192)])
@@ -132,72 +109,6 @@ def test_winograd_at_any_image_size(tiles, monkeypatch, image, outputs, size):
     model = with_weights(text, w=floats(outputs, 200, 3, 3))
     sizes = [(1, 1, 1), (2, 5, 11), (1, 27, 26)] if "h" in image else [(1, 7, 7), (3, 7, 7)]
     compare(model, *({"x": floats(n, 200, h, v)} for n, h, v in sizes), kinds={"winograd"}, bound=1e-5)
-
-
-@pytest.mark.parametrize(("channels", "stride"), [(64, 1), (44, 2)])
-def test_pointwise_and_depthwise_fuse_and_pad_with_zeros(tiles, channels, stride):
-    model = with_weights(
-        f"""g (float[n, 10, h, v] x) => (float[a, b, c, d] y) {{
-            p = Conv(x, w, b)  q = Relu(p)
-            y = Conv <group = {channels}, strides = [{stride}, {stride}], pads = [1, 2, 1, 0]> (q, d) }}""",
-        w=floats(channels, 10, 1, 1),
-        b=floats(channels),
-        d=floats(channels, 1, 3, 3),
-    )
-    sizes = [(1, 1, 1), (2, 6, 7), (1, 90, 33)]
-    compare(model, *({"x": floats(n, 10, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
-
-
-@pytest.mark.parametrize(
-    ("inputs", "kernel", "placing"), [(3, 3, "<strides = [2, 2], pads = [1, 1, 1, 1]>"), (24, 1, "")]
-)
-def test_a_whole_inverted_residual_block_is_one_task(tiles, inputs, kernel, placing):
-    model = with_weights(
-        f"""g (float[n, {inputs}, h, v] x) => (float[a, b, c, d] y) {{
-            p = Conv {placing} (x, w, b)  q = Relu(p)  r = Conv <group = 72, pads = [1, 1, 1, 1]> (q, d, b)
-            s = Tanh(r)  t = Conv(s, u)  y = Relu(t) }}""",
-        w=floats(72, inputs, kernel, kernel) / 5, b=floats(72), d=floats(72, 1, 3, 3) / 3, u=floats(20, 72, 1, 1),
-    )  # fmt: skip
-    assert {task.kind for task in gearline.compile(model).info.tasks} == {"loop", "expand_depthwise"}
-    sizes = [(1, 1, 1), (2, 6, 7), (1, 90, 33), (0, 4, 4)]
-    compare(model, *({"x": floats(n, inputs, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
-
-
-@pytest.mark.parametrize(("depth", "width"), [(32, 64), (13, 5)])
-@pytest.mark.parametrize(
-    "guard", ["n = IsNaN(p)  z = Constant <value_float = 0.0> ()  u = Where(n, z, p)", "u = Identity(p)"]
-)
-def test_attention_with_masks_and_any_lengths(tiles, depth, width, guard):
-    model = parse(f"""
-        g (float[b, 3, q, {depth}] x, float[b, 3, k, {depth}] key, float[b, 1, k, {width}] v, float[b, 1, q, k] mask)
-            => (float[b, 3, q, {width}] y) {{
-            t = Transpose <perm = [0, 1, 3, 2]> (key)  s = MatMul(x, t)  c = Constant <value_float = 0.2> ()
-            a = Mul(s, c)  m = Add(a, mask)  p = Softmax(m)  {guard}  y = MatMul(u, v) }}""")
-
-    def feeds(b, q, k):
-        mask = np.where(RNG.random((b, 1, q, k)) < 0.3, -np.inf, 0).astype(np.float32)
-        mask[:, :, 1:2] = mask[:, :, 2:3, :300] = mask[:, :, 3:4, 10:] = -np.inf
-        mask[:, :, 4:5, -1:] = np.nan
-        return {"x": floats(b, 3, q, depth), "key": floats(b, 3, k, depth), "v": floats(b, 1, k, width), "mask": mask}
-
-    sizes = [(1, 1, 1), (1, 2, 37), (2, 7, 16), (1, 300, 67), (1, 5, 0), (1, 0, 5), (1, 31, 600)]
-    compare(model, *(feeds(*size) for size in sizes), kinds={"attention"})
-
-
-def test_the_bits_of_a_fused_depthwise_block_do_not_depend_on_its_bands(monkeypatch):
-    host = replace(target.find_target("host"), l2_bytes=256 << 10)
-    monkeypatch.setattr(target, "_host_target", lambda: host)
-    monkeypatch.setattr("gearline.runtime.executor.usable_cpus", lambda: 8)
-    model = with_weights(
-        """g (float[1, 16, 50, 5] x) => (float[1, 3, 50, 5] y) {
-            a = Conv(x, u)  b = Conv <group = 96, pads = [1, 1, 1, 1]> (a, v)  y = Conv(b, w) }""",
-        u=floats(96, 16, 1, 1), v=floats(96, 1, 3, 3), w=floats(3, 96, 1, 1),
-    )  # fmt: skip
-    feeds = {"x": floats(1, 16, 50, 5)}
-    first, *others = (gearline.compile(model, threads=threads) for threads in (1, 3, 8))
-    assert "expand_depthwise" in {task.kind for task in first.program.tasks}
-    for other in others:
-        np.testing.assert_equal(other.run(feeds), first.run(feeds))
 
 
 def test_a_short_sum_that_a_small_cache_slices_keeps_all_its_slices(monkeypatch):

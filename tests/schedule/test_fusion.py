@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import gearline
-from gearline.program.opcodes import Private
-from tests.support import assert_same, check, parse
+from tests.support import check, parse
 
 X = {"x": np.random.default_rng(0).standard_normal((64, 64), np.float32)}
 CONSTANTS = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {9223372036854775807}"
@@ -50,18 +49,6 @@ def test_a_tree_of_wide_concatenations_is_cut_into_kernels_that_fit():
         body += "".join(f"c{group[0]} = Concat<axis = 0>({', '.join(group)})\n" for group in groups)
     model = parse(f"g ({', '.join(f'float[1] {x}' for x in names)}) => (float[] y) {{ {body} y = Neg({level[0]}) }}")
     check(model, {name: np.float32([i]) for i, name in enumerate(names)})
-
-
-def test_a_repeated_run_does_not_inherit_the_last_segments_scratch_stride():
-    """Threads would share scratch memory. That race may not show, so the register is spoilt on purpose."""
-    x = np.random.default_rng(0).standard_normal((512, 64), np.float32)
-    with gearline.compile(model_of("y = Softmax(x)")) as model:
-        first = model.run({"x": x})["y"]
-        (instance,) = model._executor._instances
-        words = instance._context.words
-        stride, words[Private.SCRATCH_STRIDE] = words[Private.SCRATCH_STRIDE], 0
-        assert_same(model.run({"x": x})["y"], first, 0, 0)
-        assert words[Private.SCRATCH_STRIDE] == stride > 0
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import gearline
 from gearline import target
 from gearline.measure.calibration import relative_error
-from tests.support import check, interpreted, one_node, with_weights
+from tests.support import interpreted, one_node, with_weights
 
 RNG = np.random.default_rng(0)
 
@@ -173,17 +173,3 @@ def test_matmul_n_bits_keeps_its_weights_in_blocks(bits, block, depth, zeros):
     assert compiled.info.weight_bytes <= 128 * blocks * (block * max(bits, 4) // 8 + 8 * -(-block // 128))
     for feeds in ({"x0": floats(rows, depth)} for rows in (1, 2, 9)):
         assert relative_error(compiled.run(feeds)["y0"], interpreted(model, feeds)[0]) < 2e-6
-
-
-def test_dequantised_weights_that_the_model_rounds_stay_rounded():
-    text = """g (float[3, 64] x) => (float[3, 20] y) {
-        w = DequantizeLinear(codes, scale)  h = Cast <to = 16> (w)  r = Cast <to = 1> (h)  y = MatMul(x, r) }"""
-    model = with_weights(text, codes=RNG.integers(-127, 128, (64, 20), np.int8), scale=np.float32(0.0123))
-    check(model, feeds := {"x": floats(3, 64)}, interpreted(model, feeds), atol=2e-5)
-
-
-def test_weights_from_steps_that_each_read_the_last_twice_take_linear_time():
-    steps = " ".join(f"w{n + 1} = Max(w{n}, w{n})" for n in range(30))
-    text = f"g (float[3, 64] x) => (float[3, 20] y) {{ {steps} w = Mul(w30, scale)  y = MatMul(x, w) }}"
-    model = with_weights(text, w0=floats(64, 20), scale=np.float32(0.5))
-    check(model, feeds := {"x": floats(3, 64)}, interpreted(model, feeds), atol=2e-5)

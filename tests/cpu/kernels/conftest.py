@@ -1,0 +1,13 @@
+from dataclasses import replace
+
+import pytest
+
+from gearline import target
+
+
+@pytest.fixture(params=["host", "x86-64-v2", "znver4", "neoverse-n1"])
+def tiles(request, monkeypatch):
+    """Vectors and tiles as on another processor, in instructions that this one has."""
+    host, other = target.find_target("host"), target.find_target(request.param)
+    shaped = replace(host, lanes=other.lanes, tile_rows=other.tile_rows, tile_vectors=other.tile_vectors)
+    monkeypatch.setattr(target, "_host_target", lambda: replace(shaped, l2_bytes=other.l2_bytes, dots=other.dots))
