@@ -67,3 +67,6 @@ class InternalError(Error):
     """A fault in Gearline itself."""
 
     code = "internal_error"
+
+
+BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gearline.cli.flags import option
 from gearline.cli.output import notice
 from gearline.errors import InvalidOption
 from gearline.program.abi import LONGEST_AXIS
@@ -43,7 +44,7 @@ Axis = tuple[str, int]  # of an input
 
 
 def _flag(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(f"--{name}", metavar=metavar, help=text, rich_help_panel="GraphEngine's atc")
+    return option("GraphEngine's atc", f"--{name}", metavar, text)
 
 
 AscendFlags: Any = dataclasses.make_dataclass(

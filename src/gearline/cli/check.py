@@ -10,10 +10,10 @@ import typer
 
 import gearline
 from gearline.cli.flags import GraphFlags, Json, OnnxModel, with_groups
-from gearline.cli.models import is_compiled
+from gearline.cli.models import refuse_compiled
 from gearline.cli.output import notice, progress, say, show_json, show_table
 from gearline.cli.overwriting import refuse_to_overwrite
-from gearline.errors import InvalidFile, InvalidOption
+from gearline.errors import InvalidFile
 
 if TYPE_CHECKING:
     from gearline.api.check import Report
@@ -32,8 +32,7 @@ def check(
 
     Example: gearline check model.onnx --engines native
     """
-    if is_compiled(source):
-        raise InvalidOption(f"{source} is a .gear file. Name its ONNX model, or use `gearline inspect`.")
+    refuse_compiled(source, ", or use `gearline inspect`")
     refuse_to_overwrite([output], source)
     with progress("Checking"):
         report = gearline.check(source, **flags.options())

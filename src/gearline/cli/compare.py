@@ -10,9 +10,8 @@ import typer
 
 import gearline
 from gearline.cli.flags import CompileFlags, FeedFlags, Json, OnnxModel, Threads, with_groups
-from gearline.cli.models import is_compiled
+from gearline.cli.models import refuse_compiled
 from gearline.cli.output import progress, say, shape_text, show_json, show_table
-from gearline.errors import InvalidOption
 
 if TYPE_CHECKING:
     from gearline.diagnostics.comparison import Difference
@@ -39,8 +38,7 @@ def compare(
     from gearline.compiler.progress import watching
     from gearline.diagnostics import comparison
 
-    if is_compiled(source):
-        raise InvalidOption(f"A comparison needs the ONNX model. Name that, and add --compiled {source}.")
+    refuse_compiled(source, f", and add --compiled {source}")
     feeds, options = arrays.given_feeds(feeding), flags.options()
     with progress("Comparing") as watcher, watching(watcher):
         if compiled:

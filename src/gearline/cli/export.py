@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gearline.cli.flags import AnyModel, CompileFlags, Json, with_groups
-from gearline.cli.models import compile_onnx, is_compiled, refuse_options
+from gearline.cli.models import open_program
 from gearline.cli.output import say, show_json, size_text
 from gearline.cli.overwriting import refuse_to_overwrite
 
@@ -26,16 +26,11 @@ def export(
     Example: gearline export model.onnx -o build --name model --target x86-64-v3
     """
     from gearline import export as exporting
-    from gearline.program import file
 
     name = exporting.default_name(Path(source).stem) if name is None else name
     exporting.check_name(name)
     refuse_to_overwrite([output / f"{name}.{suffix}" for suffix in exporting.SUFFIXES], source, flags.files())
-    if is_compiled(source):
-        refuse_options(source, flags)
-        program = file.load(source)  # it may be for another processor
-    else:
-        program = compile_onnx(source, flags)[0].program
+    program = open_program(source, flags)
     sizes = {str(path): path.stat().st_size for path in exporting.export(program, output, name)}
     if as_json:
         show_json({"name": name, "target": program.target, "files": sizes})

@@ -33,17 +33,14 @@ Json = Annotated[bool, typer.Option("--json", help="Report in JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="The most threads for a run. By default, all usable CPUs.")]
 
 
-def _option(panel: str, name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel)
+def option(panel: str, name: str, metavar: str | None, text: str, *other_names: str) -> Any:
+    """An option that `--help` shows under the heading `panel`."""
+    return typer.Option(name, *other_names, metavar=metavar, help=text, rich_help_panel=panel)
 
 
-_compiling, _lowering, _boundary = (
-    functools.partial(_option, panel) for panel in ("Compiling ONNX", "Precision", "Images, types and layouts")
+_compiling, _lowering, _boundary, _feeding = (
+    functools.partial(option, panel) for panel in ("Compiling ONNX", "Precision", "Images, types and layouts", "Inputs")
 )
-
-
-def _feeding(*names: str, metavar: str | None = None, text: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="Inputs")
 
 
 @dataclass(frozen=True)
@@ -138,12 +135,10 @@ class CompileFlags(GraphFlags):
 class FeedFlags:
     """Where a run's inputs come from."""
 
-    inputs: Annotated[Path | None, _feeding("--inputs", metavar="FILE.npz", text="Arrays named as the inputs.")] = None
-    input: Annotated[list[str] | None, _feeding("--input", "-i", metavar="NAME=FILE", text="An .npy or image.")] = None
-    random: Annotated[bool, _feeding("--random", text="Make up the inputs that are not given.")] = False
-    length: Annotated[
-        list[str] | None, _feeding("--length", metavar="DIM=N", text="A dim's length in made-up inputs. By default, 1.")
-    ] = None
+    inputs: Annotated[Path | None, _feeding("--inputs", "FILE.npz", "Arrays named as the inputs.")] = None
+    input: Annotated[Repeated, _feeding("--input", "NAME=FILE", "An .npy or image.", "-i")] = None
+    random: Annotated[bool, _feeding("--random", None, "Make up the inputs that are not given.")] = False
+    length: Annotated[Repeated, _feeding("--length", "DIM=N", "A dim's length in made-up inputs, or else 1.")] = None
 
     def files(self) -> list[Path]:
         """The files that these flags may have a command read. Which of NAME=FILE and FILE is meant shows later."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gearline.cli.flags import AnyModel, CompileFlags, Json, with_groups
-from gearline.cli.models import compile_onnx, is_compiled, refuse_options
+from gearline.cli.models import is_compiled, open_program
 from gearline.cli.output import say, shape_text, show_json, show_table, size_text
 from gearline.cli.reports import ReportFlags
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
@@ -38,15 +38,11 @@ def inspect(
     from gearline.program import file
 
     with reports.listening(source, flags) as missed:
-        if is_compiled(source):
-            refuse_options(source, flags)
-            if verify:
-                file.verify(source)
-            model = Model(file.load(source, mmap=True))  # `gearline.load` would refuse a file that cannot run here
-        elif verify:
-            raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
-        else:
-            model, _ = compile_onnx(source, flags)
+        if verify:
+            if not is_compiled(source):
+                raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
+            file.verify(source)
+        model = Model(open_program(source, flags, mmap=True))
     reports.write(model, missed)
     report = _describe(model) | {"verified": verify}
     if reports.why:

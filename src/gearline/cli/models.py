@@ -12,6 +12,7 @@ from gearline.errors import InvalidOption
 if TYPE_CHECKING:
     from gearline.api.model import Model
     from gearline.cli.atc import AtcFlags
+    from gearline.program.record import Program
 
 
 def is_compiled(source: str) -> bool:
@@ -20,9 +21,9 @@ def is_compiled(source: str) -> bool:
     return file.is_compiled(source)
 
 
-def refuse_compiled(source: str) -> None:
+def refuse_compiled(source: str, alternative: str = "") -> None:
     if is_compiled(source):
-        raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model.")
+        raise InvalidOption(f"{source} is a .gear file, which is compiled already. Name the ONNX model{alternative}.")
 
 
 def compile_onnx(
@@ -57,11 +58,21 @@ def open_model(source: str, flags: CompileFlags, threads: int | None) -> tuple[M
     """As `compile_onnx`, but for a `.gear` file too."""
     if not is_compiled(source):
         return compile_onnx(source, flags, threads)
-    refuse_options(source, flags)
+    _refuse_options(source, flags)
     return gearline.load(source, threads=threads), {}
 
 
-def refuse_options(source: str, flags: CompileFlags) -> None:
+def open_program(source: str, flags: CompileFlags, *, mmap: bool = False) -> Program:
+    """The program of an ONNX model or a `.gear` file, which may be for another processor."""
+    from gearline.program import file
+
+    if not is_compiled(source):
+        return compile_onnx(source, flags)[0].program
+    _refuse_options(source, flags)
+    return file.load(source, mmap=mmap)
+
+
+def _refuse_options(source: str, flags: CompileFlags) -> None:
     if given := flags.given():
         advice = " For the lengths of made-up inputs, use --length." if flags.dim else ""
         raise InvalidOption(f"{source} is compiled already, so {', '.join(given)} cannot apply to it.{advice}")

@@ -15,6 +15,7 @@ from gearline.graph.core import Graph, Type, Value
 from gearline.graph.dims import Derived, Dim, Symbol
 from gearline.graph.dtypes import I64
 from gearline.onnx_io.importer import Imported, ImportOptions
+from gearline.onnx_io.order import unused_name
 from gearline.ops.build import GraphBuilder
 from gearline.ops.in_place import Overwrite
 from gearline.ops.symbols import Require
@@ -96,7 +97,9 @@ def declare_variables(
     for x, variable in variables.items():
         if group := groups.get(x):
             if group.number == len(growths):
-                growths.append(Growth(_unused(f"{x.name} (extent)", taken), _unused(f"{x.name} (length)", taken)))
+                growths.append(
+                    Growth(unused_name(f"{x.name} (extent)", taken), unused_name(f"{x.name} (length)", taken))
+                )
                 graph.inputs.append(group.extent(growths[-1].extent))
                 outputs.append((growths[-1].result, GraphBuilder(graph).value(group.next_length, I64)))
             variables[x] = dataclasses.replace(variable, growth=group.number)
@@ -105,19 +108,12 @@ def declare_variables(
             GraphBuilder(graph).emit_all(Overwrite(), x, graph.outputs[numbers[x]])
         elif x in changing:
             # An output of its own, since the caller may change an array that a run returns.
-            variables[x] = dataclasses.replace(variable, result=(result := _unused(f"{x.name} (next)", taken)))
+            variables[x] = dataclasses.replace(variable, result=(result := unused_name(f"{x.name} (next)", taken)))
             outputs.append((result, graph.outputs[numbers[x]]))
     graph.outputs = [y for _, y in outputs]
     dead_code(graph)
     plan = StatePlan(tuple(variables.values()), tuple(growths))
     return dataclasses.replace(imported, output_names=tuple(name for name, _ in outputs)), plan
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "'"
-    taken.add(name)
-    return name
 
 
 def _equal_symbols(graph: Graph) -> dict[Dim, frozenset[Dim]]:

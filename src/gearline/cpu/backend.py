@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gearline.codegen.builder import Builder, Kernel
-from gearline.codegen.cache import cached_objects
 from gearline.codegen.tensors import Sink, Source
 from gearline.cpu.kernels import loops
 from gearline.cpu.kernels.prefetch import prefetch_kernel
@@ -41,6 +40,8 @@ class CpuBackend(Backend):
         return Cost(nanoseconds, dims.typical(kernel.chunks))
 
     def image(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None], *, forks: bool) -> Image:
+        from gearline.codegen.cache import cached_objects  # it loads LLVM, which checking the options must not
+
         functions: dict[str, str] = {}
         for kernel in kernels:
             functions |= {kernel.name: kernel.text} | {routine.name: routine.text for routine in kernel.routines}

@@ -40,14 +40,17 @@ def export(program: Program, folder: Path, name: str) -> list[Path]:
     digest = hashlib.sha256(program.image.code + program.plan + program.context)
     digest.update(weights)
     stamp = digest.digest()  # ends the weights, so that the code can tell its own
-    contents: list[Iterable[bytes | memoryview]] = [
+    contents: list[list[bytes | memoryview]] = [
         [header(program, name, weights.nbytes + len(stamp)).encode()],
         [library(program, name, stamp)],
         [weights, stamp],
     ]
-    files = {folder / f"{name}.{suffix}": parts for suffix, parts in zip(SUFFIXES, contents, strict=True)}
-    _write(folder, files)
-    return list(files)
+    paths = [folder / f"{name}.{suffix}" for suffix in SUFFIXES]
+    made_folder(folder)
+    with saving_together(paths) as files:
+        for file, parts in zip(files, contents, strict=True):
+            file.writelines(parts)
+    return paths
 
 
 def _obstacles(program: Program) -> list[str]:
@@ -64,11 +67,3 @@ def _obstacles(program: Program) -> list[str]:
     if variables := program.state.variables:
         found.append(f"It has variables, such as {variables[0].name!r}. Compile it without state, and feed them.")
     return list(dict.fromkeys(found))
-
-
-def _write(folder: Path, files: dict[Path, Iterable[bytes | memoryview]]) -> None:
-    """No file is replaced before all are written, and a program that has the old weights mapped carries on."""
-    made_folder(folder)
-    with saving_together(list(files)) as drafts:
-        for draft, parts in zip(drafts, files.values(), strict=True):
-            draft.writelines(parts)

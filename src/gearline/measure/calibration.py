@@ -14,7 +14,7 @@ from gearline.compiler.options import Options
 from gearline.errors import InvalidInput, InvalidOption
 from gearline.measure.trial import Build, Feeds, Trial
 from gearline.passes.precision import Layer, Probe
-from gearline.runtime.arrays import Array
+from gearline.runtime.arrays import Array, has_floats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ class _Bench:
     def within(self, tolerance: float, options: Options) -> Options:
         """Ranks the layers by the error that each makes alone, and exempts the worst until the rest will do."""
         with self._model(dataclasses.replace(options, precision="f32", weights=None)) as exact:
-            wanted = [{name: y for name, y in results.items() if _is_float(y)} for results in self._results(exact)]
+            wanted = [{name: y for name, y in results.items() if has_floats(y)} for results in self._results(exact)]
         if not any(wanted):
             raise InvalidOption("tolerance needs an output of floats to measure. Choose one with outputs.")
 
@@ -148,7 +148,3 @@ class _Bench:
         while count < len(groups) and not meets(groups[:count]):
             count += 1 + (len(groups) - count) // 8
         return keeping(groups[:count])
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name

@@ -6,7 +6,7 @@ import numpy as np
 
 from gearline.errors import Overflow
 from gearline.observe.stepper import Probe, Sight, Stepper
-from gearline.runtime.arrays import Array
+from gearline.runtime.arrays import Array, has_floats
 
 
 class OverflowCheck(Probe):
@@ -21,7 +21,7 @@ class OverflowCheck(Probe):
         with np.errstate(invalid="ignore"):
             bad, nans = ~np.isfinite(array), int(np.isnan(array).sum())
         first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
-        largest = max((float(abs(x).max()) for x in sight.reads.values() if _is_float(x) and x.size), default=0)
+        largest = max((float(abs(x).max()) for x in sight.reads.values() if has_floats(x) and x.size), default=0)
         order = {layer.name: number for number, layer in enumerate(self._stepper.debug_info.layers)}
         nodes = sorted(sight.step.nodes, key=lambda node: order.get(node, -1))
         culprit = f"Node {nodes[0]!r}" if nodes else "A task"
@@ -35,10 +35,6 @@ class OverflowCheck(Probe):
         )
 
 
-def _is_float(array: Array) -> bool:
-    return "float" in array.dtype.name
-
-
 def _is_finite(array: Array) -> bool:
     with np.errstate(invalid="ignore"):
-        return not _is_float(array) or bool(np.isfinite(array).all())
+        return not has_floats(array) or bool(np.isfinite(array).all())

@@ -91,3 +91,10 @@ def needed_nodes(
             else:
                 path[source] = iter(needs[source])
     return [nodes[position] for position in placed]
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

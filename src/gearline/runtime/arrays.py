@@ -30,6 +30,10 @@ def address_of(array: Array) -> int:
     return DATA_POINTERS[id(array) >> 3] or ctypes.addressof(_NOWHERE)
 
 
+def has_floats(value: object) -> bool:
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+
+
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """`np.empty`, for a shape that may be more than the machine can hold."""
     try:

@@ -18,7 +18,6 @@ from gearline.system import memory, native
 SLICE_NANOSECONDS = 20_000_000  # Ctrl-C and a timeout wait this long, or five times as long inside a long task
 
 _SLOT_BYTES = WorkerSlot.WORDS * WORD
-_ERRORS = {kind.code: kind for kind in errors.Error.__subclasses__()}
 
 
 class NoRoom(errors.InvalidInput):
@@ -90,7 +89,7 @@ class RunContext:
             error.growth, first, last, *_ = (self.words[part] for part in fault.message if isinstance(part, int))
             error.rows = range(first, last)
             return error
-        return _ERRORS.get(fault.code, errors.Error)(message)
+        return errors.BY_CODE.get(fault.code, errors.Error)(message)
 
     def __del__(self, lingering: set[_Shared] = _lingering) -> None:  # globals may be gone at exit
         if self._shared and any(self._shared.taken):

@@ -48,21 +48,22 @@ class Order:
         self._lock = threading.RLock()  # a queue's order must be this one, or its places could all wait for a later
 
     def submit(self, requests: RunQueue, work: Callable[[], Outputs], counted: bool) -> Request:
+        pipeline = self._pipeline
+
         def in_order() -> Outputs:
             if self._staged:
-                with ticket:
-                    return work()
-            ticket.enter(0)
+                return pipeline.run(number, work)
+            pipeline.advance(number, 0)
             return work()
 
         with self._lock:
-            ticket = self._pipeline.admit()
+            number = pipeline.admit()
             try:
                 request = requests.submit(in_order, counted=counted)
             except BaseException:
-                ticket.leave()
+                pipeline.remove(number)
                 raise
-        request.future.add_done_callback(lambda _: ticket.leave())  # also for one that is cancelled before it starts
+        request.future.add_done_callback(lambda _: pipeline.remove(number))  # also if it is cancelled before it starts
         return request
 
 

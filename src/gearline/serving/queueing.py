@@ -155,10 +155,6 @@ class RunQueue:
         with self._lock:
             self._lock.wait_for(lambda: not any(self._running.values()), seconds)
 
-    @property
-    def has_threads(self) -> bool:
-        return self._threads > 0
-
     def _is_full(self) -> bool:
         return len(self._waiting) + len(self._running) >= self._width + self._limit
 
@@ -229,7 +225,7 @@ _queues: weakref.WeakSet[RunQueue] = weakref.WeakSet()
 def _stop_all() -> None:
     """A request may be inside LLVM or another library, whose state is torn down as the process exits."""
     end = time.monotonic() + _EXIT_SECONDS
-    queues = [queue for queue in list(_queues) if queue.has_threads]
+    queues = [queue for queue in list(_queues) if queue._threads]
     for queue in queues:
         queue.abandon()
     for queue in queues:

@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gearline.errors import Error, InvalidOption, Timeout
+from gearline.errors import BY_CODE, Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
 from gearline.system import cgroup
 from gearline.system.cpus import allowed_cpus
@@ -35,7 +35,6 @@ Result = TypeVar("Result")
 DEFAULT_TIMEOUT = 1800.0  # seconds
 _READY, _FAILED, _ENDED, _LEFT = range(4)
 _SPIN, _LONGEST_NAP = 1e-4, 1e-3  # seconds
-_ERRORS = {kind.code: kind for kind in Error.__subclasses__()}
 
 
 class DataEnded(Error):
@@ -103,7 +102,7 @@ class _Link:
 def _discord(states: list[int], said: list[tuple[str, str]]) -> Exception:
     if _FAILED in states:
         text, code = said[rank := states.index(_FAILED)]
-        return _Stopped(_ERRORS.get(code, Error)(f"Rank {rank} {text}"))
+        return _Stopped(BY_CODE.get(code, Error)(f"Rank {rank} {text}"))
     if _ENDED in states:
         return DataEnded(f"Rank {states.index(_ENDED)} has run out of batches.")
     rank = next(rank for rank, each in enumerate(said) if each != said[0])

@@ -13,10 +13,10 @@ from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.onnx_io.converters.norms import batch_norm
 from gearline.onnx_io.converters.random import dropout
-from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, walk
+from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, unused_name, walk
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.source import Source
-from gearline.train.protos import is_a, remove, twin, unused_name, used_in
+from gearline.train.protos import is_a, remove, twin, used_in
 
 # Older opsets cannot say "training", so such nodes move to a domain that has the meaning of a newer one.
 _TRAINING, _OPSET = "gearline.training", 15

@@ -17,13 +17,6 @@ def is_a(node: onnx.NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and domain_of(node) == ""
 
 
-def unused_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
-
-
 def remove(items: Iterable[object], unwanted: Callable[..., bool]) -> None:
     """From a repeated field of a proto, without copying the others."""
     for position in reversed([position for position, item in enumerate(items) if unwanted(item)]):

@@ -13,9 +13,9 @@ from onnx import helper
 
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.functions import copied, opsets_of, without_functions
-from gearline.onnx_io.order import defined_in, needed_nodes, node_name, walk
+from gearline.onnx_io.order import defined_in, needed_nodes, node_name, unused_name, walk
 from gearline.onnx_io.source import Source
-from gearline.train.protos import STATISTICS, is_a, remove, twin, unused_name, used_in
+from gearline.train.protos import STATISTICS, is_a, remove, twin, used_in
 
 
 def untangled(source: Source) -> Source:
