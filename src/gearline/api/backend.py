@@ -21,7 +21,7 @@ class Prepared(base.BackendRep):
         self.model = model
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a dict, a list in the order of the inputs that have no default, or a lone array."""
+        """Runs on a dict, a list in the order of the inputs that have no default, or a lone array."""
         if not isinstance(inputs, Mapping):
             values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             names = [value.name for value in self.model.inputs]
@@ -34,7 +34,7 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Keywords are the options of `gearline.compile`."""
+    """Runs models for ONNX's tools. Keywords are the options of `gearline.compile`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -22,7 +22,7 @@ from gearline.system import budget
 
 @dataclass(frozen=True)
 class Report:
-    """Each of `nodes` has a `name`, an `op_type`, an `engine` (None for a blocker), a `reason`, and `deferred`.
+    """Lists `nodes`, each with a `name`, an `op_type`, an `engine` (None for a blocker), a `reason`, `deferred`.
 
     A deferred node is compiled on first use, so its engine is a forecast. Nodes that no output needs are left out.
     """
@@ -41,7 +41,7 @@ class Report:
         return not self.blockers
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON."""
+        """The report as values for JSON."""
         nodes, blockers = ([dataclasses.asdict(node) for node in each] for each in (self.nodes, self.blockers))
         return {"ok": self.ok, "nodes": nodes, "blockers": blockers}
 

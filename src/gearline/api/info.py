@@ -1,4 +1,4 @@
-"""What a model says about itself."""
+"""The records that describe a compiled model: `ValueInfo` and `ModelInfo`."""
 
 from __future__ import annotations
 

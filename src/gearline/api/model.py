@@ -1,4 +1,4 @@
-"""A compiled model, as users hold it."""
+"""The class `Model`: a compiled model, and all that users can do with it."""
 
 from __future__ import annotations
 

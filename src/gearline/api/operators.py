@@ -63,7 +63,7 @@ _schemas = functools.cache(onnx.defs.get_all_schemas)
 
 
 def _attribute(name: str, value: Any, wanted: int | None) -> onnx.AttributeProto:
-    """Where the schema says which type it wants, 2 may stand for 2.0, and a dtype for its number."""
+    """Converts a Python value. Where the schema wants it, 2 may stand for 2.0, and a dtype for its number."""
     kinds = onnx.AttributeProto
     try:
         if isinstance(value, np.dtype | type):

@@ -101,7 +101,7 @@ class Session:
 
     @property
     def variables(self) -> State:
-        """What its graphs share by name, loaded or not. Graphs with variables are built here if they never were."""
+        """The state that the graphs share by name. Graphs with variables are built here if they never were."""
         for graph in self._graphs.copy().values():
             if graph.has_variables and not graph.was_built:
                 with self._using(graph):

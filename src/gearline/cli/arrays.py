@@ -24,7 +24,7 @@ _ONLY_INPUT = ""  # stands for the name in `-i FILE`, until the model is known
 
 
 def given_feeds(flags: FeedFlags) -> dict[str, Any]:
-    """Those in files. Commands read them before they compile, so that a mistyped path costs no wait."""
+    """The feeds in files. Commands read them before they compile, so that a mistyped path costs no wait."""
     feeds: dict[str, Any] = {}
     if flags.inputs:
         feeds.update(named_arrays(flags.inputs, f"Pass it as -i NAME={flags.inputs}."))
@@ -38,7 +38,7 @@ def given_feeds(flags: FeedFlags) -> dict[str, Any]:
 
 
 def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, values_matter: bool) -> dict[str, Any]:
-    """The feeds, with those made up that `flags` asks for. A command that only measures need not be asked."""
+    """Adds made-up feeds for the missing inputs: if `flags` asks, or unasked if the values do not matter."""
     feeds = dict(given)
     required = [
         value.name
@@ -113,7 +113,7 @@ def _with_true_dtype(array: Array, value: ValueInfo) -> Array:
 
 
 def _made_up(value: ValueInfo, lengths: Mapping[str, int], generator: np.random.Generator) -> Array:
-    """Floats are normally distributed. Integers are 0 or 1, which nearly any index or mask may be."""
+    """A random input. Floats are normally distributed; integers are 0 or 1, which suits indices and masks."""
     if value.dtype is None or value.shape is None:
         raise InvalidInput(f"Input {value.name!r} is not a tensor of known rank, so it cannot be made up.")
     shape = [lengths.get(dim, 1) if isinstance(dim, str) else dim for dim in value.shape]

@@ -82,7 +82,7 @@ class AtcFlags(AscendFlags):  # type: ignore[misc]
         return [Path(name) for name in (self.insert_op_conf, self.keep_dtype) if name]
 
     def options(self, source: str, outputs: Collection[str] | None) -> dict[str, Any]:
-        """Those that were given, as keywords. `outputs` are those of Gearline's own flag."""
+        """The flags that were given, as keywords. `outputs` are those of Gearline's own flag."""
         for name in _FOR_ASCEND.split():
             if getattr(self, name) is not None:
                 notice(f"note: --{name} concerns only Ascend hardware and its tools, and is ignored.")
@@ -229,7 +229,7 @@ class _Names:
         return [value.name for value in self._graph.output]
 
     def value(self, flag: str, text: str) -> str:
-        """For NODE:INDEX, or a value's own name, which may look the same."""
+        """The value that NODE:INDEX names, or one with that very name."""
         name, _, index = (part.strip() for part in text.rpartition(":"))
         node = next((node for node in self._graph.node if name and node.name == name and _is_number(index)), None)
         if node and int(index) < len(node.output):

@@ -82,7 +82,7 @@ def bench(
 
 
 def _measure(name: str, runner: Runner, start_seconds: float, seconds: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The figures, and the first run's outputs."""
+    """Times a runner for so many seconds. Gives the figures, and the first run's outputs."""
     times: list[float] = []
     with progress(f"Timing {name}") as update:
         start = time.perf_counter()

@@ -71,5 +71,5 @@ def compare(
 
 
 def _as_json(layer: Difference) -> dict[str, Any]:
-    """JSON has no infinity."""
+    """A layer's fields, with None for an infinite error, since JSON has no infinity."""
     return vars(layer) | {"error": layer.error if math.isfinite(layer.error) else None}

@@ -54,13 +54,13 @@ class GraphFlags:
     freeze: Annotated[bool, _compiling("--freeze", None, "Treat inputs that have defaults as constants.")] = False
 
     def given(self) -> list[str]:
-        """As they are written on the command line. Typer keeps an option's first name as its `default`."""
+        """The flags that were given, as they are typed. Typer keeps an option's first name as its `default`."""
         hints = typing.get_type_hints(type(self), include_extras=True)
         names = (name for name, value in vars(self).items() if value is not None and value is not False)
         return [hints[name].__metadata__[0].default for name in names]
 
     def options(self) -> dict[str, Any]:
-        """Those that were given, as keywords."""
+        """The flags that were given, as keywords."""
         options = {
             "dims": assignments("--dim", self.dim, _lengths, "batch=1 or sequence=1:512"),
             "shapes": assignments("--shape", self.shape, _shape, "x=1,3,height,width"),
@@ -138,7 +138,7 @@ class FeedFlags:
     inputs: Annotated[Path | None, _feeding("--inputs", "FILE.npz", "Arrays named as the inputs.")] = None
     input: Annotated[Repeated, _feeding("--input", "NAME=FILE", "An .npy or image.", "-i")] = None
     random: Annotated[bool, _feeding("--random", None, "Make up the inputs that are not given.")] = False
-    length: Annotated[Repeated, _feeding("--length", "DIM=N", "A dim's length in made-up inputs, or else 1.")] = None
+    length: Annotated[Repeated, _feeding("--length", "DIM=N", "A dim's length in made-up inputs (default 1).")] = None
 
     def files(self) -> list[Path]:
         """The files that these flags may have a command read. Which of NAME=FILE and FILE is meant shows later."""

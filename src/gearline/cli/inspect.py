@@ -105,7 +105,7 @@ def _describe(model: Model) -> dict[str, Any]:
 
 
 def _image_fields(image: Image) -> dict[str, Any]:
-    """JSON has no infinity, which a `std` may be, so that becomes text."""
+    """An `Image`'s fields for JSON, which has no infinity: a `std` that is infinite becomes text."""
     fields: dict[str, Any] = json.loads(json.dumps(vars(image)), parse_constant=str)
     return fields
 

@@ -29,7 +29,7 @@ def refuse_compiled(source: str, alternative: str = "") -> None:
 def compile_onnx(
     source: str, flags: CompileFlags, threads: int | None = None, atc: AtcFlags | None = None
 ) -> tuple[Model, dict[str, float]]:
-    """The model, and the seconds of each stage. There are none if it came from the cache."""
+    """Compiles a model, and gives it with the seconds of each stage. There are none if it came from the cache."""
     from gearline.diagnostics import compile_times
 
     refuse_compiled(source)

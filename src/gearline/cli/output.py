@@ -34,7 +34,7 @@ def show_json(report: object) -> None:
 
 
 def show_table(rows: Sequence[Mapping[str, object]], *, left: Collection[str]) -> None:
-    """The keys are the headings. Columns that are not in `left` hold numbers."""
+    """Prints rows under their keys as headings. Columns that are not in `left` hold numbers."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

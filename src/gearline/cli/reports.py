@@ -30,7 +30,7 @@ class ReportFlags:
 
     @contextmanager
     def listening(self, source: str, flags: CompileFlags) -> Iterator[list[MissedFusion]]:
-        """Around the compile, if there is one."""
+        """Watches the compile inside the block, if there is one, and gives the fusions that it missed."""
         from gearline import diagnostics
 
         dumps = self.passes.glob("[0-9][0-9]*-*.*") if self.passes else ()  # as `pass_dumps` names them

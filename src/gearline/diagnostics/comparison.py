@@ -168,7 +168,7 @@ def _limits(model: Model, max_error: float | None) -> _Limits:
 
 
 class _Meaning:
-    """Every tensor of the model, as the graph gives it before any pass."""
+    """Computes every tensor of the model in NumPy, from the graph before any pass."""
 
     def __init__(self, source: Source, feeds: Mapping[str, Any], options: Mapping[str, Any], seed: int | None) -> None:
         known = {field.name for field in dataclasses.fields(Options)}
@@ -242,7 +242,7 @@ class _Run(Probe):
 
 
 def _distance(got: Array, want: Array) -> tuple[float, float]:
-    """The error and the cosine. NaN and infinity must be the same on both sides."""
+    """The relative error and the cosine of two arrays. NaN and infinity must be the same in both."""
     if got.shape != want.shape:
         return np.inf, 0
     with np.errstate(all="ignore"):
@@ -265,7 +265,7 @@ class _Search:
     limits: _Limits
 
     def culprit(self, first: Difference, options: Mapping[str, Any]) -> str | None:
-        """Passes are switched on in their order, and the first that brings the fault is found by bisection."""
+        """Finds the pass at fault by bisection, with the passes switched on in their order."""
         exact = {name: value for name, value in options.items() if name not in _LOWERING}
         lowers = options.get("precision", "f32") != "f32" or options.get("weights")
         if lowers and not self._fails(exact):

@@ -35,7 +35,7 @@ class MissedFusion:
 
 @contextmanager
 def missed_fusions() -> Iterator[list[MissedFusion]]:
-    """Gives a list, which holds those of the last compile inside the block once that has ended."""
+    """Gives a list that, once the block has ended, holds the fusions that its last compile missed."""
     missed: list[MissedFusion] = []
     with listening(notes := _Notes()):
         yield missed

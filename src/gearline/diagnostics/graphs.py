@@ -49,7 +49,7 @@ class _Writer(Listener):
 
 
 class _Names:
-    """A value has the name of the model's tensor that it is. So two dumps differ only where the graphs do."""
+    """Names each value after the model's tensor that it is, so that two dumps differ only where the graphs do."""
 
     def __init__(self) -> None:
         self._names: dict[object, str] = {}

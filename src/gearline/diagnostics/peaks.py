@@ -24,7 +24,7 @@ def measure_peaks(threads: int | None = None) -> Peaks:
 
 
 def _best_time(side: int, rows_per_thread: int | None, threads: int | None) -> tuple[int, float]:
-    """The rows multiplied by a square of weights, which is one for None, and the shortest time in the kernels."""
+    """Times a product with a square of weights. Gives its rows, one for None, and its best time in the kernels."""
     import onnx  # not at the top, since profiling a .gear file has no other need of it
 
     signature = f"(float[{'rows' if rows_per_thread else 1}, {side}] x) => (y)"

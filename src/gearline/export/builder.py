@@ -21,7 +21,7 @@ _DIGITS = 20
 
 
 def symbol(function: str) -> str:
-    """Its name until the model's own is put in front."""
+    """A function's symbol, until linking puts the model's own name in front."""
     return f"model_{function}"
 
 
@@ -30,7 +30,7 @@ def encoded(text: str) -> bytes:
 
 
 class Common:
-    """An open model is one allocation. The attributes from `busy` to `slots` say at which word its parts start."""
+    """Lays out an open model, which is one allocation. From `busy` to `slots`, attributes are offsets in words."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -55,7 +55,7 @@ class Common:
         self.message, self.spans, self.blocks, self.context, self.slots = starts  # the pool and its threads follow
 
     def store(self, contents: bytes, alignment: int = ALIGNMENT) -> int:
-        """Where these bytes lie in the data, which starts with the image."""
+        """Adds bytes to the constant data, which starts with the image, and gives their offset."""
         if contents not in self._offsets or self._offsets[contents] % alignment:
             self._data += bytes(-len(self._data) % alignment)
             self._offsets[contents] = len(self._data)
@@ -95,7 +95,7 @@ class Runtime(System):
         return self.emit(f"call i32 (i64, i64, i64, ...) @snprintf({words})", I32).to(I64)
 
     def refuse_if(self, test: Val, model: Pointer, code: Code, *parts: str | Val) -> None:
-        """Returns the code, and leaves a message of these texts and numbers."""
+        """If `test` holds, returns the code and leaves a message of these texts and numbers."""
         form = "".join(part.replace("%", "%%") if isinstance(part, str) else "%lld" for part in parts)
         with self.when(test):
             numbers = (part for part in parts if isinstance(part, Val))

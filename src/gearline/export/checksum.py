@@ -18,7 +18,7 @@ _BLOCK = 1 << 16  # words, so that NumPy's temporaries stay in the cache
 
 
 def of(data: memoryview) -> int:
-    """As a signed number. Bytes after the last whole word do not count."""
+    """The checksum, as a signed number. Bytes after the last whole word do not count."""
     words, total = np.frombuffer(data, U64, data.nbytes // WORD), np.zeros(1, U64)
     for start in range(0, len(words), _BLOCK):
         block = words[start : start + _BLOCK] + np.arange(start, min(start + _BLOCK, len(words)), dtype=U64) * _STEP

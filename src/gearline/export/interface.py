@@ -1,4 +1,4 @@
-"""What the header and the object file agree on."""
+"""The constants that an exported header and its object file share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ UNKNOWN = -1  # a length or a size that depends on the inputs' values
 
 
 class Code(IntEnum):
-    """Programs that are built already rely on these numbers."""
+    """The functions' results. Programs that are built already rely on these numbers."""
 
     OK = 0
     INVALID_ARGUMENT = 1

@@ -18,7 +18,7 @@ _C_LIBRARY = (
 
 
 def library(program: Program, name: str, stamp: bytes) -> bytes:
-    """It has no writable data, and only its five functions are visible, so models never get in each other's way."""
+    """Builds the object file. It has no writable data and shows only five functions, so models never clash."""
     common = Common(program)
     objects = cached_objects([*lifetime.modules(common, stamp), *running.modules(common)], common.target)
     data = object_file(program.architecture, common.data(), {DATA: 0}, {}, {})

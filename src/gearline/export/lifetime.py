@@ -70,7 +70,7 @@ def _worker(k: Runtime, model: Pointer, number: Dim) -> tuple[Pointer, Pointer]:
 
 
 def _start_threads(k: Runtime, model: Pointer, count: Dim, loop: Val) -> None:
-    """As many as the system allows: a run needs none of them to finish. They leave all signals to other threads."""
+    """Starts as many workers as the system allows, with all signals blocked. A run needs none to finish."""
     pool, (blocked, mask) = _pool(k, model), (k.address(k.local(I64, _SIGSET_WORDS)) for _ in range(2))
     k.c("sigfillset", blocked)
     k.c("pthread_sigmask", _SIG_SETMASK, blocked, mask)

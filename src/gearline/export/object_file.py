@@ -35,7 +35,7 @@ _MACHINES = {
 def object_file(
     architecture: str, code: bytes, public: Mapping[str, int], private: Mapping[str, int], jumps: Mapping[int, str]
 ) -> bytes:
-    """`public` and `private` say where functions start. At each place in `jumps`, a jump to that symbol is written."""
+    """Wraps code whose functions start at `public` and `private`. At each of `jumps` goes a jump to that symbol."""
     machine, text, strings = _MACHINES[architecture], bytearray(code), bytearray(1)
     starts = sorted({*public.values(), *private.values(), len(code)})
 

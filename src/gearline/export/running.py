@@ -48,7 +48,7 @@ def _drive_alone(k: Runtime, *arguments: Val | int) -> None:
 
 
 def _drive(common: Common) -> str:
-    """With `planned`, it stops before the first task, and says there how large a workspace must be."""
+    """The run loop. With `planned`, it stops before the first task, and stores the workspace's size there."""
     k, program = Runtime(common, "model", "inputs", "outputs", "workspace", "room", "planned"), common.program
     address, inputs, outputs, workspace, room, planned = k.parameters
     model, planning = k.words(address), planned.ne(0)
@@ -123,7 +123,7 @@ def _grow(k: Runtime, model: Pointer, block: Pointer, size: Val, keep: Val) -> N
 
 
 def _report_fault(k: Runtime, model: Pointer, number: Val) -> None:
-    """A fault's record is its code, and then pairs of a text and the register whose value follows it."""
+    """Formats a fault's message and returns its code. Its record is the code, then pairs of text and register."""
     common, starts, records = k.common, [], array("q")
     for fault in k.program.faults:
         starts.append(len(records))

@@ -14,7 +14,7 @@ from gearline.runtime.arrays import dtype_named
 
 
 class Tensors:
-    """While `planning`, no data is looked at."""
+    """Emits the checks of one call's inputs and outputs. While `planning`, no data is looked at."""
 
     def __init__(self, k: Runtime, model: Pointer, inputs: Val, outputs: Val, planning: Val) -> None:
         self._k, self._model, self._planning = k, model, planning
@@ -60,7 +60,7 @@ class Tensors:
                 first_use[register] = slot.name
 
     def forecast_outputs(self) -> None:
-        """Describes what the outputs' declarations tell, for those that a plan does not reach."""
+        """Fills in outputs' shapes from their declarations, for those that planning does not reach."""
         k = self._k
         for number, slot in enumerate(k.program.outputs):
             shape, unknown = slot.shape or (), k.constant(UNKNOWN, I64)
@@ -86,7 +86,7 @@ class Tensors:
                 self.claim(len(k.program.inputs) + number, subject, data, size)
 
     def claim(self, span: int, subject: str, start: Val, size: Val) -> None:
-        """Memory that the run writes must be no other tensor's."""
+        """Records memory that the run writes, and refuses it if it overlaps another tensor's."""
         k, end = self._k, start + size
         for other in k.loop(k.common.span_count):
             overlaps = k.larger(start, self._spans[2 * other]) < k.smaller(end, self._spans[2 * other + 1])

@@ -1,4 +1,4 @@
-"""`calibration=` and `tolerance=`: measures a model's layers on sample inputs, through compiles that have probes."""
+"""`calibration=` and `tolerance=`: measures layers on sample inputs, in trial models with extra outputs."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Calibration:
 
 
 def _copied(number: int, sample: object) -> Feeds:
-    """A generator may fill the same arrays again."""
+    """A copy of a sample, since a generator may fill the same arrays again."""
     if not isinstance(sample, Mapping):
         raise InvalidOption(f"Sample {number} of calibration must be a dict of inputs, not a {type(sample).__name__}.")
     return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
@@ -85,11 +85,13 @@ def relative_error(got: Array, want: Array) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Bench:
+    """Compiles trial models, and runs them on the samples."""
+
     build: Build
     samples: Sequence[Feeds]
 
     def _model(self, options: Options) -> Trial:
-        """For this processor, whatever the model is meant for. The seed keeps random operators out of the error."""
+        """Compiles for this processor, whatever the target. The seed keeps random operators out of the error."""
         return self.build(dataclasses.replace(options, target="host", seed=options.seed or 0))
 
     def _results(self, model: Trial, extras: Feeds | None = None) -> Iterable[dict[str, Any]]:

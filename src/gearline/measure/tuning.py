@@ -1,7 +1,7 @@
 """`tune=`: times variants of the heavy kernels, and remembers the fastest for this processor.
 
-Variants are timed inside the whole model, so that they meet caches as they will in use. One compile tries a variant
-at every site at once, and the profile tells the sites apart.
+A *site* is a layer for which a pass has several variants. They are timed inside the whole model, so that they meet
+caches as they will in use. One compile tries a variant at every site at once, and the profile tells the sites apart.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | N
 
 
 def _plain_feeds(program: Program) -> Feeds:
-    """Ones, at the lengths that the compiler takes for typical, or those of the first gear."""
+    """Feeds of ones, at the lengths that the compiler takes for typical, or those of the first gear."""
     feeds, lengths = {}, dict(*program.gears.bindings[:1])
     for value in program.state.fed(program.inputs):
         if value.name not in program.defaults and value.shape is not None:
@@ -76,7 +76,7 @@ def _plain_feeds(program: Program) -> Feeds:
 
 
 def _profiles(old: Trial, new: Trial, feeds: Feeds) -> tuple[list[Row], list[Row]]:
-    """The two take turns, so that a busy spell on the machine hits both."""
+    """Profiles two models in alternating runs, so that a busy spell on the machine hits both."""
     end = time.monotonic() + _SECONDS
     with old.profile() as first, new.profile() as second:
         while len(first.runs) < _FEWEST_RUNS or time.monotonic() < end:

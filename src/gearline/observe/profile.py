@@ -45,7 +45,7 @@ class Row:
 
 
 class Profile:
-    """What `Model.profile` records."""
+    """The times of the tasks of some runs, as `Model.profile` records them."""
 
     def __init__(self, program: Program) -> None:
         self.runs: list[RunTrace] = []
@@ -125,7 +125,7 @@ class Profile:
         return self.table()
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON."""
+        """The profile as values for JSON."""
         rows = [asdict(row) for row in self.rows]
         return {"runs": len(self.runs), "seconds": self.seconds, "dropped_events": self.dropped_events, "rows": rows}
 
@@ -135,7 +135,7 @@ class Profile:
             file.write(json.dumps({"traceEvents": self._trace_events()}).encode())
 
     def _trace_events(self) -> list[dict[str, Any]]:
-        """A row for each thread of a run. Runs that overlap in time get separate groups of rows."""
+        """Events in Chrome's format, with a row for each thread. Runs that overlap get separate groups of rows."""
         origin = min((run.start for run in self.runs), default=0)
 
         def span(name: str, group: int, slot: int, start: int, end: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a program's tasks read and write, by the model's own names.
+"""Debug info: what a program's tasks read and write, by the model's own names.
 
 Only diagnostics need it, so a program carries it as compressed JSON, and nothing here is imported to load or run one.
 A length is an index into `DebugInfo.dims`, and a value an index into `DebugInfo.values`. A record is stored as a list,
@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 
 
 class Held(NamedTuple):
-    """A tensor of the model, which `moves` make of a value in memory."""
+    """A tensor of the model, and the `moves` that recover it from a value in memory."""
 
     name: str
     writer: str  # a layer, or "" for an input of a graph
@@ -40,7 +40,7 @@ class Held(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A strided window on memory. It starts `start` elements after the sum of the registers `base` and `offset`."""
+    """A strided view of memory. It starts `start` elements after the sum of the registers `base` and `offset`."""
 
     dtype: str
     shape: Sequence[int]
@@ -53,11 +53,11 @@ class Stored(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The values of a task or a host call."""
+    """The values that a task or a host call reads and writes."""
 
     reads: Sequence[int] = ()
     writes: Sequence[int] = ()
-    finite: bool = True  # whether the numbers that are part of its code are
+    finite: bool = True  # whether the constants in its code are finite
     position: int = 0  # in the plan, where tasks and host calls are mixed
     gear: int = 0
 
@@ -106,5 +106,5 @@ class DebugInfo(NamedTuple):
 
 
 def _record(kind: type[R], items: Sequence[Any]) -> R:
-    """Without the fields that a later release has added."""
+    """Makes a record from its list, less the fields that a later release has added."""
     return kind(*items[: len(kind._fields)])

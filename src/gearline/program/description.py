@@ -30,7 +30,7 @@ class Malformed(ValueError):
 
 
 def describe(program: Program, store: Callable[[bytes], Reference]) -> bytes:
-    """Everything but the weights."""
+    """The program as JSON, without its weights. `store` puts each binary part in the file."""
     fields = {name: value for name, value in vars(program).items() if name not in ("weights", "origin")}
     text = json.dumps(
         fields, separators=(",", ":"), default=lambda value: store(value) if isinstance(value, bytes) else vars(value)

@@ -42,7 +42,7 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
 
 
 def is_compiled(path: str | os.PathLike[str]) -> bool:
-    """By the file's contents, or failing that by its name, so that a damaged file gets the right complaint."""
+    """Whether this is a `.gear` file: by its contents, or else by its name, so that damage is called damage."""
     with suppress(OSError, ValueError):
         if Path(path).is_file():  # a pipe can be read only once
             with Path(path).open("rb") as file:
@@ -52,7 +52,7 @@ def is_compiled(path: str | os.PathLike[str]) -> bool:
 
 
 def parts(program: Program) -> tuple[bytearray, memoryview, bytes]:
-    """What `save` writes, for those who have no path to write to."""
+    """The bytes that `save` writes, in three pieces."""
     checksum, source = _weights_checksum(program), kept_source(program)
     return _head(program, zlib.crc32(source, checksum), len(source)), program.weights, source
 
@@ -122,7 +122,7 @@ def _with_source(checksum: int, program: Program, source_size: int) -> int:
 
 
 def _head(program: Program, checksum: int, source_size: int) -> bytearray:
-    """All that comes before the weights."""
+    """All of the file that comes before the weights."""
     head = bytearray(_HEADER.size)
 
     def append(part: bytes) -> Reference:
@@ -138,7 +138,7 @@ def _head(program: Program, checksum: int, source_size: int) -> bytearray:
 
 
 class _Reader:
-    """A file or a buffer of which all is verified but the *blob*: the weights, followed by any kept source."""
+    """Opens a file or a buffer, and verifies all but the *blob*: the weights, followed by any kept source."""
 
     def __init__(self, source: PathOrBuffer) -> None:
         self._file = opened(source)

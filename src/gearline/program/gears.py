@@ -1,4 +1,4 @@
-"""What a program says about its gears. Its plan chooses among them, so only reports and estimates read this."""
+"""The record of a program's gears. Its plan chooses among them, so only reports and estimates read this."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

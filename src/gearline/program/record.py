@@ -27,7 +27,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a value crosses between Python and machine code.
+    """Says in which registers a value crosses between Python and machine code.
 
     A dense, row-major tensor has its address in the register `address`, and the length of each axis in the
     registers `extents`. An *opaque* value (a sequence, a map, an optional, strings, a tensor of unknown rank) has
@@ -94,7 +94,7 @@ class HostCall:
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a run stopped. In `message`, a number stands for the value of that register."""
+    """An error that a run may stop with. In `message`, a number stands for the value of that register."""
 
     code: str  # the `code` of the error to raise
     message: tuple[str | int, ...]
@@ -138,7 +138,7 @@ class KeptSource:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a program knows of where its weights and its kept source came from. It is no part of the description."""
+    """Where a loaded program's weights and kept source came from. It is not saved."""
 
     crc32: int | None = None  # of both, in the file that it was loaded from
     source_size: int = 0

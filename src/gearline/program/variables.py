@@ -1,4 +1,4 @@
-"""What a program says about its variables.
+"""The records that describe a program's variables.
 
 Machine code knows nothing of them. It has ordinary inputs and outputs, which these records tell the runtime how to
 feed and to keep.
@@ -18,7 +18,7 @@ NO_ROOM = "no_room"
 
 @dataclass(frozen=True)
 class Source:
-    """An axis of a variable that starts as long as an axis of the first run's input."""
+    """Says that an axis of a variable starts as long as an axis of an input of the first run."""
 
     axis: int
     input: str
@@ -27,7 +27,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Variable:
-    """Its value is fed to the input `name`.
+    """A value that is kept between runs, and fed to the input `name`.
 
     The next value is the output `result`, or is appended in place as `Program.state.growths[growth]` says, or with
     `overwritten` takes the place of the old one in the run's last tasks. With none of these, runs only read it.

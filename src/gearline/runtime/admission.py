@@ -79,7 +79,7 @@ class Admission:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Lets another run have this thread's CPU, while it waits for something else."""
+        """Lets another run have this thread's CPU for the block, in which the thread waits for something else."""
         thread = threading.get_ident()
         was_admitted = self.is_admitted(thread)
         self.leave(thread)

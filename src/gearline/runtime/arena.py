@@ -1,4 +1,4 @@
-"""Asks a program's own shape arithmetic how much work memory a run would need."""
+"""Finds the work memory that a run would need, by running only the program's shape arithmetic."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gearline.validation import unknown_name
 
 
 def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mapping[str, int]) -> int:
-    """A dim that is left out takes its upper bound, or its length in the gear that needs most."""
+    """The bytes of work memory for these dims. One left out takes its upper bound, or that of the largest gear."""
     tensors = [slot for slot in program.inputs if slot.extents is not None]
     names = list(dict.fromkeys(dim for slot in tensors for dim in slot.shape or () if isinstance(dim, str)))
     for name in dims:
@@ -36,7 +36,7 @@ def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mappin
 
 
 def _planned(program: Program, image: LoadedImage, threads: int, lengths: Mapping[str, int]) -> int:
-    """Starts a run with no data and no memory, and abandons it just before its first task."""
+    """Sums the requests of a run that has no data and no memory, and is abandoned before its first task."""
     tensors = [slot for slot in program.inputs if slot.extents is not None]
     shapes = [tuple(lengths[dim] if isinstance(dim, str) else dim for dim in slot.shape or ()) for slot in tensors]
 

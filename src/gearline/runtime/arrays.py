@@ -43,7 +43,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def dense(array: Array, dtype: DType) -> Array:
-    """The same values as kernels read them, copied only if need be."""
+    """The array as kernels read it: C-contiguous, aligned and of this type. It is copied only if need be."""
     if array.dtype == dtype and dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         array = array.view(np.uint8)  # NumPy takes any nonzero byte for true, and kernels only 1
     if array.dtype == dtype and array.flags.num & DENSE == DENSE:

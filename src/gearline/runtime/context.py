@@ -21,7 +21,7 @@ _SLOT_BYTES = WorkerSlot.WORDS * WORD
 
 
 class NoRoom(errors.InvalidInput):
-    """A run has stopped only so that it can start again with larger buffers for one growth's variables."""
+    """Raised when growing variables need larger buffers. The run has written nothing, and is started again."""
 
     growth: int
     rows: range  # those that it would write
@@ -29,7 +29,7 @@ class NoRoom(errors.InvalidInput):
 
 @dataclass(frozen=True, eq=False)
 class _Shared:
-    """What a worker may touch for a moment after a run has returned."""
+    """The memory that a worker may still touch for a moment after a run has returned."""
 
     taken: memoryview  # WorkerSlot.TAKEN of each worker's slot; as a view, it keeps the whole context mapped
     image: LoadedImage

@@ -47,7 +47,7 @@ class DLDataType(ctypes.Structure):
 
 
 class DLTensor(ctypes.Structure):
-    """Strides count elements. Before DLPack 1.2 they may be null, for a dense tensor."""
+    """Describes a tensor. Strides count elements, and before DLPack 1.2 may be null for a dense one."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),

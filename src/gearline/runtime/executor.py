@@ -36,7 +36,7 @@ _PATIENCE = 20  # how many of its own typical times a run waits at most, so that
 
 
 class Executor:
-    """The code is loaded on first use, so a program for another processor can be held, though not run."""
+    """Lends instances to callers. Code is loaded on first use, so a program for another processor can be held."""
 
     def __init__(self, program: Program, host: Host, threads: int | None = None) -> None:
         self.cpus = cpus = usable_cpus()

@@ -95,7 +95,7 @@ def check_names(
 
 
 def default_value(program: Program, name: str, dtype: str) -> Array:
-    """A view of the weights."""
+    """An input's default value, as a view of the weights."""
     default = program.defaults[name]
     return np.ndarray(default.shape, dtype_named(dtype), program.weights, default.offset)
 
@@ -121,7 +121,7 @@ def as_tensor(slot: Slot, value: Any) -> Array:
 
 
 def _advice(array: Array, dtype: DType) -> str:
-    """A cast from floats to integers would pass the check and lose the values."""
+    """How to mend a wrong dtype. It suggests no cast from floats to integers, which would lose the values."""
     if "float" not in array.dtype.name or "int" not in dtype.name:
         return f"Use .astype({dtype.name!r})."
     return "Pass whole numbers" + (": pixels as they are, from 0 to 255." if dtype == np.uint8 else ".")
@@ -139,7 +139,7 @@ def from_other_library(name: str, value: Any) -> Array:
 
 
 def _from_python(name: str, value: object, dtype: DType) -> Array:
-    """Python's numbers have no width, so any type will do that keeps their values. Floats may be rounded."""
+    """An array of Python's numbers, in any dtype that keeps their values. Floats may be rounded."""
     try:
         given = np.asarray(value)
     except ValueError as error:
@@ -163,7 +163,7 @@ def _overflowed(given: Array, rounded: Array) -> Array:
 
 
 def _strings(slot: Slot, value: object) -> Array:
-    """A gap, such as the None or NaN of a table, is read as its text: converters write keys for "None" and "nan"."""
+    """An array of strings. None and NaN become text, since converters write keys for "None" and "nan"."""
     array = np.array(value, dtype=object, order="C")
     items = array.reshape(-1)
     if set(map(type, items.tolist())) <= {str}:

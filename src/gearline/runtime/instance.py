@@ -51,7 +51,7 @@ class _Output(NamedTuple):
 
 @dataclass(frozen=True)
 class _Shortcut:
-    """How far a run got on its inputs' shapes alone. The next run with equal shapes starts there."""
+    """Where a run's shape arithmetic ended, and the outputs it found. A run with equal shapes starts there."""
 
     shapes: list[Shape]
     position: int
@@ -62,7 +62,7 @@ class _Shortcut:
 
 @dataclass(slots=True)
 class _Run:
-    """What a run that stops on its way must remember."""
+    """The state of a run that returns to Python before its end."""
 
     shapes: list[Shape]
     objects: dict[int, object]
@@ -103,7 +103,7 @@ class Instance:
         workspace: object = None,
         started: float | None = None,
     ) -> dict[str, Any]:
-        """Written for the commonest run: shapes as before, one native call, and nothing more to answer."""
+        """Makes one run. The commonest is quickest: the same shapes as before, and one call of machine code."""
         loaded, context, words = self._loaded, self._context, self._context.words
         # Only a run that succeeds leaves a shortcut, so a failure can leave the registers in any state.
         shortcut, self._shortcut = self._shortcut, None

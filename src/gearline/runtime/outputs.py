@@ -17,7 +17,7 @@ nested: ContextVar[bool] = ContextVar("nested", default=False)
 
 
 def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Checks all that does not depend on the outputs' shapes, and returns a copy that the caller cannot change."""
+    """Checks the option `out`, but for its shapes, and returns a copy that the caller cannot change."""
     if not isinstance(out, Mapping):
         raise InvalidInput(f"`out` maps the names of outputs to arrays: pass a dict, not {type(out).__name__}.")
     slots = {slot.name: slot for slot in outputs}
@@ -56,7 +56,7 @@ def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -
 
 
 def detached(value: object) -> object:
-    """An opaque output that shares no memory with the feeds or with the model's constants."""
+    """Copies an opaque output, so that it shares no memory with the feeds or with the model's constants."""
     if nested.get():
         return value
     if isinstance(value, list):

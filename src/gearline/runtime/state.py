@@ -1,4 +1,4 @@
-"""The values of variables, apart from the programs that change them."""
+"""Holds the values of variables, separately from the programs that change them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gearline.validation import is_count, unknown_name
 
 
 class Cell(NamedTuple):
-    """A value, and the dense buffer at whose start it lies. Only the state that has the cell has the buffer."""
+    """A variable's value, and the buffer at whose start it lies, which may have spare rows. No state shares it."""
 
     value: Array
     buffer: Array
@@ -34,7 +34,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class _Declared:
-    """What all programs that share a variable agree on."""
+    """A variable's type and first value, on which all programs that share it must agree."""
 
     name: str
     dtype: str
@@ -43,7 +43,7 @@ class _Declared:
     initial: Array | None  # None for zeros
 
     def first_value(self) -> Array:
-        """To be copied."""
+        """The initial value, or zeros. The caller must copy it before writing."""
         if self.initial is not None:
             return self.initial
         return np.broadcast_to(
@@ -161,7 +161,7 @@ class State(Mapping[str, Array]):
 
 
 def declarations(program: Program) -> list[_Declared]:
-    """Initial values are copied, so that a state does not keep a closed model's weights alive."""
+    """A program's variables. Initial values are copied, so that no state keeps a closed model's weights alive."""
 
     def initial(x: Variable) -> Array | None:
         return default_value(program, x.name, x.dtype).copy() if x.name in program.defaults else None
@@ -186,7 +186,7 @@ def holding(values: Mapping[str, Array]) -> State:
 
 @contextmanager
 def lent(state: State) -> Iterator[dict[str, Array]]:
-    """The variables' own memory, to read or change in place. Everyone else waits until the block ends."""
+    """Gives the variables' own memory, to read or change in place. Everyone else waits until the block ends."""
     with state._lock:
         cells = state._cells
         for name in state._declared.keys() - cells.keys():

@@ -33,7 +33,7 @@ _LONGEST_WAIT = 1e9  # seconds; a lock refuses much more
 
 
 class Variables:
-    """One program's dealings with states. `own` is the state of runs that name none, and may be shared."""
+    """Runs one program on states. `own` is the state of runs that name none, and may be shared."""
 
     def __init__(self, program: Program, own: State | None = None) -> None:
         plan = self._plan = program.state
@@ -116,7 +116,7 @@ class Variables:
         return results
 
     def _cell(self, state: State, x: Variable, feeds: Mapping[str, Any]) -> Cell:
-        """A value without elements says nothing yet about axes such as the batch, so the feeds decide those."""
+        """A variable's value for this run. If it is empty, the feeds decide axes such as the batch."""
         cell = state._cells.get(x.name) or Cell.copy_of(state._value(x.name))
         if cell.value.size:
             return Cell.copy_of(cell.value) if x.overwritten and cell.value is not cell.buffer else cell
@@ -136,7 +136,7 @@ class Variables:
             )
 
     def _check_names(self, feeds: object, out: object) -> None:
-        """As the executor would, but without showing the inputs and outputs that are this class's own."""
+        """Checks the names of feeds and `out`, without mentioning the hidden inputs and outputs of variables."""
         check_names(feeds, self._inputs, self._optional, {x.name for x in self._plan.variables})
         for name in out if isinstance(out, Mapping) else ():
             check_output_name(name, self._outputs)
@@ -185,7 +185,7 @@ class _Group:
         given[self._growth.extent] = np.empty((self.length, self._reach, 0), np.uint8)
 
     def make_room(self, first: int, last: int) -> None:
-        """For a run that writes the rows from `first` up to `last`. Rows in use are written only in a copy."""
+        """Prepares for a run that writes rows `first` up to `last`. Rows in use are written only in a copy."""
         if last > self._capacity:
             self._capacity = max(2 * self._capacity, last + last // 2, _LEAST_CAPACITY)
         elif first >= self.length - self._reach:
@@ -205,7 +205,7 @@ def _first_rows(buffer: Array, axis: int, length: int) -> Cell:
 
 
 def _zeros(shape: tuple[int, ...] | list[int], dtype: DType) -> Array:
-    """Aligned to a cache line. Pages that no row has reached take no memory."""
+    """An array of zeros, aligned to a cache line. Pages that no row has reached take no memory."""
     size = math.prod(shape) * dtype.itemsize
     if size >= memory.HUGE_PAGE // 32:
         return np.frombuffer(memory.allocate(size), dtype).reshape(shape)
@@ -214,7 +214,7 @@ def _zeros(shape: tuple[int, ...] | list[int], dtype: DType) -> Array:
 
 
 def _length(feeds: Mapping[str, Any], name: str, axis: int) -> int | None:
-    """None for a feed that the run is going to refuse, with a message of its own."""
+    """The length of a feed on an axis, or None for a feed that the run is going to refuse."""
     try:
         return int(np.shape(feeds[name])[axis])
     except (IndexError, TypeError, ValueError):

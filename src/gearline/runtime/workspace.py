@@ -1,4 +1,4 @@
-"""Work memory that belongs to the caller."""
+"""Lets a run use a buffer of the caller's as its work memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ after_fork(_lent.clear)
 
 
 class Workspace:
-    """Lays the requests that come before a run's first task end to end in the caller's buffer.
+    """Answers the memory requests that come before a run's first task, end to end from the caller's buffer.
 
     Those follow from the inputs' shapes. Later ones depend on values, and are left to the instance's own memory.
     """
@@ -72,7 +72,7 @@ class Workspace:
     def lent(
         cls, buffer: object, others: Mapping[str, Array], requests: tuple[Region, ...], words: memoryview
     ) -> Iterator[Workspace]:
-        """For one run, whose inputs and `out` arrays are `others`. The context remembers nothing of it afterwards."""
+        """Checks a buffer against `others`, the run's inputs and `out`, and uses it until the block ends."""
         memory = _as_bytes(buffer)
         for subject, array in others.items():
             if np.may_share_memory(memory, array):

@@ -1,4 +1,4 @@
-"""Many runs from one caller: `submit`, `map` and `serve`."""
+"""Queues many runs for one caller: the implementation of `submit`, `map` and `serve`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Outbox(Protocol):
 
 
 class Order:
-    """Makes requests run one after another as they were made, or with `staged`, pass through each stage so."""
+    """Runs requests one at a time in the order of their making; with `staged`, one at a time in each stage."""
 
     def __init__(self, *, staged: bool) -> None:
         self._pipeline, self._staged = Pipeline(), staged
@@ -86,14 +86,14 @@ def submit(requests: RunQueue, run: Run, order: Order | None, feeds: Feeds, *, c
 
 
 def check_options(run: Callable[..., Outputs], options: Mapping[str, Any]) -> None:
-    """Refuses now what `run` would refuse on another thread."""
+    """Checks a run's options now, so that a mistake raises here and not on another thread."""
     check_timeout(options.get("timeout"))
     if unknown := sorted(options.keys() - (known := run.__kwdefaults__ or {}).keys()):
         raise InvalidOption(f"{unknown[0]!r} is not an option of a run. The options are {list(known)}.")
 
 
 def run_since(run: Callable[..., Outputs], options: dict[str, Any], feeds: Feeds, asked: float) -> Outputs:
-    """A model's `run`, for a request that may have spent some of its time limit in a queue."""
+    """Calls a model's `run`, less the part of its time limit that the request has spent in a queue."""
     if (timeout := options.get("timeout")) is None:
         return run(feeds, **options)
     try:
@@ -103,7 +103,7 @@ def run_since(run: Callable[..., Outputs], options: dict[str, Any], feeds: Feeds
 
 
 def _snapshot(value: Any) -> Any:
-    """The feeds as they are now. Callers refill their buffers, and a run that starts later must not see that."""
+    """A deep copy of feeds. Callers refill their buffers, and a run that starts later must not see that."""
     if isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -182,7 +182,7 @@ class Results(Iterator[Outputs]):
 
 
 def serve(line: Line, inbox: Inbox, outbox: Outbox) -> None:
-    """This thread takes items. Another delivers the answers, so that none waits for the next item to come."""
+    """Runs the inbox's items. A second thread delivers the answers, so that none waits for the next item."""
     for name, box, method in ("inbox", inbox, "get"), ("outbox", outbox, "put"):
         if not callable(getattr(box, method, None)):
             raise InvalidInput(f"The {name} must be a queue, with a method `{method}`, not {type(box).__name__}.")

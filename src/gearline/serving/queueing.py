@@ -1,7 +1,7 @@
 """A bounded queue of requests, of which only so many run at once.
 
-All requests wait in one line, and the first goes to whichever place comes free. So none waits behind a long run while
-a place is idle, which a line for each place could not promise.
+A *place* is the right to run one request. All requests wait in one line, and the first goes to whichever place comes
+free. So none waits behind a long run while a place is idle.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _EXIT_SECONDS = 3.0  # how long the process's exit waits for requests that are s
 
 
 def default_width(cpus: int) -> int:
-    """More than there are CPUs, so that short requests can pass long ones. Admission keeps the CPUs from crowding."""
+    """A queue's places: more than the CPUs, so that short requests can pass long ones. Admission shares the CPUs."""
     return 2 * cpus + 4
 
 
@@ -48,7 +48,7 @@ class Request(NamedTuple):
         return request
 
     def abandon(self) -> None:
-        """Cancels it, or if it has begun, stops its run at the end of the time slice."""
+        """Cancels the request, or if it has begun, stops its run at the end of the time slice."""
         if not self.future.cancel():
             self.stop.set()
 
@@ -68,7 +68,7 @@ class Request(NamedTuple):
 
 
 class RunQueue:
-    """Requests start in order, at most `width` at a time. `subject` and `closed` are for the errors.
+    """Starts requests in order, at most `width` at a time. `subject` and `closed` are texts for its errors.
 
     Its threads start on demand and are daemons: those of `ThreadPoolExecutor` would make an exit wait for every run.
     """
@@ -92,7 +92,7 @@ class RunQueue:
             raise Error(self._closed)
 
     def submit(self, work: Callable[[], Any], *, counted: bool = True) -> Request:
-        """A caller that bounds its own requests leaves them not `counted`, and never finds the queue full."""
+        """Queues work. One that is not `counted`, from a caller that bounds its own, never finds the queue full."""
         from concurrent.futures import Future  # slow to import, and most programs never need it
 
         request = Request(work, Future(), threading.Event())
@@ -112,7 +112,7 @@ class RunQueue:
         return request
 
     def call(self, work: Callable[[], T], timeout: float | None) -> T:
-        """Waits for the result. If a place is free, the work is done on this thread, which saves two hand-overs."""
+        """Does work and gives its result. If a place is free, that is on this thread, which saves two hand-overs."""
         thread = threading.get_ident()
         if thread in self._running:  # a future's callback, which would otherwise wait for its own place
             return work()
@@ -167,7 +167,7 @@ class RunQueue:
                 self._waiting.append(request)
 
     def _wait(self, request: Request, timeout: float | None) -> Any:
-        """Once the request has begun, keeping to the time limit is up to its run."""
+        """Waits for a result, and times out only while the request is queued. After that, its run does."""
         from concurrent.futures import wait
 
         future = request.future
@@ -223,7 +223,7 @@ _queues: weakref.WeakSet[RunQueue] = weakref.WeakSet()
 
 
 def _stop_all() -> None:
-    """A request may be inside LLVM or another library, whose state is torn down as the process exits."""
+    """Stops all requests at exit, since one may be inside LLVM or another library that is then torn down."""
     end = time.monotonic() + _EXIT_SECONDS
     queues = [queue for queue in list(_queues) if queue._threads]
     for queue in queues:

@@ -1,4 +1,4 @@
-"""One of a session's graphs: built on first use, unloaded when memory is short, and loaded again from a file."""
+"""Keeps one of a session's graphs: builds it on first use, and unloads it to a file when memory is short."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ class Resident(Generic[M]):
         return model
 
     def _store(self, model: M) -> bool:
-        """Makes sure of a file to come back from. It has no name, so nobody changes it, and no crash leaves it."""
+        """Saves the model, if no file has it yet. The file has no name, so nobody changes it and no crash leaves it."""
         if self._stored is None:
             try:
                 self._stored = file.private_copy(model._executor.program)

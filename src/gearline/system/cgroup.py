@@ -45,7 +45,7 @@ def cpu_quota() -> float | None:
 
 
 def membership() -> str:
-    """A text that is equal for the processes of one group."""
+    """Names the process's groups, in a text that is equal for the processes of one group."""
     return read(_MEMBERSHIP)
 
 
@@ -67,6 +67,6 @@ def _room(group: Path, limit_name: str, use_name: str) -> int | None:
 
 
 def _file_cache(group: Path) -> int:
-    """Version 1 counts the groups below this one only in the fields that start with "total_"."""
+    """The bytes of cached files. Version 1 counts the groups below only in fields that start with "total_"."""
     fields = dict(line.split() for line in read(group / "memory.stat").splitlines())
     return sum(int(fields.get(f"total_{name}", fields.get(name, 0))) for name in ("active_file", "inactive_file"))

@@ -102,7 +102,7 @@ class DiskCache:
         return entries
 
     def _is_due(self, written: int) -> bool:
-        """The tally file counts for all processes: it grows by a byte for each block written."""
+        """Whether `slack` bytes have been written, by any process: a tally file grows by a byte for each block."""
         if not self.slack:
             return True
         with (self.folder / _TALLY).open("ab") as tally:

@@ -87,7 +87,7 @@ def nameless_file() -> BinaryIO:
 
 
 class _Draft:
-    """A new file beside its destination.
+    """A file that is being written beside its destination, which it will replace.
 
     It has no name until it is whole, so a kill leaves nothing. Where the file system cannot do that, and just before
     the rename, it has a hidden name that follows from the destination's. Its writer holds a lock on it, so the next

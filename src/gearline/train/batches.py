@@ -23,7 +23,7 @@ _PATIENCE = 1.0  # seconds to wait for an iterator that is no longer wanted
 
 
 class Batches:
-    """The inputs that users feed. The program takes each with one more axis."""
+    """Checks and stacks the inputs that users feed. The program takes each with one more axis, for the steps."""
 
     def __init__(self, program: Program, own: Collection[str]) -> None:
         self.slots = tuple(
@@ -79,7 +79,7 @@ class Batches:
 
 @contextmanager
 def prefetched(items: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    """The same items, of which a thread makes each while the one before is in use."""
+    """Gives the same items, while a thread makes each next one ahead of its use."""
     wishes, results = queue.SimpleQueue[bool](), queue.SimpleQueue[tuple[Any, BaseException | None]]()
 
     def fetch() -> None:

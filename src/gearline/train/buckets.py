@@ -35,7 +35,7 @@ BUCKET_BYTES = 4 << 20  # a bucket is sent once it has this much
 
 @contextmanager
 def hastened(graph: Graph) -> Iterator[None]:
-    """Moves each node that the block adds to just after the last one that it reads from. None may need a guard."""
+    """Moves each node that the block adds to just after the last node that it reads. None may need a guard."""
     start = len(graph.nodes)
     yield
     times = {node: time for time, node in enumerate(graph.nodes[:start])}
@@ -54,7 +54,7 @@ def as_stored(x: Value) -> tuple[Value, list[Op]]:
 
 
 def summed_over_ranks(b: GraphBuilder, values: Sequence[Value]) -> list[Value]:
-    """The values have fixed shapes."""
+    """Adds the nodes that sum these values, which have fixed shapes, over all ranks."""
     stored = [as_stored(x) for x in values]
     buckets, caller, sums = _buckets(b.graph.nodes, [x for x, _ in stored]), b.origin, dict[Value, Value]()
     inputs: list[Value] = []

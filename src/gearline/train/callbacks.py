@@ -30,7 +30,7 @@ def history_of(loops: Sequence[Array]) -> History:
 
 
 class Listener:
-    """A callback during one fit."""
+    """Calls one callback during a fit, with the history that it has not seen yet."""
 
     def __init__(self, callback: Callback) -> None:
         self.every = optional_count("A callback's `every`", getattr(callback, "every", None))

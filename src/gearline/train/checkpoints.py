@@ -32,7 +32,7 @@ def _checksum(arrays: Iterable[Array]) -> str:
 
 
 def facts_of(source: Source, variables: Iterable[str]) -> Facts:
-    """What tells this model from others whose variables have the same types."""
+    """Facts that tell this model from others whose variables have the same types."""
     graph, changing = source.model.graph, set(variables)
     counts = Counter(node.op_type for node in walk(graph.node))
     facts = {f"the number of {op_type} nodes": str(count) for op_type, count in counts.items()}
@@ -59,7 +59,7 @@ def save(path: PathLike, tensors: Mapping[str, Array], facts: Facts) -> None:
 
 
 def load(path: PathLike, like: Mapping[str, Array], facts: Facts) -> dict[str, Array]:
-    """The tensors, if they have the names and types of `like`."""
+    """Reads a checkpoint's tensors, which must have the names and types of `like`."""
     try:
         with safetensors.safe_open(checked_path(path), "numpy") as file:
             if (text := (file.metadata() or {}).get(_KEY)) is None:

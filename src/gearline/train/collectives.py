@@ -25,7 +25,7 @@ _REDUCTIONS = ("sum", "prod", "max", "min")
 
 
 class _InFlight(threading.local):
-    """A run stays on its thread. What a failed run leaves here, the next replaces."""
+    """The collectives that this thread's run has started. What a failed run leaves here, the next replaces."""
 
     def __init__(self) -> None:
         self.by_ticket: dict[int | None, Future[Array]] = {}
@@ -108,5 +108,5 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
 
 
 def as_bytes(x: Array) -> Array:
-    """A view of a dense array."""
+    """A dense array's bytes, as a view."""
     return x.reshape(-1).view(np.uint8)

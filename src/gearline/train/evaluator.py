@@ -16,7 +16,7 @@ from gearline.train.modes import with_variables
 
 
 class Evaluator(Model):
-    """Its program has no weights in it, so whatever leaves the trainer must take their present values along."""
+    """A model that reads the trainer's live weights. Saving or pickling it compiles their present values in."""
 
     def __init__(self, source: Source, options: Options, threads: int, variables: State) -> None:
         self._source, self._options = source, options

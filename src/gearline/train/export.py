@@ -11,12 +11,12 @@ from gearline.onnx_io.saving import save_model
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import embed_data
 from gearline.system.writing import PathLike
-from gearline.train.protos import twin
+from gearline.train.protos import editable_copy
 
 
 def with_values(source: Source, values: Mapping[str, Array]) -> Source:
-    """A twin whose initializers hold copies of these."""
-    source = twin(source)
+    """A copy of the model whose initializers hold copies of these values."""
+    source = editable_copy(source)
     for tensor in source.model.graph.initializer:
         if tensor.name in values:
             tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))

@@ -46,7 +46,7 @@ class _Stopped(Exception):
 
 
 class _Link:
-    """What the communication thread works with. It outlives its group, until the other ranks have heard of that."""
+    """A group's communicator and its failures. It outlives the group until the other ranks know that it left."""
 
     def __init__(self, comm: Any, timeout: float) -> None:
         self.comm, self._timeout = comm, timeout
@@ -57,7 +57,7 @@ class _Link:
         self._has_left = False
 
     def post(self, state: int, text: str = "") -> tuple[Any, Array, Array]:
-        """The request, and its buffers, which must live as long."""
+        """Starts to exchange this rank's state. Gives the request, and its buffers, which must live as long."""
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest()
         own, votes = np.array([state, int.from_bytes(digest)], np.int64), np.empty((self.comm.size, 2), np.int64)
         return self.comm.Iallgather(own, votes), own, votes
@@ -110,7 +110,7 @@ def _discord(states: list[int], said: list[tuple[str, str]]) -> Exception:
 
 
 def _completes(request: Any, timeout: float) -> bool:
-    """Polls, since MPI's own waiting has no time limit, and takes a whole CPU from the threads that compute."""
+    """Waits for a request by polling, since MPI's own wait has no time limit and takes a whole CPU."""
     start = time.monotonic()
     while not request.Test():
         if (waited := time.monotonic() - start) > timeout:
@@ -126,7 +126,7 @@ _abandoned: list[object] = []
 
 @functools.cache
 def _leave_before_finalize() -> None:
-    """`MPI.Finalize` begins by deleting the attributes of COMM_SELF, while all of MPI still works.
+    """Has all groups leave before MPI ends, through an attribute of COMM_SELF, which `MPI.Finalize` deletes first.
 
     If the program does not call it, mpi4py does, but only when Python has ended. So the exit has a handler too.
     """
@@ -150,7 +150,7 @@ def _leave_all() -> None:
 
 
 class Group:
-    """All ranks of `comm` must make it at the same point."""
+    """Runs collectives on a thread of its own. All ranks of `comm` must make it at the same point."""
 
     def __init__(self, comm: Any, timeout: float) -> None:
         timeout = checked_real("timeout", timeout, positive=True)

@@ -23,7 +23,7 @@ Loss = Callable[[GraphBuilder, Value], tuple[Value, Value]]
 
 
 def _labels(b: GraphBuilder, dtype: DType, shape: Sequence[Dim]) -> Value:
-    """A new input. A length that is not simply one of another input gets a name, and is checked by a guard."""
+    """Adds the labels' input. A length that is not one of another input gets a name, and is checked by a guard."""
     if any(x.name == LABELS for x in b.graph.inputs):
         raise InvalidOption(f"The model has an input {LABELS!r} of its own. Name the value that is its loss as `loss`.")
     known = {length for x in b.graph.inputs for length in x.shape}

@@ -16,7 +16,7 @@ from gearline.onnx_io.converters.random import dropout
 from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, unused_name, walk
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.source import Source
-from gearline.train.protos import is_a, remove, twin, used_in
+from gearline.train.protos import editable_copy, is_a, remove, used_in
 
 # Older opsets cannot say "training", so such nodes move to a domain that has the meaning of a newer one.
 _TRAINING, _OPSET = "gearline.training", 15
@@ -46,7 +46,7 @@ def _batch_norm(b: Context, x: Value, *parameters: Value, **attributes: float) -
 
 
 def for_inference(source: Source) -> None:
-    """Changes the model in place."""
+    """Turns off dropout and batch statistics, in place."""
     graph = source.model.graph
     fed = {x.name for x in graph.input}
     for node in walk(graph.node):
@@ -65,8 +65,8 @@ def for_inference(source: Source) -> None:
 
 
 def with_variables(source: Source, names: Collection[str]) -> Source:
-    """A twin in which these initializers are inputs."""
-    source = twin(source)
+    """A copy of the model in which these initializers are inputs."""
+    source = editable_copy(source)
     graph = source.model.graph
     graph.input.extend(
         helper.make_tensor_value_info(x.name, x.data_type, list(x.dims)) for x in graph.initializer if x.name in names
@@ -78,8 +78,8 @@ def with_variables(source: Source, names: Collection[str]) -> Source:
 def for_training(
     source: Source, result: str, held: Collection[str], *, drop: bool, batch_statistics: bool
 ) -> tuple[Source, Sequence[Statistic]]:
-    """A twin with only what `result` needs. Its outputs are that value, and then the statistics of the batch."""
-    source = twin(source)
+    """A copy of the model with only what `result` needs. Its outputs are that, and then the batch's statistics."""
+    source = editable_copy(source)
     graph, statistics = source.model.graph, list[Statistic]()
     taken, constants = defined_in(graph), {x.name for x in graph.initializer}.difference(held)
     needed = {name for node in needed_nodes(graph.node, [result], taken) for name in node.output}

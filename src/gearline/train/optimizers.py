@@ -36,7 +36,7 @@ class Optimizer:
         raise NotImplementedError
 
     def factors(self, done: int) -> tuple[float, ...]:
-        """For the step that follows `done` others. The first is the learning rate."""
+        """The numbers fed to the step that follows `done` others. The first is the learning rate."""
         return (self._rate(done),)
 
     def update(
@@ -80,7 +80,7 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Its `weight_decay` is added to the gradient, as that of an L2 penalty."""
+    """The Adam optimizer. Its `weight_decay` is added to the gradient, as that of an L2 penalty."""
 
     learning_rate: float | Schedule = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)

@@ -14,12 +14,12 @@ _PHASES = {"": "forward", BACKWARD: "backward", ALL_REDUCE: "all-reduce", UPDATE
 
 
 def _phase(nodes: Sequence[str]) -> str:
-    """That of a task's first node, which is its heaviest."""
+    """A task's phase: that of its first node, which is its heaviest."""
     return next(phase for end, phase in reversed(_PHASES.items()) if "".join(nodes[:1]).endswith(end))
 
 
 class StepProfile(Profile):
-    """A run is one loop of steps."""
+    """A profile in which each run is one loop of training steps."""
 
     @property
     def phases(self) -> dict[str, float]:

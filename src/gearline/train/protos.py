@@ -18,18 +18,18 @@ def is_a(node: onnx.NodeProto, *op_types: str) -> bool:
 
 
 def remove(items: Iterable[object], unwanted: Callable[..., bool]) -> None:
-    """From a repeated field of a proto, without copying the others."""
+    """Removes items from a repeated field of a proto, without copying the others."""
     for position in reversed([position for position, item in enumerate(items) if unwanted(item)]):
         del items[position]  # type: ignore[attr-defined]
 
 
-def twin(source: Source) -> Source:
-    """A source whose model may be changed."""
+def editable_copy(source: Source) -> Source:
+    """A copy of a source, whose model may be changed."""
     model = onnx.ModelProto()
     model.CopyFrom(source.model)
     return replace(source, model=model)
 
 
 def used_in(graph: onnx.GraphProto) -> set[str]:
-    """The names that its nodes read, and those of its outputs."""
+    """The names that a graph's nodes read, and those of its outputs."""
     return {y.name for y in graph.output}.union(*map(reads, graph.node))

@@ -69,7 +69,7 @@ def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
 
 
 def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:
-    """The graph's inputs include the variables. Its outputs are what the loss reads, and the batch's statistics."""
+    """Builds the loop from a graph whose outputs are what the loss reads, and then the batch's statistics."""
     graph, index = imported.graph, Symbol("step in the loop")
     _check_boundary(graph, imported.output_names[0])
     optimise(graph, settings, BEFORE_GRADIENTS)
@@ -134,7 +134,7 @@ class _Step:
         return x
 
     def _key_random_bits(self, counters: Value) -> None:
-        """By the counters in place of the run's seed, so that they are all the random state there is."""
+        """Seeds random operators from the counters and not the run, so that a checkpoint has all random state."""
         graph = self._b.graph
         nodes = [node for part in graph.walk() for node in part.nodes if isinstance(node.op, RandomBits)]
         if nodes:
@@ -147,7 +147,7 @@ class _Step:
                 node.op = replace(node.op, key=(*words, *node.op.key[1:]))
 
     def _norm(self, tensors: Sequence[Value]) -> Value:
-        """Each tensor is read as it lies in memory, and while it is still in the cache."""
+        """The tensors' joint L2 norm. Each is read as it lies in memory, and while it is still in the cache."""
         b, squares = self._b, []
         with hastened(b.graph):
             for x, _ in map(as_stored, tensors):
@@ -155,7 +155,7 @@ class _Step:
         return b.map("sqrt", functools.reduce(b.add, (b.cast(x, F64) for x in squares)))
 
     def _scale(self, count: Value, loss: Value, norm: Value) -> Value:
-        """What turns a summed gradient into the one to follow. Computing it fails unless all is finite."""
+        """The factor that averages and clips a summed gradient. Computing it fails unless all is finite."""
         b, limit = self._b, self._recipe.clip_norm
         scale = b.div(1 if limit is None else b.map("min", b.div(limit, b.add(norm, _CLIP_EPSILON)), 1), count)
         for name, x in (("loss", loss), ("gradient", norm)):

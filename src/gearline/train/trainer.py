@@ -1,4 +1,4 @@
-"""The trainer, as users hold it."""
+"""The class `Trainer`, which compiles training steps and runs them."""
 
 from __future__ import annotations
 
@@ -223,7 +223,7 @@ class Trainer:
         return following is not None
 
     def _loop(self, stack: Stack, count: int, loops: list[Array]) -> None:
-        """Appends a table with a row of `COLUMNS` for each step that was done, also if a later one fails."""
+        """Runs `count` steps, and appends a row of `COLUMNS` for each that was done, also if a later one fails."""
         rows, history = np.empty((count, len(COLUMNS))), np.empty((count, 2))
         with lent(self._variables) as variables:
             first = self.global_step

@@ -15,12 +15,12 @@ from gearline.graph.dtypes import Array
 from gearline.onnx_io.functions import copied, opsets_of, without_functions
 from gearline.onnx_io.order import defined_in, needed_nodes, node_name, unused_name, walk
 from gearline.onnx_io.source import Source
-from gearline.train.protos import STATISTICS, is_a, remove, twin, used_in
+from gearline.train.protos import STATISTICS, editable_copy, is_a, remove, used_in
 
 
 def untangled(source: Source) -> Source:
-    """A twin without functions, whose nodes are in order and whose initializers are no inputs."""
-    source = twin(source)
+    """A copy of the model without functions, whose nodes are in order and whose initializers are no inputs."""
+    source = editable_copy(source)
     model, graph = source.model, source.model.graph
     given = {x.name for x in (*graph.input, *graph.initializer, *(x.values for x in graph.sparse_initializer))}
     nodes = [copied(node) for node in needed_nodes(without_functions(model), [y.name for y in graph.output], given)]
@@ -49,12 +49,12 @@ def _add_initializer(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str
 
 
 def _is_table(tensor: onnx.TensorProto) -> bool:
-    """Whether it may be a weight at all."""
+    """Whether a tensor may be a weight at all: it has floats, and is no scalar."""
     return bool(tensor.dims) and tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
 def _constants_to_initializers(graph: onnx.GraphProto) -> None:
-    """Some exporters write all weights as Constant nodes. For the others, those nodes hold what is not learnt."""
+    """Turns Constant nodes into initializers, if the exporter wrote all the weights as such nodes."""
     if any(map(_is_table, graph.initializer)):
         return
 
@@ -71,7 +71,7 @@ def _embeddings(graph: onnx.GraphProto) -> set[str]:
 
 
 def _undo_aliases(graph: onnx.GraphProto) -> None:
-    """PyTorch keeps one of several equal parameters, and writes an Identity for each other one.
+    """Gives each parameter its own tensor where PyTorch wrote an Identity of an equal one.
 
     Layers that have not been trained yet are often equal. Only an embedding is taken to be shared on purpose.
     """
@@ -91,7 +91,7 @@ def _is_uniform(x: Array) -> bool:
 
 
 def _give_own_copies(source: Source, *, uniform: bool) -> None:
-    """Running statistics are never shared. With `uniform`, nor are the ones and zeros that fresh layers start with."""
+    """Unshares running statistics; with `uniform`, also the ones and zeros that fresh layers start with."""
     graph = source.model.graph
     tensors, taken = {x.name: x for x in graph.initializer if _is_table(x)}, defined_in(graph)
     readers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
@@ -108,7 +108,7 @@ def _give_own_copies(source: Source, *, uniform: bool) -> None:
 
 
 def _tie_transposes(source: Source) -> None:
-    """A language model's head is often its embedding, of which the exporter has stored a transposed copy."""
+    """Ties a language model's head to its embedding again, where the exporter stored a transposed copy."""
     graph = source.model.graph
     matrices = {x.name: x for x in graph.initializer if _is_table(x) and len(x.dims) == 2}
     embeddings = sorted(_embeddings(graph) & matrices.keys())

@@ -55,7 +55,7 @@ def choose_weights(source: Source, trainable: Sequence[str] | None, frozen: Sequ
 
 
 def _matching(option: str, patterns: object, names: Collection[str], readers: Readers) -> set[str]:
-    """A pattern is matched against the name of each constant, and those of the nodes that use it."""
+    """The constants that these patterns match, by their own names or those of the nodes that use them."""
     if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(x, str) for x in patterns):
         raise InvalidOption(f"{option} must be a list of names or patterns, not {patterns!r}.")
     chosen = set()
@@ -94,7 +94,7 @@ def _uses(graph: onnx.GraphProto, arrays: Mapping[str, Array]) -> Iterator[tuple
 
 
 def _acts_as_weight(op: str | None, x: Array, on_raw: bool, on_product: bool) -> bool:
-    """`op` is None for an operator of another domain, which is most likely a fused layer."""
+    """Whether an operator uses a constant as a weight. `op` is None for another domain's, likely a fused layer."""
     if not x.ndim or (op not in _PRODUCTS and op != "Gather" and _is_mask(x)):
         return False
     if op not in ("Add", "Mul"):
