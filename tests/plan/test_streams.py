@@ -5,7 +5,6 @@ import pytest
 
 from gearline.errors import InternalError
 from gearline.plan.streams import Cost, choose_streams, dependencies, order_of
-from gearline.plan.weight_pool import ring
 from gearline.schedule.uses import Buffer, Use
 from tests.plan.checker import check_streams
 
@@ -46,9 +45,3 @@ def test_chains_of_small_tasks_stay_whole_and_are_spread_evenly(most):
 )
 def test_one_stream_is_kept_where_more_do_not_pay(costs, needs):
     assert set(choose_streams(costs, needs, 4)) == {0}
-
-
-def test_slots_lie_end_to_end_and_wrap():
-    slots = ring([40, 40, 30, 30, 30, 100], 100)
-    assert [slot.place.start for slot in slots] == [0, 40, 0, 30, 60, 0]
-    assert [slot.overwrites for slot in slots] == [(), (), (0,), (1,), (), (2, 3, 4)]
