@@ -75,18 +75,7 @@ def broadcast_index(index: Index, shape: Shape) -> Shape:
 def reshaped_index(index: Index, old: Shape, new: Shape) -> Shape:
     """The index in the shape `new` of the element at `index` in the shape `old`."""
     result: list[Dim] = []
-    for olds, news in reshape_groups(old, new):
+    for olds, news in dims.reshape_groups(old, new):
         position = dims.dot(index[olds], dims.dense_strides(old[olds]))
         result += dims.unravel(position, new[news])
     return tuple(result)
-
-
-def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements before and after a reshape."""
-    new_cuts = {dims.product(new[axis:]): axis for axis in range(len(new) - 1, 0, -1)}
-    cuts = [(0, 0)]
-    for axis in range(1, len(old)):
-        if new_cuts.get(dims.product(old[axis:]), 0) > cuts[-1][1]:
-            cuts.append((axis, new_cuts[dims.product(old[axis:])]))
-    ends = [*cuts[1:], (len(old), len(new))]
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, ends, strict=True)]

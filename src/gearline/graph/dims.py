@@ -469,3 +469,14 @@ def unravel(position: Dim, shape: Sequence[Dim]) -> Shape:
         index.append(0 if shape[axis] == 1 else position - outer * shape[axis])
         position = outer
     return tuple(reversed(index))
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    new_cuts = {product(new[axis:]): axis for axis in range(len(new) - 1, 0, -1)}
+    cuts = [(0, 0)]
+    for axis in range(1, len(old)):
+        if new_cuts.get(product(old[axis:]), 0) > cuts[-1][1]:
+            cuts.append((axis, new_cuts[product(old[axis:])]))
+    ends = [*cuts[1:], (len(old), len(new))]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, ends, strict=True)]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from gearline.codegen.tensors import reshape_groups
 from gearline.graph.core import Node, Value
+from gearline.graph.dims import reshape_groups
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose

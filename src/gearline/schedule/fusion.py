@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gearline.codegen.tensors import reshape_groups
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
+from gearline.graph.dims import reshape_groups
 from gearline.graph.listeners import decline
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.control import Control
