@@ -103,7 +103,7 @@ def latency(gear: str, feeds: Feeds, threads: int, seconds: float) -> Record:
 
 
 def idle_share(gear: str, feeds: Feeds, seconds: float) -> Record:
-    """After both kinds of call, so that the team's threads and the queue's exist."""
+    """After both kinds of call, so that the pool's threads and the queue's exist."""
     model = gearline.load(gear)
     list(model.map([feeds] * 4 * CALLERS))  # which also outlasts the spinning of NumPy's BLAS threads at their start
     model.run(feeds)

@@ -65,7 +65,7 @@ class Tasks:
         self._scratch = asm.region(address=Register(Private.SCRATCH))
         self._pool, self._pool_bytes = asm.region(), asm.fresh()
         self.fetched: dict[int, int] = {}  # the size of each weight that passes through the pool, by its offset
-        self._lanes = 1
+        self._states = 1
         self._stages: list[int] = []
         self.stage_count = 1
 
@@ -140,21 +140,21 @@ class Tasks:
     def _start_phase(self, tasks: Sequence[Ready]) -> None:
         streams = sorted({self._records[task.number].stream for task in tasks})
         if len(streams) > 1:
-            self._fork(tasks, {stream: lane for lane, stream in enumerate(streams)})
+            self._fork(tasks, {stream: state for state, stream in enumerate(streams)})
         else:
             for task in tasks:
                 self._start(task)
 
     def finish(self) -> tuple[Task, ...]:
-        """Makes room for the lanes, and gives the tasks' records, with their streams numbered from 0."""
-        if self._lanes > 1:
-            self._asm.context[Private.MORE_STREAMS] = self._asm.room((self._lanes - 1) * StreamState.WORDS)
+        """Makes room for the streams' states, and gives the tasks' records, with their streams numbered from 0."""
+        if self._states > 1:
+            self._asm.context[Private.MORE_STREAMS] = self._asm.room((self._states - 1) * StreamState.WORDS)
         streams = sorted({task.stream for task in self._records})
         return tuple(replace(task, stream=streams.index(task.stream)) for task in self._records)
 
     def link(self, progress: Callable[[int, int], None]) -> Image:
         """Makes the image, and writes each kernel's place in it into the plan."""
-        image = self._backend.image(list(self._kernel_at.values()), progress, forks=self._lanes > 1)
+        image = self._backend.image(list(self._kernel_at.values()), progress, forks=self._states > 1)
         for place, kernel in self._kernel_at.items():
             self._asm.steps[place] = image.symbols[kernel.name]
         return image
@@ -210,19 +210,19 @@ class Tasks:
         self._kernel_at[len(self._asm.steps) + TaskField.KERNEL] = task.kernel
         self._asm.emit(Opcode.TASK, *task.operands)
 
-    def _fork(self, tasks: Sequence[Ready], lanes: Mapping[int, int]) -> None:
-        """`lanes` gives the lane of each stream."""
-        asm, self._lanes = self._asm, max(self._lanes, len(lanes))
-        asm.emit(Opcode.FORK, len(lanes), *[0] * len(lanes))
-        starts = len(asm.steps) - len(lanes)
-        asm.emit(Opcode.JOIN, len(lanes), 0)
+    def _fork(self, tasks: Sequence[Ready], states: Mapping[int, int]) -> None:
+        """`states` gives the number of each stream's `StreamState`."""
+        asm, self._states = self._asm, max(self._states, len(states))
+        asm.emit(Opcode.FORK, len(states), *[0] * len(states))
+        starts = len(asm.steps) - len(states)
+        asm.emit(Opcode.JOIN, len(states), 0)
         end = len(asm.steps) - 1
-        for stream, lane in lanes.items():
-            asm.steps[starts + lane] = len(asm.steps)
+        for stream, state in states.items():
+            asm.steps[starts + state] = len(asm.steps)
             for task in tasks:
                 if (record := self._records[task.number]).stream == stream:
                     for other in record.waits:
-                        asm.emit(Opcode.WAIT, lanes[self._records[other].stream], task.number, other)
+                        asm.emit(Opcode.WAIT, states[self._records[other].stream], task.number, other)
                     self._start(task)
                     if record.signals:
                         asm.emit(Opcode.SIGNAL, 0, task.number, 0)
