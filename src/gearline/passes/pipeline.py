@@ -18,6 +18,7 @@ from gearline.passes.lineage import spread
 from gearline.passes.loop_appends import loop_appends
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
+from gearline.passes.needed_rows import needed_rows
 from gearline.passes.norms import norms
 from gearline.passes.rewrite import Pass, Settings
 
@@ -36,6 +37,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     batch_norm,
     norms,
     gelu,
+    needed_rows,
 )
 
 # And it ends with these.
