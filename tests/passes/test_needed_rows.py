@@ -17,7 +17,13 @@ def layer(pick, outputs="y", middle="Tanh(a)"):
         f"""g (float[b, n, 8] x, int64 i) => ({outputs}) {{
             a = MatMul(x, w)  t = {middle}  c = MatMul(t, w)  s = Add(a, c)  z = LayerNormalization(s, scale)
             y = {pick} }}""",
-        w=W, scale=W[0], rows=ROWS, first=0, one=[1], two=[2], last=[-1],
+        w=W,
+        scale=W[0],
+        rows=ROWS,
+        first=0,
+        one=[1],
+        two=[2],
+        last=[-1],
     )
 
 
@@ -38,7 +44,10 @@ def test_products_compute_only_the_picked_row(pick, middle):
 def test_a_slice_picks_too():
     model = with_weights(
         "g (float[2, 5, 8] x) => (y) { a = MatMul(x, w)  z = Mul(a, rows)  y = Slice(z, one, two, one) }",
-        w=W, rows=ROWS, one=[1], two=[2],
+        w=W,
+        rows=ROWS,
+        one=[1],
+        two=[2],
     )
     assert shapes_of_products(model) == [(2, 1, 8)]
     check(model, {"x": X}, atol=1e-5)
