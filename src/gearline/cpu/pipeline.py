@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gearline.cpu.passes.block_transposes import block_transposes
 from gearline.cpu.passes.coded_weights import quantised_products
 from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
@@ -28,6 +29,7 @@ _SELECT: tuple[Pass, ...] = (
     select_kernels,
     expand_depthwise,
     *FINISH,
+    block_transposes,
 )
 
 PIPELINE: tuple[Pass, ...] = (

@@ -27,6 +27,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     fold_constants,  # so that the weights that loops read are constants, and move into their bodies to be packed
     hoist,
     fold_constants,
+    hoist,  # what was taken out of a body and then folded moves back in
     equal_constants,
     arithmetic,
     movements,

@@ -33,7 +33,7 @@ def test_a_whole_inverted_residual_block_is_one_task(tiles, inputs, kernel, plac
             s = Tanh(r)  t = Conv(s, u)  y = Relu(t) }}""",
         w=floats(72, inputs, kernel, kernel) / 5, b=floats(72), d=floats(72, 1, 3, 3) / 3, u=floats(20, 72, 1, 1),
     )  # fmt: skip
-    assert {task.kind for task in gearline.compile(model).info.tasks} == {"loop", "expand_depthwise"}
+    assert {task.kind for task in gearline.compile(model).info.tasks} - {"loop", "mirror"} == {"expand_depthwise"}
     sizes = [(1, 1, 1), (2, 6, 7), (1, 90, 33), (0, 4, 4)]
     compare(model, *({"x": floats(n, inputs, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
 

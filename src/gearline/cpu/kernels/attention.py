@@ -66,6 +66,12 @@ class _Head:
     def length(self) -> Dim:
         return self.keys.shape[-2]
 
+    @property
+    def keys_are_columns(self) -> bool:
+        """Whether neighbouring keys lie side by side in memory, and not the elements of one key."""
+        rank = len(self.keys.shape)
+        return 1 not in self.keys.shape[-2:] and self.keys.merges(rank - 1, rank - 2)
+
     def read(self, x: Source, row: Dim, column: Dim) -> Val:
         return self.k.spread(x.load(broadcast_index((*self.index, row, column), x.shape)))
 
@@ -87,6 +93,24 @@ class _Head:
         return self.k.select(~(total > 0) if self.guarded else self.k.less(self.length, 1), 0, 1 / total)
 
 
+def _score(head: _Head, query: Pointer, row: Pointer) -> None:
+    """Multiplies one query by all keys, in the order in which those lie in memory."""
+    k, depth = head.k, head.q.shape[-1]
+    if head.keys_are_columns:
+        for key in k.vectors(head.length):
+            row[key] = 0
+        for d in k.loop(depth):
+            factor = query[d]
+            for key in k.vectors(head.length):
+                row[key] = k.fma(factor, head.read(head.keys, key, d), row[key])
+        return
+    for key in k.loop(head.length):
+        total = k.variable(k.spread(k.constant(0, F32)))
+        for d in k.vectors(depth, unroll=8):
+            total += k.or_else(query[d] * head.read(head.keys, key, d), 0)
+        row[key] = k.across(total.get(), Val.__add__)
+
+
 def _in_place(head: _Head) -> None:
     k, depth, lanes = head.k, head.q.shape[-1], head.k.target.lanes
     query, row = k.scratch(F32, depth), k.scratch(F32, dims.round_up(head.length, lanes))
@@ -94,11 +118,7 @@ def _in_place(head: _Head) -> None:
     for i in k.loop(head.q.shape[-2]):
         for d in k.vectors(depth):
             query[d] = head.read(head.q, i, d)
-        for key in k.loop(head.length):
-            total = k.variable(zero)
-            for d in k.vectors(depth, unroll=8):
-                total += k.or_else(query[d] * head.read(head.keys, key, d), 0)
-            row[key] = k.across(total.get(), Val.__add__)
+        _score(head, query, row)
         whole = k.across(exponentials(k, row, head.length, head.peak(row, i, 0, head.length)), Val.__add__)
         for _ in k.where(whole.ne(whole)) if head.guarded else ():
             for key in k.vectors(dims.round_up(head.length, lanes)):
@@ -117,6 +137,13 @@ def _in_place(head: _Head) -> None:
 def _pack_keys(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Dim) -> None:
     """Packs keys as panels, transposing a square of vectors at a time. Scores of the padding are not read."""
     k, lanes, depth = head.k, tile.lanes, head.q.shape[-1]
+    if head.keys_are_columns:
+        for d in k.loop(depth):
+            for number in k.loop(dims.ceildiv(count, tile.panel)):
+                for key in panel_columns(k, tile, number, count):
+                    value = head.read(head.keys, first + number * tile.panel + key, d)
+                    packed[(number * depth + d) * tile.panel + key] = value
+        return
     square = k.local(F32, lanes * lanes)
     for number in k.loop(dims.ceildiv(count, tile.panel)):
         for d in k.vectors(depth):

@@ -9,7 +9,7 @@ import functools
 import platform
 
 from gearline.codegen.values import Val
-from gearline.graph.dtypes import BF16, F32, I8, I16, I32, U8, DType
+from gearline.graph.dtypes import BF16, F32, F64, I8, I16, I32, U8, DType
 
 
 def dot(total: Val, a: Val, b: Val, element: DType) -> Val:
@@ -18,7 +18,7 @@ def dot(total: Val, a: Val, b: Val, element: DType) -> Val:
     Where `a` holds bytes, `b` holds int8.
     """
     k = total.k
-    if element == F32:
+    if element in (F32, F64):
         return k.fma(a, b, total)
     a = k.spread(a)
     fits = 4 * total.lanes <= k.target.register_bytes

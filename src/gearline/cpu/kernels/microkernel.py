@@ -22,7 +22,7 @@ from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
 from gearline.cpu.primitives import set_flushing
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, I8, I16, I32, I64, U8, U32
+from gearline.graph.dtypes import F32, F64, I8, I16, I32, I64, U8, U32
 from gearline.target import Target
 
 UNROLL = 4
@@ -58,6 +58,8 @@ class Tile:
             penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.15 - vectors / 50
             return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
 
+        if operands.sums == F64:  # each vector takes two registers
+            return cls(target.tile_rows, max(target.tile_vectors // 2, 1), target.lanes, operands)
         spare_registers = operands == FLOATS and "fma" in target.features
         choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
         vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors
@@ -65,6 +67,8 @@ class Tile:
 
     def variants(self, target: Target) -> list[Tile]:
         """This tile, and others that may be faster on some processor."""
+        if self.operands.sums == F64:
+            return [self]
         registers, widest = target.tile_rows * target.tile_vectors, 3 * (self.operands == FLOATS)
         shapes = [v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, widest)]
         reshaped = [replace(self, rows=min(registers // v, _MOST_ROWS), vectors=v) for v in shapes]
@@ -168,7 +172,7 @@ def _issue_prefetches(k: Memory, tile: Tile, prefetch: Prefetch | None, step: Di
 def microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, prefetch: Prefetch | None) -> list[list[Val]]:
     """Writes the multiply-add loop in line, for a height that is a number, and gives each row's sums."""
     height, operands = dims.static(rows.height), tile.operands
-    busy = _BUSY // 2 if isinstance(operands.weights, Blocks) else _BUSY
+    busy = _BUSY // 2 if isinstance(operands.weights, Blocks) or operands.sums == F64 else _BUSY
     chains = 1 if tile.in_order else min(math.ceil(busy / (height * tile.vectors)), UNROLL)
     zero = k.spread(k.constant(0, operands.sums))
     sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]

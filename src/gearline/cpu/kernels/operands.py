@@ -1,7 +1,8 @@
 """The operand types of a gemm, and how a panel (a strip of packed weights, a few vectors wide) holds them.
 
 A *step* is what one instruction adds to a sum: the 32 bits of a row that hold one float32, or a *group* of narrower
-neighbours along the depth. A panel has a vector of weights for each step, and each vector of its columns.
+neighbours along the depth, or else one float64. A panel has a vector of weights for each step, and each vector of its
+columns.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, F32, I32, DType, is_float
+from gearline.graph.dtypes import BF16, F32, I32, DType, is_float, working
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,16 @@ class Operands:
 
     @property
     def group(self) -> int:
-        return 4 // self.rows.itemsize
+        return max(4 // self.rows.itemsize, 1)
 
     @property
     def sums(self) -> DType:
-        return F32 if is_float(self.rows) else I32
+        return working(self.rows) if is_float(self.rows) else I32
 
     @property
     def step(self) -> DType:
         """The type in which a row is read."""
-        return F32 if self.rows == F32 else I32
+        return self.rows if self.group == 1 else I32
 
     @property
     def word(self) -> DType:

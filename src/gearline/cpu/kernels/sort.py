@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val, Variable
+from gearline.cpu.kernels.loops import elements
 from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, I32, I64
@@ -14,12 +16,17 @@ from gearline.ops.sort import Argsort
 
 _Less = Callable[[Val, Val], Val]
 _Skip = Callable[[Variable, Val], None]
+_FEW, _SHORT = 16, 512  # the most results and keys of lists that are sorted side by side
 _SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
 
 def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
     (keys,), (y,) = inputs, outputs
-    n = keys.shape[-2]
+    n, rows = keys.shape[-2], dims.typical(dims.product(keys.shape[:-2]))
+    many_short_lists = keys.shape[-1] == 1 and rows >= k.target.lanes and dims.at_most(n, _SHORT)
+    if many_short_lists and isinstance(op.count, int) and 0 < op.count <= _FEW:
+        _insert_side_by_side(k, keys, y, op.count)
+        return
     capacity = dims.minimum(n, 2 * op.count + _SPARE)
     room = k.scratch(I64, 2 * capacity)
     for outer in k.grid(keys.shape[:-2], 4 * n + 64 * capacity):
@@ -27,6 +34,23 @@ def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence
             order = _least(k, room, n, op.count, capacity, _comparison(k, keys, outer), _skipping(k, keys, outer))
             for i in k.vectors(op.count):
                 y.store((*outer, i), order[i])
+
+
+def _insert_side_by_side(k: Builder, keys: Stored, y: Sink, count: int) -> None:
+    """An insertion sort in registers, of which each lane has a list of its own."""
+    n, lists = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2])
+    for outer in elements(k, lists.shape, [lists, y], 5 * count * n):
+        lanes = k.target.lanes if any(map(k.varies, outer)) else 1
+        held = [[k.variable(k.constant(0, dtype, lanes)) for dtype in (keys.dtype, I32)] for _ in range(count)]
+        for i in k.loop(n):
+            new = [k.spread(value, lanes) for value in (keys.load((*outer, i, 0)), k.integer(i).to(I32))]
+            old = [[variable.get() for variable in pair] for pair in held]
+            ahead = [(new[0] < key) | k.less(i, place + 1) for place, (key, _) in enumerate(old)]
+            for place, field in itertools.product(range(count), range(2)):
+                incoming = k.select(ahead[place - 1], old[place - 1][field], new[field]) if place else new[field]
+                held[place][field].set(k.select(ahead[place], incoming, old[place][field]))
+        for place, (_, position) in enumerate(held):
+            y.store((*outer, place), position.get().to(I64))
 
 
 def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:

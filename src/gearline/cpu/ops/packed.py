@@ -16,11 +16,12 @@ from gearline.cpu.kernels.depthwise import Window, depthwise
 from gearline.cpu.kernels.gemm import Gemm, gemm
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.small_groups import small_groups
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import F32, I16, Array, is_float
+from gearline.graph.dtypes import I16, Array, is_float, working
 from gearline.ops.base import Access, Anchor
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import Pad
@@ -33,7 +34,7 @@ def unpadded(conv: Conv) -> Conv:
 
 def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
     """Evaluates a product as the microkernel does: floats sum in float32, and integers in int32."""
-    dtype = F32 if is_float(x.dtype) else I16
+    dtype = working(x.dtype) if is_float(x.dtype) else I16
     return op.evaluate(x.astype(dtype), w.astype(dtype))
 
 
@@ -156,8 +157,8 @@ class PackedConv(_Packed):
 
 
 @dataclass(frozen=True)
-class Depthwise(KernelForm):
-    """A float32 convolution with one channel in each group. Its weights are not packed."""
+class _Unpacked(KernelForm):
+    """A float32 convolution whose weights are not packed."""
 
     conv: Conv
 
@@ -171,7 +172,20 @@ class Depthwise(KernelForm):
         return self.conv.evaluate(x, w)
 
     def flops(self, x: Value, w: Value) -> Dim:
-        return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[:-2]))
+        return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[:-1]))
+
+
+@dataclass(frozen=True)
+class Depthwise(_Unpacked):
+    """Has one channel and one output in each group, and so few taps that they are unrolled."""
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         depthwise(k, inputs[0], Window(inputs[1], self.conv), outputs[0])
+
+
+@dataclass(frozen=True)
+class SmallGroups(_Unpacked):
+    kind = "small_groups"
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        small_groups(k, inputs[0], inputs[1], outputs[0], self.conv)

@@ -10,7 +10,7 @@ from gearline.cpu.kernels.operands import BF16_PAIRS, FLOATS, Operands
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32, U8, Array, DType
+from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8, Array, DType
 from gearline.passes.quantised_products import as_code, byte_source
 from gearline.passes.rewrite import Rewriter, Settings, operands
 
@@ -32,6 +32,8 @@ class Factors:
 def factors(b: Rewriter, x: Value, w: Value, rows: Dim, settings: Settings) -> Factors:
     if x.dtype == I16:
         return _integers(b, x, w, settings)
+    if x.dtype == F64:
+        return Factors(Operands(F64, F64), x, w)
     source = as_bfloat16(x, settings)
     if source and (w.dtype == BF16 or (w.data is not None and w.dtype == F32 and _fits_bfloat16(w.data))):
         return Factors(BF16_PAIRS, source, w)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.operands import Operands
-from gearline.cpu.ops.packed import Depthwise, PackedConv, PackedMatMul, unpadded
+from gearline.cpu.kernels.small_groups import Box
+from gearline.cpu.ops.packed import Depthwise, PackedConv, PackedMatMul, SmallGroups, unpadded
 from gearline.cpu.ops.panels import pack, padded
 from gearline.cpu.passes.denormals import flushed
 from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, F16, F32, I8, I16, I32
-from gearline.ops.block_transpose import BlockTranspose
+from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32
+from gearline.ops.block_transpose import BlockTranspose, is_transposed_view
 from gearline.ops.movement import Windows, numbers
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Reduce
@@ -24,10 +26,13 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _TILED = (F32, F16, BF16, I16)
 _MOST_DEPTHWISE_TAPS = 64  # the kernel unrolls them
+_LONGEST_EXACT_SUM = 256  # in float32, of products of 9-bit integers, which is what quantised operators have
+_SMALL_GROUP = 8
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _FEW_RESULTS = 8
 _LONG_ROW = 128
 _LARGE_INPUT = 1 << 17
+_PIECE = 1024
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,25 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             w = flushed(b, w, settings)
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
-        elif x.dtype in _TILED:
+        elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
+            if is_transposed_view(w) and x.dtype == w.dtype == F32 and dims.typical(w.size) >= _LARGE_INPUT:
+                w = b.emit(BlockTranspose(), b.move_axis(w, -1, -2))
             f = factors(b, x, w, settings.choices.agreed("rows", node, fewest_rows), settings)
             y = _centred(b, _matmul(b, f, _Site(node, settings)), f, (w.rank - 2,))
+        elif is_transposed_view(w):
+            y = b.reduce("add", b.mul(b.unsqueeze(x, -2), b.unsqueeze(b.move_axis(w, -1, -2), -3)), [-1], keep=False)
         else:
             y = b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
+
+
+def _is_tiled(x: Value, w: Value) -> bool:
+    """One row does not repay the packing of fed weights, if each of their columns is contiguous."""
+    one_row = x.shape[-2] == 1 and x.size * w.shape[-1] == w.size and dims.typical(x.shape[-1]) >= _SHALLOW
+    return x.dtype in (*_TILED, F64) and not (one_row and x.dtype == w.dtype == F32 and is_transposed_view(w))
 
 
 def _may_not_flush(node: Node) -> bool:
@@ -73,14 +88,25 @@ def _may_not_flush(node: Node) -> bool:
 def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:
     """A reduction with too few results to share among threads reduces its rows first."""
     *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
-    if not outer or x.dtype in (F16, BF16):
+    if x.dtype in (F16, BF16):
         return None
+    if not outer:
+        few = last == x.rank - 1 and last in op.axes and dims.typical(y.size) < _FEW_RESULTS
+        return _in_pieces(b, op, x) if few and dims.at_most(_LARGE_INPUT, x.shape[last]) else None
     if last != x.rank - 1:  # the lanes lie along the results, and each pass over a row should find it in the cache
         if dims.typical(x.size) < _LARGE_INPUT or dims.typical(x.shape[last]) < _SHALLOW:
             return None
     elif dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
         return None
     return b.reduce(op.function, b.reduce(op.function, x, [last]), outer)
+
+
+def _in_pieces(b: Rewriter, op: Reduce, x: Value) -> Value:
+    """Reduces very long rows a piece at a time."""
+    count, rest = x.shape[-1] // _PIECE, x.shape[-1] % _PIECE
+    pieces = b.reshape(b.slice(x, -1, 0, count * _PIECE), (*x.shape[:-1], count, _PIECE))
+    parts = b.reduce(op.function, pieces, [-1], keep=False), b.slice(x, -1, count * _PIECE, rest)
+    return b.reduce(op.function, b.concat([part for part in parts if part.shape[-1] != 0], -1), [-1])
 
 
 def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
@@ -104,8 +130,9 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     if x.dtype not in _TILED or not dims.is_static(*w.shape) or lone:
         return _unfolded(b, op, x, w)
     if channels == 1 and outputs == op.groups > 1 and dims.at_most(dims.product(kernel), _MOST_DEPTHWISE_TAPS):
-        # So few products of 9-bit integers, which is what quantised operators have, are exact in float32.
         return b.emit(Depthwise(op), b.cast(x, F32), b.cast(w, F32))
+    if _has_small_groups(op, x, w):
+        return b.emit(SmallGroups(op), b.cast(x, F32), b.cast(w, F32))
     f = factors(b, x, w, MANY_ROWS, site.settings)
     pads = op != unpadded(op)
     if f.zero is not None and (f.zero.size != 1 if pads else dims.product(f.zero.shape[1 - x.rank :]) != 1):
@@ -121,6 +148,13 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     else:
         y = _packed_conv(b, op, f, fill, site)
     return _centred(b, y, f, tuple(range(w.rank - 1)))
+
+
+def _has_small_groups(op: Conv, x: Value, w: Value) -> bool:
+    *kernel, channels, outputs = numbers(w.shape)
+    small = op.groups > 1 and max(channels, outputs // op.groups) <= _SMALL_GROUP and w.size != 0
+    exact = x.dtype != I16 or math.prod(kernel) * channels <= _LONGEST_EXACT_SUM
+    return small and exact and Box(op, tuple(kernel)).fits(channels)
 
 
 def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _Site) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from gearline.onnx_io.converters.operands import (
     check_positive,
     check_rank,
     pad_axis,
+    part,
     quotient,
     shaped,
     wide_floats,
 )
-from gearline.onnx_io.converters.windows import AUTO_PADS, leading_share, per_axis, place_windows, span
+from gearline.onnx_io.converters.windows import AUTO_PADS, Window, leading_share, per_axis, place_windows, span
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.convolutions import transposed
 from gearline.ops.movement import Windows
@@ -138,6 +140,14 @@ def causal_conv(
     return [b.cast(y, x.dtype), b.slice(joined, 2, length, history)]
 
 
+def _shifted_sum(b: Context, x: Value, axis: int, length: Dim, window: Window) -> Value:
+    """Adds up the taps on axis 2, each moved to its place along `axis` of the result. The stride is 1."""
+    reach = span(window.size, window.dilation) - 1
+    shifts = [tap * window.dilation for tap in range(dims.static(window.size))]
+    taps = [pad_axis(b, part(b, x, 2, tap), axis, shift, reach - shift) for tap, shift in enumerate(shifts)]
+    return functools.reduce(b.add, [b.slice(tap, axis, window.before, length) for tap in taps])
+
+
 @converts("Col2Im")
 def col2im(b: Context, x: Value, image_shape: Value, block_shape: Value, **placement: Any) -> Value:
     """Each pixel gathers from the blocks that cover it, one axis after another, so nothing is scattered."""
@@ -151,6 +161,10 @@ def col2im(b: Context, x: Value, image_shape: Value, block_shape: Value, **place
     channels = quotient(b, x.shape[1], dims.product(block), "the second length of the input")
     x = shaped(b, "the input", x, (x.shape[0], x.shape[1], dims.product(counts)))
     y = b.reshape(x, (x.shape[0], channels, *block, *counts))
+    if all(window.stride == 1 and dims.is_static(window.size) and dims.at_most(window.size, 8) for window in windows):
+        for length, window in zip(image, windows, strict=True):
+            y = _shifted_sum(b, y, 1 + len(image), length, window)
+        return y
     for i, (length, window) in enumerate(zip(image, windows, strict=True)):
         tap = b.iota(window.size, 0, 2)
         offset = b.sub(b.add(b.iota(length, 1, 2), window.before), b.mul(tap, window.dilation))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,10 @@ from gearline.graph.dtypes import I64, highest, is_float, lowest
 from gearline.onnx_io.converters.operands import check_min_rank, shaped, wide_floats
 from gearline.onnx_io.converters.windows import Window, per_axis, place_windows, unfold
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.reduce import Combiner
 from gearline.ops.scatter import Scatter
+
+_PASS = 4  # the cost of storing a result, in taps
 
 
 def _place(b: Context, x: Value, kernel_shape: Sequence[int], placement: dict[str, Any]) -> list[Window]:
@@ -24,9 +28,23 @@ def _taps(unfolded: Value) -> range:
     return range(2, unfolded.rank - 1, 2)
 
 
+def _pooled(b: Context, function: Combiner, x: Value, windows: Sequence[Window], fill: float) -> Value:
+    """Windows that overlap much are reduced one axis after another, which takes the sum of their sides in steps."""
+    sizes = [dims.typical(w.size) for w in windows]
+    in_turn = sum(size * math.prod(w.stride for w in windows[:i]) + _PASS for i, size in enumerate(sizes))
+    stages: list[Sequence[Window | None]] = [windows]
+    if in_turn < math.prod(sizes):
+        axes = reversed(range(len(windows)))  # so that the gradient still goes to the first of equal taps
+        stages = [[window if i == axis else None for i, window in enumerate(windows)] for axis in axes]
+    for stage in stages:
+        whole = [window or Window(1, 1, 1, 0, 0, length) for window, length in zip(stage, x.shape[1:], strict=False)]
+        unfolded = unfold(b, x, whole, fill)
+        x = b.reduce(function, unfolded, _taps(unfolded), keep=False)
+    return x
+
+
 def window_sums(b: Context, x: Value, windows: Sequence[Window]) -> Value:
-    unfolded = unfold(b, x, windows, 0)
-    return b.reduce("add", unfolded, _taps(unfolded), keep=False)
+    return _pooled(b, "add", x, windows, 0)
 
 
 @converts("MaxPool")
@@ -35,11 +53,11 @@ def max_pool(
 ) -> list[Value]:
     b.choice("storage_order", storage_order, 0, 1)
     windows = _place(b, x, kernel_shape, placement)
-    unfolded = unfold(b, b.move_axis(x, 1, -1), windows, lowest(x.dtype))
-    largest = b.reduce("max", unfolded, _taps(unfolded))
-    results = [b.squeeze(largest, *_taps(unfolded))]
+    image = b.move_axis(x, 1, -1)
+    results = [_pooled(b, "max", image, windows, lowest(x.dtype))]
     if b.wants(1):
-        found = b.equal(unfolded, largest)
+        unfolded = unfold(b, image, windows, lowest(x.dtype))
+        found = b.equal(unfolded, b.unsqueeze(results[0], *_taps(unfolded)))
         if is_float(x.dtype):
             found = b.map("or", found, b.map("isnan", unfolded))
         results.append(_first_found(b, x, found, windows, column_major=bool(storage_order)))

@@ -1,0 +1,82 @@
+"""Layers get the kernels that suit them, and those compute what NumPy does."""
+
+import numpy as np
+import pytest
+
+import gearline
+from tests.cpu.kernels.comparing import RNG, compare, floats
+from tests.support import check, one_node, onnxruntime_outputs, parse
+
+
+def kinds(model):
+    return [task.kind for task in gearline.compile(model).program.tasks]
+
+
+@pytest.mark.parametrize("perm", [(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (2, 3, 0, 1)])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_stored_transpose_moves_whole_vectors(perm, symbolic):
+    model, feeds = one_node("Transpose", floats(2, 19, 17, 70), perm=perm, symbolic=symbolic)
+    compare(model, feeds, kinds={"mirror"}, bound=0)
+
+
+def test_one_row_reads_fed_weights_in_place_and_many_rows_pack_them_by_squares():
+    for rows, wanted in (1, ["reduce"]), (9, ["mirror", "matmul"]):
+        model, feeds = one_node("Gemm", floats(rows, 300), floats(480, 300), transB=1)
+        assert kinds(model) == wanted
+        compare(model, feeds, kinds=set())
+
+
+@pytest.mark.parametrize("constants", [[], [1]])
+def test_float64_products_use_the_tile(constants):
+    x, w = RNG.standard_normal((2, 31, 2500)), RNG.standard_normal((2500, 21))
+    compare(*one_node("MatMul", x, w, constants=constants), kinds={"matmul"}, bound=1e-14)
+
+
+@pytest.mark.parametrize("operator", ["ReduceSum", "ReduceMax"])
+@pytest.mark.parametrize("length", [1 << 17, 140_001])
+def test_one_long_row_is_reduced_in_pieces(operator, length):
+    x = np.abs(floats(length))
+    x[-1] = 1e4
+    model, feeds = one_node(operator, x)
+    assert kinds(model).count("reduce") == 2
+    compare(model, feeds, kinds=set(), bound=2e-7)
+
+
+@pytest.mark.parametrize(("operator", "outputs"), [("MaxPool", 2), ("AveragePool", 1)])
+def test_a_large_pool_takes_one_axis_at_a_time(operator, outputs):
+    attributes = {"kernel_shape": [13, 9], "pads": [6, 4, 2, 4], "strides": [1, 2]}
+    model, feeds = one_node(operator, np.rint(floats(2, 5, 20, 21)), outputs=outputs, **attributes)
+    check(model, feeds, onnxruntime_outputs(model, feeds))
+    assert kinds(one_node(operator, feeds["x0"], **attributes)[0]).count("reduce") == 2
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "u1"])
+@pytest.mark.parametrize(("axis", "k", "largest"), [(1, 5, 1), (1, 11, 0), (2, 1, 1), (0, 3, 0)])
+def test_top_k_of_many_short_lists_keeps_the_first_of_equals(dtype, axis, k, largest):
+    x = RNG.choice([0, 1, 2, 3, 255], (3, 11, 37)).astype(dtype)
+    model, feeds = one_node("TopK", x, [k], outputs=2, constants=[1], axis=axis, largest=largest)
+    order = np.argsort(x.astype(float) * (-1 if largest else 1), axis, kind="stable").take(range(k), axis)
+    check(model, feeds, [np.take_along_axis(x, order, axis), order])
+
+
+def test_suppression_among_many_boxes_with_equal_scores():
+    corners = RNG.random((1, 700, 2), np.float32) * 100
+    boxes, scores = np.concatenate([corners, corners + 20], -1), np.rint(floats(1, 2, 700) * 4)
+    compare(*one_node("NonMaxSuppression", boxes, scores, [300], np.float32([0.3])), kinds={"suppress"}, bound=0)
+
+
+def test_attention_reads_keys_that_are_stored_as_columns():
+    model = parse("""g (float[2, q, 13] x, float[2, 13, k] key, float[2, k, 8] v) => (y) {
+        s = MatMul(x, key)  p = Softmax(s)  y = MatMul(p, v) }""")
+    sizes = [(1, 1), (1, 37), (9, 300), (4, 0)]
+    feeds = ({"x": floats(2, q, 13), "key": floats(2, 13, k), "v": floats(2, k, 8)} for q, k in sizes)
+    compare(model, *feeds, kinds={"attention"})
+
+
+def test_quantised_weights_in_a_loop_are_packed_once_as_bytes():
+    hidden, scale, zero = 128, np.float32([0.01]), np.int8([0])
+    w, r = (RNG.integers(-127, 128, (1, depth, 4 * hidden), np.int8) for depth in (16, hidden))
+    inputs = floats(5, 1, 16), w, r, *[None] * 5, scale, zero, scale, zero
+    options = {"domain": "com.microsoft", "constants": [1, 2, 8, 9, 10, 11], "hidden_size": hidden}
+    model, _ = one_node("DynamicQuantizeLSTM", *inputs, **options)
+    assert gearline.compile(model).info.weight_bytes < 1.2 * (w.nbytes + r.nbytes)
