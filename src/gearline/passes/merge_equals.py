@@ -11,8 +11,8 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 def equal_constants(graph: Graph, settings: Settings) -> None:
     interner, firsts = Interner(), dict[Hashable, Value]()
-    constants = [(x, x.data) for x in graph.uses() if x.data is not None and not x.opaque]
-    chosen = {x: firsts.setdefault((x.type, id(interner.intern(data))), x) for x, data in constants}
+    constants = [(x, x.data if x.unrounded is None else x.unrounded) for x in graph.uses() if not x.opaque]
+    chosen = {x: firsts.setdefault((x.type, id(interner.intern(data))), x) for x, data in constants if data is not None}
     for node in graph.nodes:
         if not node.op.effects:  # a host call knows its inputs by their names
             node.inputs = [chosen.get(x, x) for x in node.inputs]
