@@ -48,7 +48,7 @@ CASES = [
     ("merge_products", "a = MatMul(x, p) b = MatMul(x, q) y = Add(a, b)", "matmul", 1, 2),
     ("merge_products", "n = Neg(x) a = MatMul(x, p) b = MatMul(n, q) y = Add(a, b)", "matmul", 2, 2),
     ("fold_constants", "c = Expand(one, big) y = ReduceSum(c)", "reduce", 0, 1),
-    ("fold_constants", "c = Expand(one, huge) y = ReduceSum(c)", "reduce", 1, 1),
+    ("fold_constants", "c = Expand(one, huge) y = ReduceSum(c)", "reduce", 2, 2),
 ]
 
 

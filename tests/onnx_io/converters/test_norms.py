@@ -3,7 +3,7 @@ import pytest
 
 import gearline
 from gearline.cpu.pipeline import PIPELINE
-from gearline.graph.dims import is_static
+from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.movement import Transpose
 from gearline.passes.pipeline import optimise
 from gearline.passes.rewrite import Settings
@@ -71,5 +71,5 @@ def test_group_normalisation_as_exporters_write_it_stays_channels_last():
     rng, shapes = np.random.default_rng(0), {"x": (2, 32, 5, 7), "w": (32, 32, 1, 1), "scale": (4,), "bias": (4,)}
     check(model, {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}, atol=1e-4)
     optimise(graph := imported(model), Settings(find_target("host")), PIPELINE)
-    images = [node.output for node in graph.nodes if isinstance(node.op, Transpose) and not is_static(node.output.size)]
+    images = [node.output for node in graph.nodes if isinstance(node.op, Transpose | BlockTranspose)]
     assert len([image for image in images if image.size == graph.inputs[0].size]) == 2  # at the input and the output
