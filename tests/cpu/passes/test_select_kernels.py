@@ -13,9 +13,12 @@ def kinds(model):
 
 
 @pytest.mark.parametrize("perm", [(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (2, 3, 0, 1)])
-@pytest.mark.parametrize("symbolic", [False, True])
-def test_a_stored_transpose_moves_whole_vectors(perm, symbolic):
-    model, feeds = one_node("Transpose", floats(2, 19, 17, 70), perm=perm, symbolic=symbolic)
+@pytest.mark.parametrize(
+    ("dtype", "symbolic"), [("f4", False), ("f4", True), ("f2", False), ("i8", True), ("u1", False)]
+)
+def test_a_stored_transpose_moves_whole_vectors(perm, dtype, symbolic):
+    x = RNG.integers(0, 256, (2, 19, 17, 70)).astype(dtype)
+    model, feeds = one_node("Transpose", x, perm=perm, symbolic=symbolic)
     compare(model, feeds, kinds={"mirror"}, bound=0)
 
 
@@ -51,7 +54,7 @@ def test_a_large_pool_takes_one_axis_at_a_time(operator, outputs):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "u1"])
-@pytest.mark.parametrize(("axis", "k", "largest"), [(1, 5, 1), (1, 11, 0), (2, 1, 1), (0, 3, 0)])
+@pytest.mark.parametrize(("axis", "k", "largest"), [(1, 5, 1), (1, 11, 0), (2, 1, 1), (2, 30, 0), (0, 3, 0)])
 def test_top_k_of_many_short_lists_keeps_the_first_of_equals(dtype, axis, k, largest):
     x = RNG.choice([0, 1, 2, 3, 255], (3, 11, 37)).astype(dtype)
     model, feeds = one_node("TopK", x, [k], outputs=2, constants=[1], axis=axis, largest=largest)

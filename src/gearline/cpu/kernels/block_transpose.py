@@ -20,11 +20,14 @@ def block_transpose(op: BlockTranspose, k: Builder, inputs: Sequence[Stored], ou
         top, left = down * _BLOCK, across * _BLOCK
         height, width = dims.minimum(rows - top, _BLOCK), dims.minimum(columns - left, _BLOCK)
         bottom, right = top + height // lanes * lanes, left + width // lanes * lanes  # of the whole squares
-        for column in k.loop(left, right, lanes):
-            for row in k.loop(top, bottom, lanes):
-                square = k.transpose([x.load((*outer, row + i, column + k.lane)) for i in range(lanes)])
-                for i, vector in enumerate(square):
-                    y.store((*outer, column + i, row + k.lane), vector)
+        if dims.typical(columns) > dims.typical(rows):  # along the long rows, whose lines evict each other soonest
+            corners = ((i, j) for i in k.loop(top, bottom, lanes) for j in k.loop(left, right, lanes))
+        else:
+            corners = ((i, j) for j in k.loop(left, right, lanes) for i in k.loop(top, bottom, lanes))
+        for row, column in corners:
+            square = k.transpose([x.load((*outer, row + i, column + k.lane)) for i in range(lanes)])
+            for i, vector in enumerate(square):
+                y.store((*outer, column + i, row + k.lane), vector)
         for _ in k.where(k.less(bottom + right, top + height + left + width)):
             for column in k.loop(left, left + width):
                 for row in k.vectors(dims.select(column - right, top, bottom), top + height):

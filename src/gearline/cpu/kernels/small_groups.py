@@ -24,6 +24,7 @@ _SUMS = 8  # results of a row that are summed side by side
 _CHANNELS = 16  # outputs in one piece of work: a cache line of them
 _SIDES = {1: (256,), 2: (16, 64)}  # of a box of results, by the image's rank
 _MOST_STAGED = 1 << 15  # vectors
+_MOST_WASTE = 8
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Box:
         return tuple((count - 1) * stride + (size - 1) * dilation + 1 for count, stride, size, dilation in axes)
 
     def fits(self, depth: int) -> bool:
-        """Whether the copy stays in the cache, and holds no more pixels than the sums read."""
+        """Whether the copy stays in the cache, and is not mostly pixels that strides and dilations skip."""
         pixels = math.prod(numbers(self.spans(self.sides)))
-        return pixels * depth <= _MOST_STAGED and pixels <= math.prod((*self.sides, *self.kernel))
+        return pixels * depth <= _MOST_STAGED and pixels <= _MOST_WASTE * math.prod((*self.sides, *self.kernel))
 
 
 def small_groups(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
 from gearline.codegen.builder import Builder
@@ -11,20 +10,20 @@ from gearline.codegen.values import Pointer, Val, Variable
 from gearline.cpu.kernels.loops import elements
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BOOL, I32, I64
+from gearline.graph.dtypes import BOOL, I32, I64, lowest
 from gearline.ops.sort import Argsort
 
 _Less = Callable[[Val, Val], Val]
 _Skip = Callable[[Variable, Val], None]
-_FEW, _SHORT = 16, 512  # the most results and keys of lists that are sorted side by side
+_FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few keys for each 16 of those
 _SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
 
 def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
     (keys,), (y,) = inputs, outputs
     n, rows = keys.shape[-2], dims.typical(dims.product(keys.shape[:-2]))
-    many_short_lists = keys.shape[-1] == 1 and rows >= k.target.lanes and dims.at_most(n, _SHORT)
-    if many_short_lists and isinstance(op.count, int) and 0 < op.count <= _FEW:
+    short = dims.at_most(n, max(_SHORT, _SHORT * dims.typical(op.count) // 16)) and dims.at_most(op.count, _FEW)
+    if short and keys.shape[-1] == 1 and rows >= k.target.lanes and dims.at_most(1, op.count):
         _insert_side_by_side(k, keys, y, op.count)
         return
     capacity = dims.minimum(n, 2 * op.count + _SPARE)
@@ -36,21 +35,27 @@ def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence
                 y.store((*outer, i), order[i])
 
 
-def _insert_side_by_side(k: Builder, keys: Stored, y: Sink, count: int) -> None:
-    """An insertion sort in registers, of which each lane has a list of its own."""
-    n, lists = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2])
-    for outer in elements(k, lists.shape, [lists, y], 5 * count * n):
-        lanes = k.target.lanes if any(map(k.varies, outer)) else 1
-        held = [[k.variable(k.constant(0, dtype, lanes)) for dtype in (keys.dtype, I32)] for _ in range(count)]
+def _insert_side_by_side(k: Builder, keys: Stored, y: Sink, count: Dim) -> None:
+    """An insertion sort without branches, in which each lane has a list of its own."""
+    n, lists, lanes = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2]), k.target.lanes
+    held = [k.scratch(dtype, (count + 1) * lanes) + lanes for dtype in (keys.dtype, I32)]  # keys and positions
+    held[0][k.lane - lanes] = lowest(keys.dtype)  # nothing goes before the first place
+    for outer in elements(k, lists.shape, [lists, y], 8 * count * n):
         for i in k.loop(n):
-            new = [k.spread(value, lanes) for value in (keys.load((*outer, i, 0)), k.integer(i).to(I32))]
-            old = [[variable.get() for variable in pair] for pair in held]
-            ahead = [(new[0] < key) | k.less(i, place + 1) for place, (key, _) in enumerate(old)]
-            for place, field in itertools.product(range(count), range(2)):
-                incoming = k.select(ahead[place - 1], old[place - 1][field], new[field]) if place else new[field]
-                held[place][field].set(k.select(ahead[place], incoming, old[place][field]))
-        for place, (_, position) in enumerate(held):
-            y.store((*outer, place), position.get().to(I64))
+            new = [k.spread(value) for value in (keys.load((*outer, i, 0)), k.integer(i).to(I32))]
+            last = k.index(k.integer(dims.minimum(i, count - 1)), 0)
+            with k.unmasked():
+                for _ in k.where(k.less(i, count)):
+                    for values, value in zip(held, new, strict=True):
+                        values[i * lanes + k.lane] = value
+                for step in k.loop(last + 1):
+                    place = (last - step) * lanes + k.lane
+                    here, further = (new[0] < held[0][at] for at in (place, place - lanes))
+                    for values, value in zip(held, new, strict=True):
+                        values[place] = k.select(further, values[place - lanes], k.select(here, value, values[place]))
+        for place in k.loop(count):
+            lane = k.lane if any(map(k.varies, outer)) else 0
+            y.store((*outer, place), held[1][place * lanes + lane].to(I64))
 
 
 def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:

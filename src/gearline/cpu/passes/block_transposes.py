@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
-from gearline.graph.dtypes import F32
+from gearline.graph.dtypes import BOOL
 from gearline.ops.base import Access, Anchor
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.gather import Gather, Pick
@@ -23,26 +23,37 @@ def _reads_rows_often(node: Node) -> bool:
 
 
 def block_transposes(graph: Graph, settings: Settings) -> None:
-    in_rows = set(graph.outputs)
+    read_often = {node.inputs[0] for node in graph.nodes if _reads_rows_often(node)}
+    in_rows = read_often.union(graph.outputs)
     for node in reversed(graph.nodes):
         if isinstance(node.op, Anchor):
             in_rows.update(x for i, x in enumerate(node.inputs) if node.op.access(i) in (Access.ROWS, Access.DENSE))
-        elif _reads_rows_often(node) or (isinstance(node.op, Reshape | Pad) and node.output in in_rows):
+        elif isinstance(node.op, Reshape | Pad) and node.output in in_rows:
             in_rows.add(node.inputs[0])
 
     def rule(b: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Transpose) or node.output not in in_rows or node.inputs[0].data is not None:
             return None
-        (x,), order = node.inputs, node.op.order
-        # Only a rotation of the last axes is a transpose of matrices that are contiguous on both sides.
-        batch = next((axis for axis, source in enumerate(order) if axis != source), x.rank - 1)
-        cut = order[batch]
-        if cut == batch or order[batch:] != (*range(cut, x.rank), *range(batch, cut)):
-            return None
-        rows, columns = dims.product(x.shape[batch:cut]), dims.product(x.shape[cut:])
-        small = min(map(dims.typical, (rows, columns))) < settings.target.lanes
-        if small or dims.typical(x.size) < _FEWEST_ELEMENTS or x.dtype.itemsize != F32.itemsize:
-            return None
-        return b.reshape(b.emit(BlockTranspose(), b.reshape(x, (*x.shape[:batch], rows, columns))), node.output.shape)
+        (x,), order, lanes = node.inputs, node.op.order, settings.target.lanes
+        if (padding := x.made_by(Pad)) and b.uses[x] == 1 and node.output in read_often:  # its reader can pad
+            op, (inner, fill) = padding
+            moved = _by_squares(b, inner, order, lanes)
+            return moved and b.emit(
+                Pad(*(tuple(each[i] for i in order) for each in (op.before, op.after))), moved, fill
+            )
+        return _by_squares(b, x, order, lanes)
 
     rewrite(graph, rule)
+
+
+def _by_squares(b: Rewriter, x: Value, order: tuple[int, ...], lanes: int) -> Value | None:
+    """Only a rotation of the last axes is a transpose of matrices that are contiguous on both sides."""
+    batch = next((axis for axis, source in enumerate(order) if axis != source), x.rank - 1)
+    cut = order[batch]
+    if cut == batch or order[batch:] != (*range(cut, x.rank), *range(batch, cut)) or x.dtype == BOOL:
+        return None
+    rows, columns = dims.product(x.shape[batch:cut]), dims.product(x.shape[cut:])
+    if min(map(dims.typical, (rows, columns))) < lanes or dims.typical(x.size) < _FEWEST_ELEMENTS:
+        return None
+    matrices = b.emit(BlockTranspose(), b.reshape(x, (*x.shape[:batch], rows, columns)))
+    return b.reshape(matrices, [x.shape[axis] for axis in order])

@@ -32,6 +32,7 @@ _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _FEW_RESULTS = 8
 _LONG_ROW = 128
 _LARGE_INPUT = 1 << 17
+_LARGE_WEIGHTS = 1 << 12
 _PIECE = 1024
 
 
@@ -58,7 +59,7 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
-            if is_transposed_view(w) and x.dtype == w.dtype == F32 and dims.typical(w.size) >= _LARGE_INPUT:
+            if is_transposed_view(w) and x.dtype == w.dtype in (F32, F64) and dims.typical(w.size) >= _LARGE_WEIGHTS:
                 w = b.emit(BlockTranspose(), b.move_axis(w, -1, -2))
             f = factors(b, x, w, settings.choices.agreed("rows", node, fewest_rows), settings)
             y = _centred(b, _matmul(b, f, _Site(node, settings)), f, (w.rank - 2,))
@@ -74,7 +75,7 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
 def _is_tiled(x: Value, w: Value) -> bool:
     """One row does not repay the packing of fed weights, if each of their columns is contiguous."""
     one_row = x.shape[-2] == 1 and x.size * w.shape[-1] == w.size and dims.typical(x.shape[-1]) >= _SHALLOW
-    return x.dtype in (*_TILED, F64) and not (one_row and x.dtype == w.dtype == F32 and is_transposed_view(w))
+    return x.dtype in (*_TILED, F64) and not (one_row and x.dtype == w.dtype in (F32, F64) and is_transposed_view(w))
 
 
 def _may_not_flush(node: Node) -> bool:
