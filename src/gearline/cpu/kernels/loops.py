@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from gearline.codegen.builder import CHUNK_COST, Builder
 from gearline.codegen.tensors import Shaped, Sink, Source
 from gearline.codegen.values import Val
@@ -11,9 +13,11 @@ from gearline.cpu.kernels.rows import Combine, fold_lanes
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, F64, working
+from gearline.ops.movement import numbers
 
 _BLOCK = 256  # vectors of a long row that one chunk takes at least, unless each is much work
 _SHORT = 3  # an axis no longer than this is not worth a vector
+_FEW_TERMS = 9
 _LONG_SUM = 4096  # float32 sums that may be longer are kept in float64
 
 
@@ -94,8 +98,9 @@ def reduce(
                 )))  # fmt: skip
             y.store(index, k.across(total.get(), combine).to(dtype))
     else:
+        unrolled = dims.is_static(*reduced) and dims.at_most(count, _FEW_TERMS)  # so that their tests leave the loop
         for index in elements(k, y.shape, [x, y], 4 * count + 4):
             total = k.variable(k.constant(neutral, wide, k.target.lanes if any(map(k.varies, index)) else 1))
-            for along in nest(k, reduced):
+            for along in np.ndindex(numbers(reduced)) if unrolled else nest(k, reduced):
                 total.set(combine(total.get(), element(index, along)))
             y.store(index, total.get().to(dtype))

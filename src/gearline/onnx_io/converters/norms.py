@@ -101,7 +101,8 @@ def _by_groups(b: Context, x: Value, groups: dims.Dim, scale: Value, bias: Value
 
     centre, (scale, bias) = mean(wide), (b.cast(_per_channel(b, vector, x), wide.dtype) for vector in (scale, bias))
     factor = b.div(scale, b.map("sqrt", b.add(mean(b.mul(deviation := b.sub(wide, centre), deviation)), epsilon)))
-    return b.cast(b.add(b.mul(deviation, factor), bias), x.dtype)
+    # With the sign turned it is another node, so neither deviation has two readers and must be stored.
+    return b.cast(b.sub(bias, b.mul(b.sub(centre, wide), factor)), x.dtype)
 
 
 @converts("GroupNormalization")
