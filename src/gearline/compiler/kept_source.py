@@ -61,7 +61,7 @@ def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Pro
 
         options, reason = _options(source.recipe), str(misfit).partition(". ")[0]
         notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
-        warnings.warn(notice, RuntimeWarning, stacklevel=5)
+        warnings.warn(notice, RuntimeWarning, stacklevel=6)
         return stages.build(model, options)
 
     return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)

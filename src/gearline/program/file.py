@@ -187,7 +187,7 @@ class _Reader:
                 return memory.map_read_only(file.fileno(), self._weight_bytes) if self._weight_bytes else None
         except OSError as error:
             message = f"The weight pool saves no memory, since the weights cannot be copied to a file: {error}."
-            warnings.warn(f"{message} Set TMPDIR to a folder with room.", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"{message} Set TMPDIR to a folder with room.", RuntimeWarning, stacklevel=5)
             return None
 
     def origin(self, *, in_place: bool) -> Origin:
