@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import gearline
+from gearline.cpu.kernels.microkernel import Tile
+from gearline.target import find_target
 from tests.cpu.kernels.comparing import RNG, compare, floats
 from tests.support import check, one_node, onnxruntime_outputs, parse
 
@@ -83,3 +85,9 @@ def test_quantised_weights_in_a_loop_are_packed_once_as_bytes():
     options = {"domain": "com.microsoft", "constants": [1, 2, 8, 9, 10, 11], "hidden_size": hidden}
     model, _ = one_node("DynamicQuantizeLSTM", *inputs, **options)
     assert gearline.compile(model).info.weight_bytes < 1.2 * (w.nbytes + r.nbytes)
+
+
+@pytest.mark.parametrize(("columns", "shape"), [(96, (6, 2)), (256, (6, 2)), (768, (4, 3))])
+def test_avx2_takes_wider_tiles_for_many_columns_that_fill_them(columns, shape):
+    tile = Tile.choose(find_target("x86-64-v3"), columns)
+    assert (tile.rows, tile.vectors) == shape

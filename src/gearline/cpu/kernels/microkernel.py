@@ -27,6 +27,7 @@ from gearline.target import Target
 
 UNROLL = 4
 FEW_ROWS = 2  # with more, the registers cannot hold the scales of blocks too
+_MANY_COLUMNS = 192
 _MOST_ROWS = 8  # each takes a general register for its address
 _BUSY = 8  # sums in flight that it takes to hide the latency of a multiply-add
 _FEWEST_TILES = 4  # that fetch the whole of the next panel between them
@@ -56,6 +57,8 @@ class Tile:
 
         def time(vectors: int) -> float:
             penalty = 1.3 if vectors == 1 else 1 if vectors == target.tile_vectors else 1.15 - vectors / 50
+            if vectors > target.tile_vectors and dims.at_most(_MANY_COLUMNS, columns):
+                penalty = 0.975  # a wider panel reads the rows less often
             return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
 
         if operands.sums == F64:  # each vector takes two registers
