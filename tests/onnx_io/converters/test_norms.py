@@ -57,10 +57,11 @@ def test_parameters_must_match_the_channels():
         run(*one_node("InstanceNormalization", noise(2, 3, 4), noise(2), noise(2), symbolic=True))
 
 
-def test_lrn_with_an_even_window():
+@pytest.mark.parametrize("beta", [0.5, 0.6, 0.75])
+def test_lrn_with_an_even_window(beta):
     x = noise(2, 5, 3)
     sums = np.stack([(x[:, max(c - 1, 0) : c + 3] ** 2).sum(1) for c in range(5)], 1)
-    check(*one_node("LRN", x, size=4, alpha=2.0, symbolic=True), [x / (1 + sums / 2) ** 0.75])
+    check(*one_node("LRN", x, size=4, alpha=2.0, beta=beta, symbolic=True), [x / (1 + sums / 2) ** beta])
 
 
 def test_group_normalisation_as_exporters_write_it_stays_channels_last():

@@ -184,4 +184,8 @@ def local_response_norm(
     channels, wide, nothing = _channels(x), widened(b, x), (0,) * x.rank
     squares = b.pad(b.mul(wide, wide), replaced(nothing, 1, (size - 1) // 2), replaced(nothing, 1, size // 2))
     total = b.reduce("add", b.emit(Windows(1, channels, size), squares), [2], keep=False)
-    return b.cast(b.mul(wide, b.map("pow", b.add(b.mul(total, alpha / size), bias), -beta)), x.dtype)
+    base = b.add(b.mul(total, alpha / size), bias)
+    if beta in (0.5, 0.75):  # as in nearly all networks. Roots are many times cheaper than a power.
+        root = b.map("sqrt", base)
+        return b.cast(b.div(wide, root if beta == 0.5 else b.mul(root, b.map("sqrt", root))), x.dtype)
+    return b.cast(b.mul(wide, b.map("pow", base, -beta)), x.dtype)
