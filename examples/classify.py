@@ -29,6 +29,13 @@ PHOTO = gearline.Image(
 )
 
 
+def read_photo(path: Path) -> np.ndarray:
+    photo = PIL.ImageOps.exif_transpose(PIL.Image.open(path))
+    if photo.mode.startswith("I;16"):  # Pillow would clip these values, not scale them
+        photo = PIL.Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+    return np.asarray(photo.convert("RGB"))
+
+
 def central_square(height: int, width: int) -> list[int]:
     side = round(min(height, width) * KEPT)
     return [(height - side) // 2, (width - side) // 2, side, side]
@@ -40,7 +47,7 @@ def main() -> None:
     parser.add_argument("--model", default=EXPORTED, help="ResNet-50 as ONNX, with the input pixel_values")
     args = parser.parse_args()
     try:
-        photos = [np.asarray(PIL.ImageOps.exif_transpose(PIL.Image.open(path)).convert("RGB")) for path in args.photos]
+        photos = [read_photo(path) for path in args.photos]
         model = gearline.compile(args.model, preprocess={"pixel_values": PHOTO})
     except (OSError, gearline.Error) as error:
         parser.error(f"{error} See --help.")
