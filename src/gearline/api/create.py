@@ -89,7 +89,7 @@ def compile(
     """
     options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
 
-    budget.require_addresses(0)  # the reserve is enough to import ONNX
+    budget.require_addresses(32 << 20)  # importing ONNX takes about all of the reserve, and aborts if it runs out
     from gearline.images import read_option
     from gearline.onnx_io import hub
 
