@@ -16,7 +16,7 @@ from gearline.api.model import Model
 from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
 from gearline.errors import Error, InvalidModel
-from gearline.system.disk_cache import cache_folder
+from gearline.system.disk_cache import model_cache
 
 if TYPE_CHECKING:
     import onnx
@@ -104,7 +104,7 @@ class Loader:
         return assembled(source, self._data_folder, self._files, self._initializers)
 
     def _compile(self, source: Path | bytes | onnx.ModelProto, shapes: Shapes | None) -> Model:
-        model = compile(source, threads=self._threads, shapes=shapes, cache=cache_folder() / "models")
+        model = compile(source, threads=self._threads, shapes=shapes, cache=model_cache().folder)
         if self._seed is None:
             return model
         return Model(dataclasses.replace(model.program, seed=self._seed), self._threads)  # one entry serves all seeds

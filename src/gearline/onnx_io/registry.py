@@ -21,6 +21,7 @@ from gearline.graph import dims
 from gearline.graph.core import Graph, ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import Array, DType
+from gearline.onnx_io.attributes import check_choice
 from gearline.ops.build import GraphBuilder
 from gearline.ops.symbols import Require, contents
 
@@ -157,5 +158,4 @@ class Context(GraphBuilder):
 
     def choice(self, name: str, value: Any, *allowed: Any) -> None:
         """Checks an attribute."""
-        if value not in allowed:
-            raise ShapeError(f"{name} must be one of {', '.join(map(repr, allowed))}, but is {value!r}")
+        check_choice(name, value, *allowed)

@@ -93,6 +93,10 @@ class Conv(Differentiable):
         axes = zip(image, kernel, self.strides, self.dilations, self.before, self.after, strict=True)
         return tuple((n + a + b - (size - 1) * dilation - 1) // stride + 1 for n, size, stride, dilation, a, b in axes)
 
+    def span(self, axis: int, size: Dim, results: Dim) -> Dim:
+        """How many pixels along an image axis a kernel of this size reads for so many results."""
+        return (results - 1) * self.strides[axis] + (size - 1) * self.dilations[axis] + 1
+
     def infer(self, x: Value, w: Value) -> Sequence[Type]:
         if x.shape[-1] != w.shape[-2] * self.groups or w.shape[-1] % self.groups != 0:
             raise ShapeError(

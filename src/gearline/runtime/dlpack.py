@@ -12,8 +12,7 @@ import numpy as np
 
 from gearline.runtime.arrays import Array, DType, dtype_named
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # values of `DLDevice.device_type`
-READ_ONLY = 1  # a bit of `DLManagedTensorVersioned.flags`
+CPU = 1  # a value of `DLDevice.device_type`
 MAJOR_VERSION = 1
 # The names of capsules. A consumer that takes over the call of the deleter puts "used_" before the name.
 CAPSULE, VERSIONED_CAPSULE = b"dltensor", b"dltensor_versioned"

@@ -29,7 +29,7 @@ class Window:
 
     def span(self, axis: int, results: Dim) -> Dim:
         """How many pixels along an axis it reads for this many results."""
-        return (results - 1) * self.conv.strides[axis] + (self.weights.shape[axis] - 1) * self.conv.dilations[axis] + 1
+        return self.conv.span(axis, self.weights.shape[axis], results)
 
     def load(self, channel: Dim) -> list[list[Val]]:
         """Loads the weights of a vector of channels, as a list for each row of the kernel."""

@@ -40,8 +40,7 @@ class Box:
 
     def spans(self, results: Sequence[Dim]) -> Shape:
         """The pixels that so many results read."""
-        axes = zip(results, self.conv.strides, self.kernel, self.conv.dilations, strict=True)
-        return tuple((count - 1) * stride + (size - 1) * dilation + 1 for count, stride, size, dilation in axes)
+        return tuple(self.conv.span(axis, self.kernel[axis], count) for axis, count in enumerate(results))
 
     def fits(self, depth: int) -> bool:
         """Whether the copy stays in the cache, and is not mostly pixels that strides and dilations skip."""

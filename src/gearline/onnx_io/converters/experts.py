@@ -27,7 +27,6 @@ from gearline.onnx_io.converters.operands import (
     part,
     quotient,
     repeat,
-    reverse,
     shaped,
     split_axis,
     swap_last,
@@ -39,6 +38,7 @@ from gearline.onnx_io.converters.selection import nonzero
 from gearline.onnx_io.converters.selection import top_k as largest
 from gearline.onnx_io.registry import Context, NeedsValue, NotNative, converts, passes_on
 from gearline.onnx_io.subgraphs import Round, branch, loop
+from gearline.ops.movement import reversed_along
 from gearline.ops.reduce import Softmax
 from gearline.ops.scatter import Scatter
 
@@ -132,7 +132,7 @@ def _scores(b: Context, name: str, scores: Value, x: Value, weights: Value) -> V
 def _best(b: Context, scores: Value, k: int) -> list[Value]:
     """Each token's `k` highest scores, and their experts. Of equal scores, the later expert's wins."""
     check_positive(k=k)
-    highest, places = largest(b, reverse(b, scores, 1), k)
+    highest, places = largest(b, reversed_along(b, scores, 1), k)
     return [highest, b.sub(scores.shape[1] - 1, places)]
 
 

@@ -186,6 +186,36 @@ def skip_simplified_layer_norm(
     return skip_layer_norm(b, x, skip, gamma, None, bias, epsilon=epsilon)
 
 
+def embedding_sum(
+    b: Context,
+    ids: Value,
+    segment_ids: Value | None,
+    tables: tuple[Value, Value, Value | None],
+    mask: Value | None,
+    decoded: Callable[[int, Value], Value],
+    position_ids: Value | None = None,
+) -> tuple[Value, Value]:
+    """The sum of the word, position and segment embeddings, and the count of each text's unmasked tokens.
+
+    `decoded` makes floats of some rows, given their table's place in `tables`.
+    """
+    check_rank("input_ids", ids, 2)
+    words, positions, segments = tables
+
+    def embedded(place: int, table: Value, rows: Value) -> Value:
+        check_rank("an embedding", table, 2)
+        table = shaped(b, "an embedding", table, (table.shape[0], words.shape[-1]))
+        return decoded(place, rows_at(b, table, b.broadcastable(rows, ids.shape), "the id"))
+
+    total = b.add(embedded(0, words, ids), embedded(1, positions, position_ids or b.iota(ids.shape[1])))
+    if segments is not None and segment_ids is not None:
+        total = b.add(total, embedded(2, segments, segment_ids))
+    if mask is None:
+        return total, b.full(ids.shape[:1], 0, I32)
+    unmasked = b.cast(b.equal(shaped(b, "the mask", mask, ids.shape), 1), I32)
+    return total, b.reduce("add", unmasked, [1], keep=False)
+
+
 @converts("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_norm(
     b: Context,
@@ -202,18 +232,6 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
-    check_rank("input_ids", ids, 2)
-
-    def embedded(table: Value, rows: Value) -> Value:
-        check_rank("an embedding", table, 2)
-        table = shaped(b, "an embedding", table, (table.shape[0], words.shape[-1]))
-        return wide_floats(b, rows_at(b, table, b.broadcastable(rows, ids.shape), "the id"))
-
-    total = b.add(embedded(words, ids), embedded(positions, position_ids or b.iota(ids.shape[1])))
-    if segments is not None and segment_ids is not None:
-        total = b.add(total, embedded(segments, segment_ids))
-    if mask is None:
-        counts = b.full(ids.shape[:1], 0, I32)
-    else:
-        counts = b.reduce("add", b.cast(b.equal(shaped(b, "the mask", mask, ids.shape), 1), I32), [1], keep=False)
+    tables = words, positions, segments
+    total, counts = embedding_sum(b, ids, segment_ids, tables, mask, lambda _, rows: wide_floats(b, rows), position_ids)
     return [b.cast(_normalised(b, total, gamma, beta, Norm(epsilon)), words.dtype), counts, b.cast(total, words.dtype)]

@@ -14,7 +14,6 @@ from gearline.onnx_io.converters.operands import (
     check_rank,
     pad_axis,
     part,
-    reverse,
     shaped,
     swap_last,
     wide_floats,
@@ -23,6 +22,7 @@ from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.converters.selection import first_extreme
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import Round, loop
+from gearline.ops.movement import reversed_along
 
 
 @converts("CDist", domain=MICROSOFT)
@@ -101,4 +101,4 @@ def dynamic_time_warping(b: Context, x: Value) -> Value:
         return Round([earlier], [cell], least)
 
     _, (path,) = loop(b, rows + columns - 1, [b.sizes([rows - 1, columns - 1])], retrace)
-    return b.cast(swap_last(b, reverse(b, path, 0)), I32)
+    return b.cast(swap_last(b, reversed_along(b, path, 0)), I32)

@@ -101,9 +101,5 @@ def repeat(b: Context, x: Value, axis: int, times: Dim) -> Value:
     return merge_axes(b, spread, axis)
 
 
-def reverse(b: Context, x: Value, axis: int) -> Value:
-    return x if x.shape[axis] == 1 else b.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 def swap_last(b: Context, x: Value) -> Value:
     return b.move_axis(x, -1, -2)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import I32
+from gearline.onnx_io.converters.microsoft import embedding_sum
 from gearline.onnx_io.converters.microsoft_attention import attend_to_projections
-from gearline.onnx_io.converters.operands import check_rank, rows_at, shaped
+from gearline.onnx_io.converters.operands import check_rank, shaped
 from gearline.onnx_io.converters.qlinear import Grid
 from gearline.onnx_io.converters.quantisation import MICROSOFT, matmul_integer_to_float
 from gearline.onnx_io.registry import Context, converts
@@ -59,27 +59,15 @@ def quantised_embed_layer_norm(
     epsilon: float = 1e-12,
 ) -> list[Value]:
     """The `parameters` are five scales and then five zero points, each for the inputs from `words` to `beta`."""
-    check_rank("input_ids", ids, 2)
     if len(parameters) != 10:
         raise ShapeError(f"it must have 18 inputs, but has {8 + len(parameters)}")
-    width = words.shape[-1]
 
     def decoded(position: int, codes: Value) -> Value:
         if (scale := parameters[position]) is None:
             raise ShapeError(f"input {2 + position} has no scale")
         return Grid.of(b, codes, scale, parameters[5 + position]).decoded(b, codes)
 
-    def embedded(position: int, table: Value, rows: Value) -> Value:
-        check_rank("an embedding", table, 2)
-        table = shaped(b, "an embedding", table, (table.shape[0], width))
-        return decoded(position, rows_at(b, table, b.broadcastable(rows, ids.shape), "the id"))
-
-    total = b.add(embedded(0, words, ids), embedded(1, positions, b.iota(ids.shape[1])))
-    if segments is not None and segment_ids is not None:
-        total = b.add(total, embedded(2, segments, segment_ids))
+    total, counts = embedding_sum(b, ids, segment_ids, (words, positions, segments), mask, decoded)
+    width = words.shape[-1]
     gamma, beta = decoded(3, shaped(b, "gamma", gamma, [width])), decoded(4, shaped(b, "beta", beta, [width]))
-    if mask is None:
-        counts = b.full(ids.shape[:1], 0, I32)
-    else:
-        counts = b.reduce("add", b.cast(b.equal(shaped(b, "the mask", mask, ids.shape), 1), I32), [1], keep=False)
     return [b.add(b.mul(b.emit(Norm(epsilon), total), gamma), beta), counts]

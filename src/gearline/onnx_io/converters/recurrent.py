@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I64
-from gearline.onnx_io.converters.operands import check_rank, part, reverse, shaped, stack, swap_last, wide_floats
+from gearline.onnx_io.converters.operands import check_rank, part, shaped, stack, swap_last, wide_floats
 from gearline.onnx_io.converters.quantisation import MICROSOFT, dynamic_quantize_matmul
 from gearline.onnx_io.registry import Context, converts, passes_on
 from gearline.onnx_io.subgraphs import Round, loop
+from gearline.ops.movement import reversed_along
 from gearline.ops.reduce import Softmax
 
 Unary: TypeAlias = Callable[[Context, Value], Value]
@@ -218,7 +219,7 @@ def _sweep(
         return Round([b.fit(new, old.shape) for new, old in zip(following, states, strict=True)], [output])
 
     last, (outputs,) = loop(b, steps, start, advance)
-    return [reverse(b, outputs, 0) if backward else outputs, *last]
+    return [reversed_along(b, outputs, 0) if backward else outputs, *last]
 
 
 def _plain(b: Context, *weights: Value) -> list[_Weights]:

@@ -10,9 +10,10 @@ import onnx
 
 from gearline.graph.core import ShapeError
 from gearline.graph.dtypes import F32, I64, DType
+from gearline.onnx_io.attributes import check_choice
 from gearline.onnx_io.boundary import element_type, tensor_proto
 from gearline.onnx_io.host_operators.casts import from_strings
-from gearline.onnx_io.host_operators.table import ML, STRING, Prepared, check_choice, prepares
+from gearline.onnx_io.host_operators.table import ML, STRING, Prepared, prepares
 
 
 def _values_type(x: onnx.TypeProto) -> DType:

@@ -11,8 +11,9 @@ import onnx
 
 from gearline.graph.core import ShapeError
 from gearline.graph.dtypes import F32, I64, Array
+from gearline.onnx_io.attributes import check_choice
 from gearline.onnx_io.boundary import element_type
-from gearline.onnx_io.host_operators.table import STRING, Prepared, check_choice, prepares
+from gearline.onnx_io.host_operators.table import STRING, Prepared, prepares
 
 
 @prepares("TfIdfVectorizer")

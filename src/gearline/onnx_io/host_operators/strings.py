@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 
 from gearline.graph.dtypes import BOOL, I32, I64, Array
+from gearline.onnx_io.attributes import check_choice
 from gearline.onnx_io.boundary import declared_shape, tensor_proto
 from gearline.onnx_io.host_operators import patterns
-from gearline.onnx_io.host_operators.table import MICROSOFT, STRING, Prepared, check_choice, padded, prepares
+from gearline.onnx_io.host_operators.table import MICROSOFT, STRING, Prepared, padded, prepares
 
 _WORD = 0xFFFFFFFF
 

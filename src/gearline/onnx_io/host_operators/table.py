@@ -39,11 +39,6 @@ def prepares(op_type: str, domain: str = "") -> Callable[[EntryT], EntryT]:
     return register
 
 
-def check_choice(name: str, value: object, *allowed: object) -> None:
-    if value not in allowed:
-        raise ShapeError(f"{name} must be one of {', '.join(map(repr, allowed))}, but is {value!r}")
-
-
 def check_strings(x: onnx.TypeProto) -> None:
     if x.ByteSize() and x.tensor_type.elem_type != onnx.TensorProto.STRING:
         raise ShapeError("the input must be a tensor of strings")
