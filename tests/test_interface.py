@@ -41,6 +41,8 @@ def signature(function):
 def class_lines(name, kind):
     if issubclass(kind, gearline.Error):
         yield f"{name}({kind.__base__.__name__}) code={kind.code}"
+        if kind is gearline.Error:
+            yield from (f"{name}.{key}" for key in (*vars(kind()), "stage", "to_dict()"))
         return
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value}" for member in kind)

@@ -77,7 +77,7 @@ class Image:
     def __new__(cls, *_: object, **given: object) -> Self:
         known = [field.name for field in fields(cls)]
         for name in given.keys() - known:
-            raise InvalidOption(f"Image has no field {name!r}{suggestion(name, known)}")
+            raise InvalidOption(f"Image has no field {name!r}{suggestion(name, known)}", option=name)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -88,7 +88,9 @@ class Image:
                 try:
                     object.__setattr__(self, field.name, clean(value.tolist() if hasattr(value, "tolist") else value))
                 except (TypeError, ValueError, OverflowError):
-                    raise InvalidOption(f"Image: {field.name} must be {wanted}, not {value!r}.") from None
+                    raise InvalidOption(
+                        f"Image: {field.name} must be {wanted}, not {value!r}.", option=field.name, given=value
+                    ) from None
         if self.matrix is not None and self.to is not None:
             raise InvalidOption("Image: matrix takes the place of to, so give only one of them.")
         if self.format == "GREY" and self.matrix is None and {"matrix", "bias"} & set(self.per_run):
@@ -114,7 +116,9 @@ def read_option(preprocess: object) -> dict[str, Image] | AippFile:
     if isinstance(preprocess, Mapping) and all(isinstance(image, Image) for image in preprocess.values()):
         return {str(name): image for name, image in preprocess.items()}
     raise InvalidOption(
-        f"preprocess must map input names to gearline.Image, or be the path of an AIPP file, not {preprocess!r}."
+        f"preprocess must map input names to gearline.Image, or be the path of an AIPP file, not {preprocess!r}.",
+        option="preprocess",
+        given=preprocess,
     )
 
 
@@ -123,9 +127,15 @@ def _read_file(path: Path) -> AippFile:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
-        raise InvalidOption(f"The AIPP file {path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+        raise InvalidOption(
+            f"The AIPP file {path} cannot be read: {getattr(error, 'strerror', error)}.", option="preprocess", path=path
+        ) from None
     if len(data) > _LARGEST_FILE:
-        raise InvalidOption(f"{path} has more than {_LARGEST_FILE} bytes, which is too many for an AIPP file.")
+        raise InvalidOption(
+            f"{path} has more than {_LARGEST_FILE} bytes, which is too many for an AIPP file.",
+            option="preprocess",
+            path=path,
+        )
     # Comments may be in any encoding, and all else is ASCII.
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     return AippFile(path.name, text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -105,7 +105,7 @@ def find_target(name: str) -> Target:
         if name in names.split():
             return replace(_extend(_LEVELS[level], extensions), name=name)
     known = ", ".join(["host", *_LEVELS, *" ".join(_PROCESSORS.values()).split()])
-    raise InvalidOption(f"target {name!r} is not known. Choose one of: {known}.")
+    raise InvalidOption(f"target {name!r} is not known. Choose one of: {known}.", option="target", given=name)
 
 
 def _host_target() -> Target:

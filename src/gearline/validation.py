@@ -16,7 +16,7 @@ def is_count(value: object, least: int = 1) -> bool:
 def checked_count(name: str, value: object, least: int = 1) -> int:
     if not is_count(value, least):
         wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
-        raise InvalidOption(f"{name} must be {wanted}, not {value!r}.")
+        raise InvalidOption(f"{name} must be {wanted}, not {value!r}.", option=name, given=value)
     return int(value)  # type: ignore[call-overload, no-any-return]
 
 
@@ -30,18 +30,22 @@ def checked_real(name: str, value: object, *, positive: bool = False, below: flo
         if 0 <= number < below and (number > 0 or not positive):
             return number
     limits = ("above 0" if positive else "at least 0") + (f" and below {below}" if below < math.inf else "")
-    raise InvalidOption(f"{name} must be a number that is {limits}, not {value!r}.")
+    raise InvalidOption(f"{name} must be a number that is {limits}, not {value!r}.", option=name, given=value)
 
 
 def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if value not in (True, False):
-            raise InvalidOption(f"{name} must be True or False, not {value!r}.")
+            raise InvalidOption(f"{name} must be True or False, not {value!r}.", option=name, given=value)
 
 
 def check_timeout(timeout: object) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise InvalidOption(f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.")
+        raise InvalidOption(
+            f"timeout must be a number of seconds that is not negative, or None, not {timeout!r}.",
+            option="timeout",
+            given=timeout,
+        )
 
 
 def nearest(name: object, known: Iterable[str], similarity: float = 0) -> list[str]:
@@ -63,4 +67,9 @@ def unknown_name(role: str, name: object, known: Iterable[str]) -> str:
 
 def unknown_in_option(option: str, name: str, known: Iterable[str]) -> InvalidOption:
     near = nearest(name, known)
-    return InvalidOption(f"{option} names {name!r}, which this model does not have. The nearest are: {near}.")
+    return InvalidOption(
+        f"{option} names {name!r}, which this model does not have. The nearest are: {near}.",
+        option=option,
+        given=name,
+        nearest=near,
+    )

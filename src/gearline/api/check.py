@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from gearline.compiler.options import Options
+from gearline.errors import during
 from gearline.onnx_io.annotate import annotated
 from gearline.onnx_io.importer import Survey, survey
 from gearline.onnx_io.labels import with_numbered_classes
@@ -61,7 +62,7 @@ def check(
 ) -> Report:
     """Each node's engine, or why it has none. The options are those of `compile`. Raises for a malformed model."""
     options = Options(shapes=shapes, dims=dims, outputs=outputs, engines=engines, freeze=freeze).for_import
-    with budget.reported("The check"):
+    with during("import"), budget.reported("The check"):
         model = read_model(source)
         found = survey(model, options)
     nodes = []

@@ -95,7 +95,9 @@ def compile(
 
     threads = optional_count("threads", threads)
     if not isinstance(tune, bool | Mapping):
-        raise InvalidOption(f"tune must be True, False, or a dict of sample inputs, not {tune!r}.")
+        raise InvalidOption(
+            f"tune must be True, False, or a dict of sample inputs, not {tune!r}.", option="tune", given=tune
+        )
     check_flags(keep_source=keep_source)
     samples = None
     if calibration is not None or tolerance is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gearline.errors import InvalidFile, InvalidOption
+from gearline.errors import InvalidFile, InvalidOption, during
 from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.arena import arena_bytes
@@ -18,7 +18,7 @@ from gearline.validation import optional_count
 def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -> Program:
     """Reads a file, and compiles its kept source if its code does not fit this processor."""
     cpus = usable_cpus()
-    with budget.reported("Loading the model"):
+    with during("load"), budget.reported("Loading the model"):
         program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
     try:
         check_processor(program)
@@ -31,7 +31,8 @@ def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -
     if program.registered:
         from gearline.onnx_io.custom import require_registered
 
-        require_registered(program.registered)
+        with during("load"):
+            require_registered(program.registered)
     return program
 
 

@@ -11,7 +11,7 @@ import typer
 
 import gearline
 from gearline.cli import bench, cache, check, compare, compile, export, inspect, profile, run
-from gearline.cli.output import notice
+from gearline.cli.output import notice, show_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
@@ -50,8 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *place, **more: notice(f"note: {message}")
             app(arguments, prog_name="gearline")
-    except gearline.InternalError:
-        raise  # not the user's mistake, and a report of it needs the traceback
     except gearline.Error as error:
+        if "--json" in (sys.argv[1:] if arguments is None else arguments):
+            show_json({"error": error.to_dict()})
+        if isinstance(error, gearline.InternalError):
+            raise  # not the user's mistake, and a report of it needs the traceback
         notice(f"error: {error}")
         sys.exit(1)

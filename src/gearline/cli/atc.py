@@ -190,7 +190,12 @@ def _one_of(flag: str, word: str, meanings: dict[str, Any]) -> Any:
     for known, meaning in meanings.items():
         if known.lower() == word.strip().lower():
             return meaning
-    raise InvalidOption(f"--{flag} takes one of {', '.join(meanings)}, not {word!r}.")
+    raise InvalidOption(
+        f"--{flag} takes one of {', '.join(meanings)}, not {word!r}.",
+        option=f"--{flag}",
+        given=word,
+        expected=list(meanings),
+    )
 
 
 def _entries(flag: str, text: str | None, example: str) -> Iterator[tuple[str, list[int | tuple[int, int]]]]:
@@ -201,7 +206,7 @@ def _entries(flag: str, text: str | None, example: str) -> Iterator[tuple[str, l
         parts = shape.removeprefix("[").removesuffix("]").split(",") if shape.strip("[ ]") else []
         matches = [re.fullmatch(rf"(-1|{_NUMBER})|({_NUMBER})\s*~\s*(-1|{_NUMBER})", part.strip()) for part in parts]
         if not name or not all(matches):
-            raise InvalidOption(f"{flag} takes a value such as {example!r}, not {item!r}.")
+            raise InvalidOption(f"{flag} takes a value such as {example!r}, not {item!r}.", option=flag, given=item)
         if name in seen:
             raise InvalidOption(f"{flag} names {name!r} twice.")
         seen.add(name)

@@ -174,13 +174,15 @@ def assignments(flag: str, given: list[str] | None, parse: Callable[[str], T], e
     for text in given or ():
         name, equals, value = text.partition("=")
         if name in values:
-            raise InvalidOption(f"{flag} is given twice for {name!r}.")
+            raise InvalidOption(f"{flag} is given twice for {name!r}.", option=flag, given=text)
         try:
             if not (name and equals):
                 raise ValueError(text)
             values[name] = parse(value)
         except (ValueError, RecursionError):  # the second from JSON that is nested too deeply
-            raise InvalidOption(f"{flag} takes a value such as {example}, not {text!r}.") from None
+            raise InvalidOption(
+                f"{flag} takes a value such as {example}, not {text!r}.", option=flag, given=text
+            ) from None
     return values
 
 
@@ -204,7 +206,9 @@ def _names(given: list[str] | None) -> list[str]:
 
 def _size(flag: str, text: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,18})([KMG]?)", text.strip().upper())):
-        raise InvalidOption(f"{flag} takes a number of bytes, which may end in K, M or G, not {text!r}.")
+        raise InvalidOption(
+            f"{flag} takes a number of bytes, which may end in K, M or G, not {text!r}.", option=flag, given=text
+        )
     return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
 
 

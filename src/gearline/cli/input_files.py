@@ -25,13 +25,13 @@ _KEY_SCALES = {"L;2": 85, "L;4": 17}
 
 def one_array(path: Path) -> Array:
     if isinstance(array := _read(path, or_image=True), dict):
-        raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.")
+        raise InvalidInput(f"{path} holds named arrays. Pass it with --inputs.", path=path)
     return array
 
 
 def named_arrays(path: Path, advice: str) -> dict[str, Array]:
     if not isinstance(arrays := _read(path), dict):
-        raise InvalidInput(f"{path} holds one array, without a name. {advice}")
+        raise InvalidInput(f"{path} holds one array, without a name. {advice}", path=path)
     return arrays
 
 
@@ -46,9 +46,9 @@ def _read(path: Path, *, or_image: bool = False) -> Array | dict[str, Array]:
                 return loaded
             return {name: np.asarray(array) for name, array in loaded.items()}
     except OSError as error:
-        raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.") from error
+        raise InvalidInput(f"{path} cannot be read: {error.strerror or error}.", path=path) from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.") from None
+        raise InvalidInput(f"{path} is not a whole .npy or .npz file of numbers or text.", path=path) from None
 
 
 def read_pixels(file: BinaryIO, path: Path) -> Array:
@@ -57,7 +57,9 @@ def read_pixels(file: BinaryIO, path: Path) -> Array:
         import PIL.Image
         import PIL.ImageOps
     except ImportError:
-        raise InvalidInput(f"{path} is no .npy file, and reading an image needs Pillow: pip install pillow") from None
+        raise InvalidInput(
+            f"{path} is no .npy file, and reading an image needs Pillow: pip install pillow", path=path
+        ) from None
     try:
         with PIL.Image.open(file) as image:
             if getattr(image, "is_animated", False):
@@ -66,9 +68,9 @@ def read_pixels(file: BinaryIO, path: Path) -> Array:
             PIL.ImageOps.exif_transpose(image, in_place=True)
             pixels = _with_alpha(image)
     except PIL.UnidentifiedImageError:
-        raise InvalidInput(f"{path} cannot be read as an image, and is no .npy file either.") from None
+        raise InvalidInput(f"{path} cannot be read as an image, and is no .npy file either.", path=path) from None
     except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
-        raise InvalidInput(f"{path} cannot be read as an image: {error}.") from None
+        raise InvalidInput(f"{path} cannot be read as an image: {error}.", path=path) from None
     colours, alpha = pixels[None, ..., :3], pixels[None, ..., 3:]
     if (alpha == 255).all():
         return np.ascontiguousarray(colours)

@@ -18,7 +18,9 @@ def refuse_to_overwrite(outputs: Iterable[Path | None], source: str, others: Ite
     for path in (*others, *_model_files(source)):
         with suppress(OSError, ValueError):
             if any(output.samefile(path) for output in existing):
-                raise InvalidOption(f"The result would overwrite {path}, which is an input. Write to another path.")
+                raise InvalidOption(
+                    f"The result would overwrite {path}, which is an input. Write to another path.", path=path
+                )
 
 
 def _model_files(source: str) -> list[Path]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gearline.errors import InvalidInput, InvalidModel, InvalidOption, Unsupported
+from gearline.errors import InvalidInput, InvalidModel, InvalidOption, Unsupported, during, reworded
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
 from gearline.graph.dims import LONGEST, Dim, Symbol
@@ -33,19 +33,27 @@ def checked_gears(gears: object, ranges: Mapping[str, tuple[int, int]]) -> Gears
     if gears is None:
         return Gears()
     if not isinstance(gears, list | tuple) or not gears:
-        raise InvalidOption(f'gears must be a list of at least one dict, such as [{{"batch": 1}}], not {gears!r}.')
+        raise InvalidOption(
+            f'gears must be a list of at least one dict, such as [{{"batch": 1}}], not {gears!r}.', option="gears"
+        )
     if len(gears) > MOST_GEARS:
-        raise InvalidOption(f"gears has {len(gears)} entries, and may have at most {MOST_GEARS}.")
+        raise InvalidOption(
+            f"gears has {len(gears)} entries, and may have at most {MOST_GEARS}.", option="gears", limit=MOST_GEARS
+        )
     bindings = [_binding(gear) for gear in gears]
     for number, gear in enumerate(bindings):
         if gear.keys() != bindings[0].keys():
-            raise InvalidOption(f"gears must all name the same dims, but has both {bindings[0]} and {gear}.")
+            raise InvalidOption(
+                f"gears must all name the same dims, but has both {bindings[0]} and {gear}.", option="gears"
+            )
         if gear in bindings[:number]:
-            raise InvalidOption(f"gears must be distinct, but has {gear} twice.")
+            raise InvalidOption(f"gears must be distinct, but has {gear} twice.", option="gears")
     general = {name: ranges[name] for name in bindings[0] if name in ranges}
     for name, (low, high) in general.items():
         if low == high:
-            raise InvalidOption(f"dims fixes {name!r} at {low}, so gears cannot vary it. Give it a range, or nothing.")
+            raise InvalidOption(
+                f"dims fixes {name!r} at {low}, so gears cannot vary it. Give it a range, or nothing.", option="gears"
+            )
     return Gears(tuple(bindings), general)
 
 
@@ -54,7 +62,9 @@ def _binding(gear: object) -> Binding:
         return isinstance(n, numbers.Integral) and not isinstance(n, bool) and 0 <= int(n) <= LONGEST
 
     if not (isinstance(gear, Mapping) and gear and all(isinstance(d, str) and is_length(n) for d, n in gear.items())):
-        raise InvalidOption(f'Each of gears must map names of dims to lengths, as {{"batch": 8}} does, not {gear!r}.')
+        raise InvalidOption(
+            f'Each of gears must map names of dims to lengths, as {{"batch": 8}} does, not {gear!r}.', option="gears"
+        )
     return {name: int(length) for name, length in gear.items()}
 
 
@@ -82,7 +92,8 @@ def gear_graphs(
         try:
             declared = declare(replace(options, ranges=ranges))
         except (InvalidModel, InvalidOption, Unsupported) as error:
-            raise type(error)(f"{subject}: {error}") from None
+            with during("import"):
+                raise reworded(error, f"{subject}: {error}", dims=binding) from None
         if _outline(declared) != _outline(interface):
             raise Unsupported(f"{subject}: the variables change in another way than for other shapes.")
         optimise(graph := declared[0].graph)
@@ -125,7 +136,7 @@ class GearedEmitter(Emitter):
         for symbol in self._narrowed:
             message += [f" {symbol.name}=", asm.symbols[symbol], ","]
         message[-1] = f". The gears are: {self._gears}."
-        asm.require(asm.constant(-1), InvalidInput.code, message)
+        asm.require(asm.constant(-1), InvalidInput.code, message, about=self._narrowed)
 
     def _tests(self, graph: Graph) -> Iterator[Dim]:
         """Dims that are all `>= 0` if the gear fits. It also gives the gear's symbols the interface's registers."""

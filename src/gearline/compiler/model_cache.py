@@ -36,7 +36,9 @@ Given: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 def cached_program(folder: object, source: Given, options: Mapping[str, Any], build: Callable[[], Program]) -> Program:
     """The stored program for this source and these options of `compile`, or else what `build` makes of them."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or os.path.isfile(folder):  # noqa: PTH113
-        raise InvalidOption(f"cache must be the path of a folder, or None, not {folder!r}.")
+        raise InvalidOption(
+            f"cache must be the path of a folder, or None, not {folder!r}.", option="cache", given=folder
+        )
     cache = model_cache(Path(folder).expanduser())
     if (own_key := _own_key(source, options)) is None:
         return build()

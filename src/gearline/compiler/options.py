@@ -65,7 +65,7 @@ class Options:
         if self.outputs is not None:
             _check_names("outputs", self.outputs, None, may_be_empty=False)
         if self.seed is not None and not isinstance(self.seed, numbers.Integral):
-            raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.")
+            raise InvalidOption(f"seed must be an integer or None, not {self.seed!r}.", option="seed", given=self.seed)
         check_flags(freeze=self.freeze)
         optional_count("streams", self.streams)
         optional_count("weight_pool", self.weight_pool)
@@ -109,19 +109,28 @@ def still_known(disabled: Sequence[str]) -> tuple[str, ...]:
 
 def _check_names(option: str, names: object, known: Sequence[str] | None, *, may_be_empty: bool) -> None:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise InvalidOption(f"{option} must be a list of names, not {names!r}.")
+        raise InvalidOption(f"{option} must be a list of names, not {names!r}.", option=option, given=names)
     if not (names or may_be_empty) or len(set(names)) < len(names):
         raise InvalidOption(
-            f"{option} must be a list of distinct names, {'' if may_be_empty else 'at least one, '}not {names!r}."
+            f"{option} must be a list of distinct names, {'' if may_be_empty else 'at least one, '}not {names!r}.",
+            option=option,
+            given=names,
         )
     for name in names:
         if known is not None and name not in known:
-            raise InvalidOption(f"{option} has {name!r}, which is not one of: {', '.join(known)}.")
+            raise InvalidOption(
+                f"{option} has {name!r}, which is not one of: {', '.join(known)}.",
+                option=option,
+                given=name,
+                expected=known,
+            )
 
 
 def _items(option: str, mapping: object) -> list[tuple[str, Any]]:
     if not isinstance(mapping, Mapping | None):
-        raise InvalidOption(f"{option} must be a dict with names as keys, not {mapping!r}.")
+        raise InvalidOption(
+            f"{option} must be a dict with names as keys, not {mapping!r}.", option=option, given=mapping
+        )
     return [(str(name), value) for name, value in (mapping or {}).items()]
 
 
@@ -132,7 +141,11 @@ def _shape(name: str, shape: Any) -> list[int | str]:
             return lengths
     except TypeError:
         pass
-    raise InvalidOption(f"shapes[{name!r}] must list lengths, dim names, or -1 for any length; it is {shape!r}.")
+    raise InvalidOption(
+        f"shapes[{name!r}] must list lengths, dim names, or -1 for any length; it is {shape!r}.",
+        option="shapes",
+        given=shape,
+    )
 
 
 def _range(name: str, lengths: Any) -> tuple[int, int]:
@@ -142,4 +155,8 @@ def _range(name: str, lengths: Any) -> tuple[int, int]:
             return low, high
     except (TypeError, ValueError):
         pass
-    raise InvalidOption(f"dims[{name!r}] must be a length, or a least and a greatest length; it is {lengths!r}.")
+    raise InvalidOption(
+        f"dims[{name!r}] must be a length, or a least and a greatest length; it is {lengths!r}.",
+        option="dims",
+        given=lengths,
+    )

@@ -14,11 +14,23 @@ from gearline.validation import unknown_in_option
 
 def check_precision(precision: object, weights: object) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise InvalidOption(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}.")
+        raise InvalidOption(
+            f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}.",
+            option="precision",
+            given=precision,
+            expected=PRECISIONS,
+        )
     if weights is not None and not (isinstance(weights, str) and weights in WEIGHT_BITS):
-        raise InvalidOption(f"weights must be one of {', '.join(map(repr, WEIGHT_BITS))}, or None, not {weights!r}.")
+        raise InvalidOption(
+            f"weights must be one of {', '.join(map(repr, WEIGHT_BITS))}, or None, not {weights!r}.",
+            option="weights",
+            given=weights,
+            expected=list(WEIGHT_BITS),
+        )
     if weights and precision == "int8":
-        raise InvalidOption('precision="int8" has 8-bit weights of its own. Leave out either it or weights.')
+        raise InvalidOption(
+            'precision="int8" has 8-bit weights of its own. Leave out either it or weights.', option="weights"
+        )
 
 
 def named_nodes(option: str, model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx
@@ -14,6 +15,7 @@ from gearline.compiler.options import Options
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
+from gearline.errors import Stage, during
 from gearline.graph.core import Graph
 from gearline.images import to_records
 from gearline.onnx_io.boundary import declared_shape
@@ -48,13 +50,19 @@ class Unit:
     gear_graphs: Iterable[Graph] | None = None
 
 
+@contextmanager
+def _stage(name: Stage) -> Iterator[None]:
+    with during(name), budget.reported("The compile"):
+        yield
+
+
 def build(given: Given, options: Options, backend: Backend | None = None) -> Program:
     """Compiles a model, by default with the backend that the options name."""
     backend = backend or options.backend
-    with budget.reported("The compile"):
-        return generate(_optimised(read(given, options), backend), backend)
+    return generate(_optimised(read(given, options), backend), backend)
 
 
+@_stage("import")
 def read(given: Given, options: Options) -> Unit:
     """Imports a model. No pass has run on its graph."""
     report("read")
@@ -66,6 +74,7 @@ def read(given: Given, options: Options) -> Unit:
     return Unit(source, options, settings, imported, state, layers)
 
 
+@_stage("generate")
 def generate(unit: Unit, backend: Backend) -> Program:
     """Makes the plan and the machine code of a graph on which the backend's passes have run."""
     report("plan")
@@ -89,6 +98,7 @@ def _settings(model: onnx.ModelProto, options: Options) -> Settings:
     return Settings(options.processor, frozenset(options.disable), options.choices, lowering, marks=marks)
 
 
+@_stage("import")
 def _declared(source: Source, options: Options, settings: Settings, wanted: ImportOptions) -> Declared:
     """Imports a model and declares its variables. That precedes the passes, which could transpose a cache."""
     pairs = next_values(source.model, options.state or {})
@@ -96,12 +106,13 @@ def _declared(source: Source, options: Options, settings: Settings, wanted: Impo
     return declare_variables(imported, pairs, options.outputs or (), settings)
 
 
+@_stage("optimise")
 def _optimised(unit: Unit, backend: Backend) -> Unit:
     options, settings, imported, probe = unit.options, unit.settings, unit.imported, unit.settings.precision.probe
     if options.checked_gears.bindings and not probe:  # what calibration measures holds for all gears
         agreeing = replace(settings, choices=replace(settings.choices, packings={}))
         declare = functools.partial(_declared, unit.source, options, settings)
-        each = functools.partial(optimise, settings=agreeing, passes=backend.passes, report=report)
+        each = functools.partial(_stage("optimise")(optimise), settings=agreeing, passes=backend.passes, report=report)
         graphs = gear_graphs(options.checked_gears, options.for_import, (imported, unit.state), declare, each)
         return replace(unit, gear_graphs=graphs)
     if probe:

@@ -30,10 +30,14 @@ def check_patterns(state: object) -> None:
     if state is None:
         return
     if not isinstance(state, Mapping) or not all(isinstance(x, str) for pair in state.items() for x in pair):
-        raise InvalidOption(f'state must map inputs to outputs, as in {{"past.*": "present.*"}}, not be {state!r}.')
+        raise InvalidOption(
+            f'state must map inputs to outputs, as in {{"past.*": "present.*"}}, not be {state!r}.', option="state"
+        )
     for inputs, outputs in state.items():
         if inputs.count("*") != outputs.count("*"):
-            raise InvalidOption(f"state maps {inputs!r} to {outputs!r}, but the two must have equally many `*`.")
+            raise InvalidOption(
+                f"state maps {inputs!r} to {outputs!r}, but the two must have equally many `*`.", option="state"
+            )
 
 
 def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, str]:
@@ -50,7 +54,9 @@ def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, s
             if name not in values:
                 raise unknown_in_option(f"state, for the next value of {match[0]!r},", name, values)
             if pairs.setdefault(match[0], name) != name:
-                raise InvalidOption(f"state gives {match[0]!r} two next values, {pairs[match[0]]!r} and {name!r}.")
+                raise InvalidOption(
+                    f"state gives {match[0]!r} two next values, {pairs[match[0]]!r} and {name!r}.", option="state"
+                )
     return pairs
 
 
@@ -132,7 +138,8 @@ def _variable(x: Value, y: Value, result: str, fed: list[Value], equals: Mapping
     if not isinstance(x.type, Type):
         raise InvalidOption(
             f"state names {x.name!r}, a {x.type}, but a variable must be a numeric tensor of known rank. "
-            "The option `shapes` can give it one."
+            "The option `shapes` can give it one.",
+            option="state",
         )
     # What the host engine gives may show its type only in a run.
     following = y.type.shape if y.type.shape is not None else x.shape
@@ -142,7 +149,8 @@ def _variable(x: Value, y: Value, result: str, fed: list[Value], equals: Mapping
     )
     if (y.type.dtype is not None and y.type.dtype != x.dtype) or len(following) != x.rank or any(unequal):
         raise InvalidOption(
-            f"state makes {result!r} the next value of {x.name!r}, but it is {y.type}, which does not fit {x.type}."
+            f"state makes {result!r} the next value of {x.name!r}, but it is {y.type}, which does not fit {x.type}.",
+            option="state",
         )
     growing, sources = [], []
     for axis, (old, new) in enumerate(zip(x.shape, following, strict=True)):

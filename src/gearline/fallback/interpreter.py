@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gearline.errors import InvalidInput
+from gearline.errors import InvalidInput, reworded
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dims import Dim, Symbol
@@ -94,7 +94,7 @@ class _Interpreter:
             elif self.number(op.test) < 0:
                 raise InvalidInput("".join(map(str, op.at(self.symbols).message)))
         except InvalidInput as error:
-            raise InvalidInput(f"Node {node.origin[0]!r}: {error}.") from None
+            raise reworded(error, f"Node {node.origin[0]!r}: {error}.", node=node.origin[0]) from None
         return []
 
     def _loop(self, node: Node, op: Loop, inputs: list[Any]) -> list[Any]:
@@ -110,7 +110,9 @@ class _Interpreter:
             if results[op.carried :]:
                 rounds.append(results[op.carried :])
             if rounds and [x.shape for x in rounds[-1]] != [x.shape for x in rounds[0]]:
-                raise InvalidInput(f"Node {node.origin[0]!r}: a stacked output must have one shape in all rounds.")
+                raise InvalidInput(
+                    f"Node {node.origin[0]!r}: a stacked output must have one shape in all rounds.", node=node.origin[0]
+                )
             if self.number(op.again) < 0:
                 break
         stacked = [np.stack(parts) for parts in zip(*rounds, strict=True)]

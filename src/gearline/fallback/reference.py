@@ -44,7 +44,11 @@ def evaluator(model: onnx.ModelProto, compiler: Compiler) -> Function:
             except Exception as error:
                 shown = ", ".join(_describe(values[name]) for name in node.input)
                 kind = Unsupported if isinstance(error, NotImplementedError | ImportError) else InvalidInput
-                raise kind(f"Node {node_name(node)!r} ({node.op_type}) failed on ({shown}): {error!r}") from error
+                raise kind(
+                    f"Node {node_name(node)!r} ({node.op_type}) failed on ({shown}): {error!r}",
+                    node=node_name(node),
+                    op_type=node.op_type,
+                ) from error
             values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
         return [values[name] for name in outputs]
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gearline.errors import InvalidInput, InvalidModel
+from gearline.errors import InvalidInput, InvalidModel, reworded
 from gearline.onnx_io.boundary import declared_shape, tensor_proto, type_text
 from gearline.onnx_io.stored import EXACT_SHAPE
 
@@ -58,7 +58,7 @@ class Specialiser:
         try:
             return self._compiler(model)
         except InvalidModel as error:  # the model passed every check that does not depend on these values
-            raise InvalidInput(str(error)) from None
+            raise reworded(error, str(error), InvalidInput) from None
 
 
 def _key(x: Any, constant: bool, exact: bool) -> Hashable:

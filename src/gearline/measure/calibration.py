@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gearline.compiler.options import Options
-from gearline.errors import InvalidInput, InvalidOption
+from gearline.errors import InvalidInput, InvalidOption, reworded
 from gearline.measure.trial import Build, Feeds, Trial
 from gearline.passes.precision import Layer, Probe
 from gearline.runtime.arrays import Array, has_floats
@@ -26,17 +26,24 @@ class Calibration:
     def of(cls, given: object, tolerance: float | None) -> Calibration:
         is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
         if tolerance is not None and not (is_number and tolerance > 0):
-            raise InvalidOption(f"tolerance must be a positive number, such as 0.01, or None, not {tolerance!r}.")
+            raise InvalidOption(
+                f"tolerance must be a positive number, such as 0.01, or None, not {tolerance!r}.", option="tolerance"
+            )
         if given is None:
-            raise InvalidOption("tolerance needs sample inputs on which to measure the error: pass calibration.")
+            raise InvalidOption(
+                "tolerance needs sample inputs on which to measure the error: pass calibration.", option="tolerance"
+            )
         if not isinstance(given, Iterable) or isinstance(given, Mapping | str | bytes | np.ndarray):
             kind = type(given).__name__
             raise InvalidOption(
-                f"calibration must give one dict of inputs after another, as a list does, not be a {kind}."
+                f"calibration must give one dict of inputs after another, as a list does, not be a {kind}.",
+                option="calibration",
             )
         samples = [_copied(number, sample) for number, sample in enumerate(given)]
         if not samples:
-            raise InvalidOption("calibration has no samples. A generator that has been used before gives none.")
+            raise InvalidOption(
+                "calibration has no samples. A generator that has been used before gives none.", option="calibration"
+            )
         return cls(samples, tolerance and float(tolerance))
 
     def digest(self) -> str:
@@ -52,7 +59,10 @@ class Calibration:
     def apply(self, build: Build, options: Options) -> Options:
         """The options with what was measured filled in."""
         if options.precision != "int8" and (self.tolerance is None or not options.lowering.lowers):
-            raise InvalidOption('calibration is for precision="int8", or for any lowered precision with a tolerance.')
+            raise InvalidOption(
+                'calibration is for precision="int8", or for any lowered precision with a tolerance.',
+                option="calibration",
+            )
         options = dataclasses.replace(options, calibrated=True)
         bench = _Bench(build, self.samples)
         if options.precision == "int8":
@@ -63,7 +73,10 @@ class Calibration:
 def _copied(number: int, sample: object) -> Feeds:
     """A copy of a sample, since a generator may fill the same arrays again."""
     if not isinstance(sample, Mapping):
-        raise InvalidOption(f"Sample {number} of calibration must be a dict of inputs, not a {type(sample).__name__}.")
+        raise InvalidOption(
+            f"Sample {number} of calibration must be a dict of inputs, not a {type(sample).__name__}.",
+            option="calibration",
+        )
     return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
 
 
@@ -99,7 +112,8 @@ class _Bench:
             try:
                 yield model.run({**sample, **(extras or {})}, state=model.new_state())
             except InvalidInput as error:
-                raise InvalidOption(f"Sample {number} of calibration does not fit the model. {error}") from None
+                message = f"Sample {number} of calibration does not fit the model. {error}"
+                raise reworded(error, message, InvalidOption, option="calibration") from None
 
     def ranges(self, options: Options) -> dict[Layer, tuple[float, float]]:
         probe, ranges = Probe("ranges"), dict[Layer, tuple[float, float]]()
@@ -111,7 +125,7 @@ class _Bench:
                         continue
                     if not np.isfinite([low, high]).all():
                         problem = f"gives node {layer.nodes[0]!r} values that are not finite"
-                        raise InvalidOption(f"Sample {number} of calibration {problem}.")
+                        raise InvalidOption(f"Sample {number} of calibration {problem}.", option="calibration")
                     least, most = ranges.get(layer, (low, high))
                     ranges[layer] = min(low, least), max(high, most)
         return ranges
@@ -121,7 +135,9 @@ class _Bench:
         with self._model(dataclasses.replace(options, precision="f32", weights=None)) as exact:
             wanted = [{name: y for name, y in results.items() if has_floats(y)} for results in self._results(exact)]
         if not any(wanted):
-            raise InvalidOption("tolerance needs an output of floats to measure. Choose one with outputs.")
+            raise InvalidOption(
+                "tolerance needs an output of floats to measure. Choose one with outputs.", option="tolerance"
+            )
 
         def error(model: Trial, extras: Feeds | None = None) -> float:
             pairs = zip(self._results(model, extras), wanted, strict=True)

@@ -83,7 +83,9 @@ def _profiles(old: Trial, new: Trial, feeds: Feeds) -> tuple[list[Row], list[Row
             try:
                 old.run(feeds, state=old.new_state())
             except InvalidInput as error:
-                raise InvalidOption(f"tune needs inputs that the model takes: pass tune=feeds. {error}") from None
+                raise InvalidOption(
+                    f"tune needs inputs that the model takes: pass tune=feeds. {error}", option="tune"
+                ) from None
             new.run(feeds, state=new.new_state())
     return first.rows, second.rows
 

@@ -31,7 +31,11 @@ class OverflowCheck(Probe):
             f"{culprit} overflows. Its inputs are finite, and at most {largest:.4g} in size, but "
             f"{repr(name) if name else 'its result'} has {int(bad.sum()) - nans} infinite and {nans} NaN elements of "
             f"{array.size}, the first at {first}."
-            + (' Compile with disable=["fusion"] to tell the nodes apart.' if nodes[1:] else "")
+            + (' Compile with disable=["fusion"] to tell the nodes apart.' if nodes[1:] else ""),
+            node=next(iter(nodes), None),
+            nodes=nodes,
+            value=name,
+            index=first,
         )
 
 

@@ -55,14 +55,17 @@ class Side:
         if isinstance(type_, Opaque):
             raise InvalidOption(
                 f"{self.role}_{'types' if name in self.types else 'layouts'} names {name!r}, whose type is {type_}, "
-                "but needs a tensor of numbers whose rank is known at compile time. Try the options shapes and freeze."
+                "but needs a tensor of numbers whose rank is known at compile time. Try the options shapes and freeze.",
+                value=name,
             )
         dtype, (outer, own) = self.types.get(name, type_.dtype), self.layouts.get(name, (ANY_RANK, None))
         own = own or next(usual for usual in (ANY_RANK, "NCHW", "NCDHW") if len(usual) == len(plain_form(outer)))
         try:
             return dtype, Conversion.between(own, outer, type_.shape, dtype.itemsize)
         except (InvalidInput, InvalidOption) as error:
-            raise InvalidOption(f"{self.role}_layouts[{name!r}]: {error}") from None
+            raise InvalidOption(
+                f"{self.role}_layouts[{name!r}]: {error}", option=f"{self.role}_layouts", value=name
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ class _ConvertedInput:
         if not all(isinstance(n, int) or isinstance(dims.as_atom(n), Symbol) for n in shape):
             raise InvalidOption(
                 f"input_layouts[{x.name!r}] pads or merges a length of {x.type} that varies, so a run could not tell "
-                "what it is. Fix it with the option dims or shapes."
+                "what it is. Fix it with the option dims or shapes.",
+                option="input_layouts",
+                value=x.name,
             )
         self.inputs = [Value(Type(dtype, shape), x.name)]
         self.defaults: dict[str, Array] = {}
@@ -119,10 +124,15 @@ class Adapters:
             if name not in inputs:
                 raise unknown_in_option("preprocess", name, inputs)
             if name in self._adapters:
-                raise InvalidOption(f"preprocess decides how {name!r} is fed, so input_types and input_layouts cannot.")
+                raise InvalidOption(
+                    f"preprocess decides how {name!r} is fed, so input_types and input_layouts cannot.",
+                    option="preprocess",
+                )
             adapter = self._adapters[name] = ImageInput(name, inputs[name].type, image, wording, types)
             if taken := adapter.defaults.keys() & inputs.keys():
-                raise InvalidOption(f"per_run would add the input {min(taken)!r}, which the model has already.")
+                raise InvalidOption(
+                    f"per_run would add the input {min(taken)!r}, which the model has already.", option="preprocess"
+                )
 
     def fed(self, inputs: Collection[Value], defaults: Mapping[str, Array]) -> tuple[list[Value], dict[str, Array]]:
         """What a run feeds in place of these inputs, and the defaults of that."""
@@ -156,13 +166,15 @@ class Adapters:
 
 def _each(option: str, mapping: object, clean: Any) -> dict[str, Any]:
     if not isinstance(mapping, Mapping | None):
-        raise InvalidOption(f"{option} must be a dict with names as keys, not {mapping!r}.")
+        raise InvalidOption(
+            f"{option} must be a dict with names as keys, not {mapping!r}.", option=option, given=mapping
+        )
     cleaned = {}
     for name, value in (mapping or {}).items():
         try:
             cleaned[str(name)] = clean(value)
         except InvalidOption as error:
-            raise InvalidOption(f"{option}[{name!r}]: {error}") from None
+            raise InvalidOption(f"{option}[{name!r}]: {error}", option=option, given=value) from None
     return cleaned
 
 

@@ -55,7 +55,7 @@ def read_aipp(file: AippFile, inputs: Mapping[str, Type | Opaque]) -> dict[str, 
                 raise InvalidOption(f"two aipp_op blocks are for the input {name!r}. Set related_input_rank in each.")
             images[name] = _image(block, name, inputs[name])
     except InvalidOption as error:
-        raise InvalidOption(f"AIPP file {file.name}: {error}") from None
+        raise InvalidOption(f"AIPP file {file.name}: {error}", option="preprocess", path=file.name) from None
     return images
 
 

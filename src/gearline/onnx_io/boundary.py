@@ -111,7 +111,7 @@ class InputTypes:
         self._inputs.append(declared.name)
         dtype, lengths = element_type(declared.type), self._shapes.get(declared.name, declared_shape(declared.type))
         if dtype is None and declared.type.WhichOneof("value") in (None, "tensor_type"):
-            raise InvalidModel(f"Input {declared.name!r} has no element type.")
+            raise InvalidModel(f"Input {declared.name!r} has no element type.", input=declared.name)
         shape = None if lengths is None else tuple(self.dim(declared.name, *axis) for axis in enumerate(lengths))
         if dtype is None or shape is None or not is_storable(dtype):
             return Opaque(declared.type.SerializeToString(), type_text(declared.type), dtype, shape)

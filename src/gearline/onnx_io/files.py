@@ -53,11 +53,13 @@ class ModelFiles:
         if self._path is None:
             raise InvalidModel(
                 f"The model keeps data in the file {location!r}, but came without a folder to look in. "
-                "Pass the model's path instead."
+                "Pass the model's path instead.",
+                path=location,
             )
         outside = InvalidModel(
             f"The model's external data {location!r} is not a file inside its folder, {self._path.parent}. "
-            "Data may not come from anywhere else: copy it there."
+            "Data may not come from anywhere else: copy it there.",
+            path=location,
         )
         relative = posixpath.normpath(location)
         if relative.split("/")[0] in ("", ".", "..") or "\0" in relative:
@@ -86,7 +88,9 @@ def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
     try:
         if path.is_dir():
             models = ", ".join(sorted(model.name for model in path.glob("*.onnx")))
-            raise InvalidModel(f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."))
+            raise InvalidModel(
+                f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."), path=path
+            )
         with path.open("rb") as file, budget.reported(f"{role} {path}"):
             if copy:
                 budget.require(path.stat().st_size)
@@ -95,9 +99,9 @@ def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
             else:  # privately, since some file systems refuse to share
                 data = memoryview(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))
     except FileNotFoundError:
-        raise InvalidModel(f"{role} {path} does not exist.") from None
+        raise InvalidModel(f"{role} {path} does not exist.", path=path) from None
     except (OSError, ValueError) as error:
-        raise InvalidModel(f"{role} {path} cannot be read: {error}.") from error
+        raise InvalidModel(f"{role} {path} cannot be read: {error}.", path=path) from error
     refuse_lfs_pointer(data, f"{role} {path}")
     return data
 

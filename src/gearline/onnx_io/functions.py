@@ -34,7 +34,11 @@ def without_functions(model: onnx.ModelProto) -> list[onnx.NodeProto]:
                     node, f"functions may not be recursive, but {[name for _, name, _ in (*active, key)]} are"
                 )
             if depth > MAX_NESTING:
-                raise Unsupported(f"Node {node_name(node)!r} nests functions and subgraphs over {MAX_NESTING} deep.")
+                raise Unsupported(
+                    f"Node {node_name(node)!r} nests functions and subgraphs over {MAX_NESTING} deep.",
+                    node=node_name(node),
+                    limit=MAX_NESTING,
+                )
             if key in functions:
                 flat += expand(instantiate(functions[key], node, strict=True), (*active, key), depth + 1)
                 continue

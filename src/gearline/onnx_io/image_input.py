@@ -47,7 +47,8 @@ def model_form(name: str, type_: Type | Opaque, layout: str | None) -> tuple[str
                 return found, None, size
     raise InvalidOption(
         f"preprocess needs an input of floats or bytes in {layout or 'NCHW or NHWC'} with 1 or 3 channels, but "
-        f"{name!r} is {type_}. If only its shape is missing, give it with the option shapes."
+        f"{name!r} is {type_}. If only its shape is missing, give it with the option shapes.",
+        option="preprocess",
     )
 
 
@@ -80,7 +81,7 @@ class ImageInput:
         return replace(self._image, size=size, layout=self._layout)
 
     def _refusal(self, reason: str) -> InvalidOption:
-        return InvalidOption(f"preprocess for {self._name!r}: {reason}.")
+        return InvalidOption(f"preprocess for {self._name!r}: {reason}.", option="preprocess")
 
     def _settings(self) -> dict[str, Array]:
         image, values = self._image, dict[str, object]()

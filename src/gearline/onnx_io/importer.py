@@ -101,7 +101,11 @@ class _Import:
         self._nodes = needed_nodes(list(with_numbered_classes(without_functions(model))), self.outputs, self.scope)
         for node in self._nodes:
             if taken := [name for name in node.output if name in self.scope]:
-                raise InvalidModel(f"Node {node_name(node)!r} writes {taken[0]!r}, which is an input or initializer.")
+                raise InvalidModel(
+                    f"Node {node_name(node)!r} writes {taken[0]!r}, which is an input or initializer.",
+                    node=node_name(node),
+                    value=taken[0],
+                )
         if options.outputs:
             used = {*self.outputs, *(name for node in self._nodes for name in reads(node))}
             self._inputs = [x for x in self._inputs if x.name in used]
@@ -119,14 +123,16 @@ class _Import:
         model, types, inputs = self._source.model, InputTypes(options.shapes, options.ranges), dict[str, Value]()
         for declared in model.graph.input:
             if declared.name in inputs:
-                raise InvalidModel(f"The model has two inputs named {declared.name!r}.")
+                raise InvalidModel(f"The model has two inputs named {declared.name!r}.", input=declared.name)
             default = self.scope.get(declared.name)
             if default is not None and (options.freeze or model.ir_version < 4 or default.opaque):
                 continue
             x = inputs[declared.name] = self.scope[declared.name] = Value(types.of(declared), declared.name)
             if default is not None and default.data is not None:
                 if x.type.dtype != default.dtype:
-                    raise InvalidModel(f"Input {x.name!r} is a {x.type}, but its default value is a {default.type}.")
+                    raise InvalidModel(
+                        f"Input {x.name!r} is a {x.type}, but its default value is a {default.type}.", input=x.name
+                    )
                 self.defaults[x.name] = default.data
         self._adapters = Adapters(options.boundary, inputs, self.defaults, types)
         types.check_options()

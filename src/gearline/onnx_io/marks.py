@@ -28,13 +28,17 @@ def read_marks(model: onnx.ModelProto, given: Given | None, *, streams: bool) ->
         if entries := {key: value for key, value in entries.items() if key in _KEYS}:
             marks[node_name(node)] = _updated(UNMARKED, entries, f"Node {node_name(node)!r}", InvalidModel)
     if not isinstance(given, Mapping | None):
-        raise InvalidOption(f"marks must be a dict with the names of nodes as keys, not {given!r}.")
+        raise InvalidOption(f"marks must be a dict with the names of nodes as keys, not {given!r}.", option="marks")
     names = {node_name(node) for node in walk(model.graph.node)} if given else set()
     for name, wishes in (given or {}).items():
         if name not in names:
             raise unknown_in_option("marks", str(name), names)
         if not isinstance(wishes, Mapping) or not set(wishes) <= set(_KEYS):
-            raise InvalidOption(f"marks[{name!r}] must be a dict with some of the keys {list(_KEYS)}, not {wishes!r}.")
+            raise InvalidOption(
+                f"marks[{name!r}] must be a dict with some of the keys {list(_KEYS)}, not {wishes!r}.",
+                node=name,
+                option="marks",
+            )
         marks[name] = _updated(marks.get(name, UNMARKED), wishes, f"marks[{name!r}]", InvalidOption)
     if any(mark.stage is not None for mark in marks.values()):
         _spread_stages(_in_order(model.graph), marks, InvalidOption if given else InvalidModel)
@@ -72,7 +76,8 @@ def _spread_stages(nodes: Sequence[onnx.NodeProto], marks: dict[str, Mark], erro
             if latest and latest[0] > mark.stage:
                 raise error(
                     f"Node {name!r} is in stage {mark.stage}, but needs the result of {latest[1]!r}, which is in stage "
-                    f"{latest[0]}. Results may only pass to the same stage or a later one."
+                    f"{latest[0]}. Results may only pass to the same stage or a later one.",
+                    node=name,
                 )
             latest = mark.stage, name
         if latest:

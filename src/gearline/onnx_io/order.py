@@ -31,7 +31,11 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             stack.pop()
             continue
         if len(stack) > MAX_NESTING + 1:
-            raise Unsupported(f"Node {node_name(node)!r} lies in subgraphs nested more than {MAX_NESTING} deep.")
+            raise Unsupported(
+                f"Node {node_name(node)!r} lies in subgraphs nested more than {MAX_NESTING} deep.",
+                node=node_name(node),
+                limit=MAX_NESTING,
+            )
         yield node
         if node.attribute:
             stack.append(inner for graph in subgraphs(node) for inner in graph.node)
@@ -62,19 +66,25 @@ def needed_nodes(
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
             if producers.setdefault(name, position) != position:
-                raise InvalidModel(f"Node {node_name(node)!r} writes {name!r}, which another node writes too.")
+                raise InvalidModel(
+                    f"Node {node_name(node)!r} writes {name!r}, which another node writes too.",
+                    node=node_name(node),
+                    value=name,
+                )
 
-    def sources(names: Iterable[str], reader: str) -> list[int]:
+    def sources(names: Iterable[str], node: str | None) -> list[int]:
         for name in names:
             if name not in producers and name not in given:
-                raise InvalidModel(f"{reader} needs the value {name!r}, which no node, input or initializer gives.")
+                reader = "The graph's output list" if node is None else f"Node {node!r}"
+                message = f"{reader} needs the value {name!r}, which no node, input or initializer gives."
+                raise InvalidModel(message, node=node, value=name)
         return [producers[name] for name in names if name in producers]
 
     needs: dict[int, list[int]] = {}
-    pending = sources(list(outputs), "The graph's output list")
+    pending = sources(list(outputs), None)
     while pending:
         if (position := pending.pop()) not in needs:
-            needs[position] = sources(reads(nodes[position]), f"Node {node_name(nodes[position])!r}")
+            needs[position] = sources(reads(nodes[position]), node_name(nodes[position]))
             pending += needs[position]
 
     placed: dict[int, None] = {}
@@ -87,7 +97,9 @@ def needed_nodes(
                 placed[path.popitem()[0]] = None
             elif source in path:
                 cycle = [node_name(nodes[member]) for member in list(path)[list(path).index(source) :]]
-                raise InvalidModel(f"The graph has a cycle, through the nodes {cycle[:10]}.")
+                raise InvalidModel(
+                    f"The graph has a cycle, through the nodes {cycle[:10]}.", node=cycle[0], nodes=cycle
+                )
             else:
                 path[source] = iter(needs[source])
     return [nodes[position] for position in placed]

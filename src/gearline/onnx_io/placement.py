@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,13 +46,15 @@ class Placements:
             self.blockers[new] = None
 
 
-def refusal(blockers: Iterable[Placement]) -> Unsupported:
+def refusal(blockers: Collection[Placement]) -> Unsupported:
     """Names every blocker, those with one cause together."""
     causes: dict[tuple[str, str], list[str]] = {}
     for blocker in blockers:
         causes.setdefault((blocker.op_type, blocker.reason), []).append(repr(blocker.name))
     lines = [f"\n- {op_type} ({', '.join(names)}): {reason}." for (op_type, reason), names in causes.items()]
-    return Unsupported(f"No allowed engine can run these nodes:{''.join(lines)}")
+    first, nodes = next(iter(blockers)), list(dict.fromkeys(blocker.name for blocker in blockers))
+    message = f"No allowed engine can run these nodes:{''.join(lines)}"
+    return Unsupported(message, node=first.name, op_type=first.op_type, nodes=nodes)
 
 
 def lacks_native_form(key: tuple[str, str], rules: Rules | None) -> str:

@@ -25,11 +25,13 @@ class BadNode(InvalidModel):
     """A node breaks its operator's rules."""
 
     def __init__(self, node: onnx.NodeProto, problem: object) -> None:
-        super().__init__(f"Node {node_name(node)!r} ({node.op_type}): {str(problem).rstrip('.')}.")
+        name = node_name(node)
+        message = f"Node {name!r} ({node.op_type}): {str(problem).rstrip('.')}."
+        super().__init__(message, node=name, op_type=node.op_type)
 
-    def __reduce__(self) -> tuple[type[InvalidModel], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[InvalidModel], tuple[Any, ...], dict[str, Any]]:
         """Pickles as the public error, so that it reaches the caller of a process pool."""
-        return InvalidModel, self.args
+        return InvalidModel, self.args, vars(self)
 
 
 class BadShapes(BadNode):

@@ -42,14 +42,19 @@ class Source:
         try:
             dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
         except KeyError:
-            raise InvalidModel(f"Tensor {tensor.name!r} has the unknown element type {tensor.data_type}.") from None
+            raise InvalidModel(
+                f"Tensor {tensor.name!r} has the unknown element type {tensor.data_type}.", value=tensor.name
+            ) from None
         if any(length < 0 for length in tensor.dims):
-            raise InvalidModel(f"Tensor {tensor.name!r} has a negative length in its shape, {list(tensor.dims)}.")
+            raise InvalidModel(
+                f"Tensor {tensor.name!r} has a negative length in its shape, {list(tensor.dims)}.", value=tensor.name
+            )
         try:
             array = self._decode(tensor, dtype)
         except (ValueError, TypeError) as error:
             raise InvalidModel(
-                f"Tensor {tensor.name!r} has the wrong data for {dtype} of shape {list(tensor.dims)}: {error}"
+                f"Tensor {tensor.name!r} has the wrong data for {dtype} of shape {list(tensor.dims)}: {error}",
+                value=tensor.name,
             ) from None
         array.flags.writeable = False
         return array
@@ -98,7 +103,8 @@ class Source:
         if offset < 0 or length < 0 or offset + length > len(data):
             raise InvalidModel(
                 f"Tensor {tensor.name!r} needs bytes {offset} to {offset + length} of the external data file "
-                f"{location!r}, which has {len(data)}. The file is cut short or belongs to another model."
+                f"{location!r}, which has {len(data)}. The file is cut short or belongs to another model.",
+                value=tensor.name,
             )
         return data[offset : offset + length]
 

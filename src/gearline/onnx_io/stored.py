@@ -31,7 +31,8 @@ class Stored:
             first = node_name(self.model.graph.node[0])
             raise Unsupported(
                 f"The nodes from {first!r} on must be stored as ONNX, but have over 2 GB of weights. Fix the shapes "
-                "or values that they wait for, with the options `shapes`, `dims` or `freeze`."
+                "or values that they wait for, with the options `shapes`, `dims` or `freeze`.",
+                node=first,
             ) from None
 
 

@@ -114,7 +114,9 @@ def _guarded_scores(node: Node) -> Value | None:
 
 def _refuse(nodes: Sequence[Node]) -> None:
     if names := dict.fromkeys(f"{name!r} ({node.op.kind})" for node in nodes for name in node.origin or ("",)):
-        raise Unsupported(f"These nodes have no gradient, but lie on the way of one: {', '.join(names)}")
+        raise Unsupported(
+            f"These nodes have no gradient, but lie on the way of one: {', '.join(names)}", nodes=list(names)
+        )
 
 
 def _summed_to(b: GraphBuilder, term: Value, shape: Shape) -> Value:

@@ -31,5 +31,7 @@ def checked_indices(indices: Array, axis: int, length: int) -> Array:
     """`checked_index` for arrays."""
     given = indices.astype(I64)
     if (wrong := given[(given < -length) | (given >= length)]).size:
-        raise InvalidInput(f"index {wrong[0]} is out of range for axis {axis}, which has length {length}")
+        raise InvalidInput(
+            f"index {wrong[0]} is out of range for axis {axis}, which has length {length}", values=[wrong[0], length]
+        )
     return np.where(given < 0, given + length, given)

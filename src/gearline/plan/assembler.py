@@ -117,8 +117,16 @@ class Assembler:
         self._known = self._known.parents
         self.steps[hole] = len(self.steps)
 
-    def require(self, test: Register, code: str, message: Sequence[str | int]) -> None:
-        self.faults.append(Fault(code, tuple(message)))
+    def require(
+        self,
+        test: Register,
+        code: str,
+        message: Sequence[str | int],
+        node: str | None = None,
+        about: Iterable[Symbol] = (),
+    ) -> None:
+        """Stops the run with an error unless `test >= 0`. The error also gives the values of the symbols `about`."""
+        self.faults.append(Fault(code, tuple(message), node, {symbol.name: self.symbols[symbol] for symbol in about}))
         self.emit(Opcode.REQUIRE, test, len(self.faults) - 1)
 
     def copy(self, to: Register, source: Register, size: Register) -> None:

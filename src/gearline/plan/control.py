@@ -101,7 +101,7 @@ class ControlFlow:
             for symbol, length in lengths.items():
                 test = asm.dim(dims.maximum(-op.index.dim, dims.equality(symbol.dim, length)))
                 message = f"Node {call.node.origin[0]!r}: a stacked output must have one shape in all rounds."
-                asm.require(test, InvalidInput.code, [message])
+                asm.require(test, InvalidInput.code, [message], call.node.origin[0])
             for value, view, region in zip(body.outputs[n:], views[n:], stack_regions, strict=True):
                 self._append(region, _bytes(value) * op.index.dim, self._places.handle(value, view), _bytes(value))
             # The next values may be views of the present ones, so rounds write to two places in turn.

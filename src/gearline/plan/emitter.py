@@ -120,7 +120,8 @@ class Emitter:
         for node in segment.guards:
             assert isinstance(node.op, Require)
             message = self._tasks.message(node, node.op.message, [node.op.test])
-            self.asm.require(self.asm.dim(node.op.test), node.op.code, message)
+            name, causes = next(iter(node.origin), None), self._tasks.causes(node.op.test)
+            self.asm.require(self.asm.dim(node.op.test), node.op.code, message, name, causes)
 
     def _place_buffers(self, segment: Segment, arrangement: Arrangement) -> None:
         asm = self.asm

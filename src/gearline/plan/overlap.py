@@ -133,7 +133,11 @@ class Arranger:
                 consumer += f", which runs together with {names[1:]},"
             raise InvalidOption(
                 f"{consumer} needs {size:,} bytes of weights at once, but weight_pool is {capacity:,}. "
-                "Make the pool at least that large."
+                "Make the pool at least that large.",
+                node=next(iter(names), None),
+                option="weight_pool",
+                needed=size,
+                available=capacity,
             )
         return offsets
 

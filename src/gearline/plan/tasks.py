@@ -102,10 +102,14 @@ class Tasks:
         for part in parts:
             culprit = StreamState.ARGUMENTS + Argument.VALUE
             message.append(culprit if part is None else part if isinstance(part, str) else self._asm.dim(part))
-        causes = dims.symbols_of(*about)
-        for n, symbol in enumerate(symbol for symbol in self._input_symbols if symbol in causes):
+        for n, symbol in enumerate(self.causes(*about)):
             message += [f"{' and' if n else ', with'} {symbol.name} = ", self._asm.symbols[symbol]]
         return [*message, "."]
+
+    def causes(self, *about: Dim) -> list[Symbol]:
+        """The dims of the inputs that these depend on."""
+        symbols = dims.symbols_of(*about)
+        return [symbol for symbol in self._input_symbols if symbol in symbols]
 
     def prepare(self, arrangement: Arrangement) -> Batch:
         """Computes the tasks' arguments, and asks for their scratch memory."""
@@ -175,7 +179,11 @@ class Tasks:
         """Prepares a job's task. Its kernel reads the buffers in `copies` there, and not in their own places."""
         kernel = self._kernel(job)
         if len(kernel.arguments) > MOST_ARGUMENTS:
-            raise Unsupported(f"Node {job.nodes[-1].origin[0]!r} has more than {MOST_ARGUMENTS} inputs and dims.")
+            raise Unsupported(
+                f"Node {job.nodes[-1].origin[0]!r} has more than {MOST_ARGUMENTS} inputs and dims.",
+                node=job.nodes[-1].origin[0],
+                limit=MOST_ARGUMENTS,
+            )
         addresses = [self._places.address(view, copies.get(view.buffer)) for view in views_of(job)]
         ready = self._ready(kernel, addresses, self._works[id(kernel)])
         self._add_faults(job, kernel)
@@ -185,7 +193,8 @@ class Tasks:
         for check in kernel.checks:
             node = job.nodes[check.blame]
             error = node.op.error if isinstance(node.op, Checked) else InvalidInput
-            self._asm.faults.append(Fault(error.code, tuple(self.message(node, check.message))))
+            message = tuple(self.message(node, check.message))
+            self._asm.faults.append(Fault(error.code, message, next(iter(node.origin), None)))
 
     def _fetch(self, fetch: Fetch) -> Ready:
         asm, size = self._asm, dims.static(fetch.buffer.size)

@@ -65,6 +65,7 @@ def _check_tables(program: Program) -> None:
         *(register for slot in slots if slot.extents is not None for register in (slot.address, *slot.extents)),
         *(register for region in program.regions for register in (region.size, region.address, region.capacity)),
         *(register for task in program.tasks for register in (task.flops, task.traffic)),
+        *(register for fault in program.faults for register in fault.dims.values()),
         *(part for fault in program.faults for part in fault.message if isinstance(part, int)),
     ]
     _within(registers, len(program.context) // abi.WORD, "a register")

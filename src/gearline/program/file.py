@@ -13,7 +13,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from gearline.errors import InvalidFile
+from gearline.errors import InvalidFile, during
 from gearline.program import consistency
 from gearline.program.abi import ALIGNMENT
 from gearline.program.description import Malformed, Reference, describe, rebuild
@@ -35,6 +35,7 @@ _CHECKED = _HEADER.size - 4
 _LARGE_WEIGHTS = 4 * memory.HUGE_PAGE
 
 
+@during("save")
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     contents = parts(program)
     with saving(path) as file:

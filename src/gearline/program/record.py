@@ -98,6 +98,8 @@ class Fault:
 
     code: str  # the `code` of the error to raise
     message: tuple[str | int, ...]
+    node: str | None = None
+    dims: dict[str, int] = field(default_factory=dict)  # the register of each dim of the inputs that has led to it
 
 
 @dataclass(frozen=True)

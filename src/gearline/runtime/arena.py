@@ -20,7 +20,9 @@ def arena_bytes(program: Program, image: LoadedImage, threads: int, dims: Mappin
     names = list(dict.fromkeys(dim for slot in tensors for dim in slot.shape or () if isinstance(dim, str)))
     for name in dims:
         if name not in names:
-            raise InvalidInput(f"{unknown_name('dim', name, names)} The dims of its inputs are {names}.")
+            raise InvalidInput(
+                f"{unknown_name('dim', name, names)} The dims of its inputs are {names}.", dim=name, expected=names
+            )
     given = {name: _length(name, dims, program) for name in dims}
     # NV12 has only even widths, so under an odd bound the greatest is one less.
     nv12 = [slot for slot in tensors if program.preprocess.get(slot.name, {}).get("format") == "NV12"]
@@ -64,8 +66,12 @@ def _length(name: str, dims: Mapping[str, int], program: Program) -> int:
         try:
             return operator.index(dims[name])
         except TypeError:
-            raise InvalidInput(f"The length of dim {name!r} must be an integer, not {dims[name]!r}.") from None
+            raise InvalidInput(
+                f"The length of dim {name!r} must be an integer, not {dims[name]!r}.", dim=name
+            ) from None
     _, greatest = program.ranges.get(name, (0, LONGEST_AXIS))
     if greatest >= LONGEST_AXIS:
-        raise InvalidInput(f"Dim {name!r} has no upper bound. Give its length, or bound it with the option `dims`.")
+        raise InvalidInput(
+            f"Dim {name!r} has no upper bound. Give its length, or bound it with the option `dims`.", dim=name
+        )
     return greatest

@@ -84,12 +84,16 @@ class RunContext:
         """The error for a run that has returned FAULT."""
         fault = self._program.faults[self.words[Context.DETAIL]]
         message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in fault.message)
+        values = [self.words[part] for part in fault.message if isinstance(part, int)]
         if fault.code == NO_ROOM:
             error = NoRoom(message)
-            error.growth, first, last, *_ = (self.words[part] for part in fault.message if isinstance(part, int))
+            error.growth, first, last, *_ = values
             error.rows = range(first, last)
             return error
-        return errors.BY_CODE.get(fault.code, errors.Error)(message)
+        dims = {name: self.words[register] for name, register in fault.dims.items()}
+        fault_error = errors.BY_CODE.get(fault.code, errors.Error)(message, node=fault.node, values=values, dims=dims)
+        fault_error.stage = "run"
+        return fault_error
 
     def __del__(self, lingering: set[_Shared] = _lingering) -> None:  # globals may be gone at exit
         if self._shared and any(self._shared.taken):

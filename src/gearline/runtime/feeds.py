@@ -67,13 +67,15 @@ class Inputs:
             return None
         if slot.onnx_type.startswith(("seq", "optional(seq")):
             if not isinstance(value, list | tuple):
-                raise InvalidInput(f"Input {slot.name!r} is a {slot.onnx_type}: pass a list, not {_kind(value)}.")
+                raise InvalidInput(
+                    f"Input {slot.name!r} is a {slot.onnx_type}: pass a list, not {_kind(value)}.", input=slot.name
+                )
             return list(value)
         if slot.dtype is None:
             return value
         array = _strings(slot, value) if slot.dtype == "object" else as_tensor(slot, value)
         if slot.shape is not None:
-            check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges)
+            check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges, input=slot.name)
         return array.reshape(()) if slot.shape == () else array
 
 
@@ -81,7 +83,9 @@ def check_names(
     feeds: object, inputs: Collection[str], optional: Container[str], variables: Container[str] = ()
 ) -> None:
     if not isinstance(feeds, Mapping):
-        raise InvalidInput(f"Feeds map the names {list(inputs)} to arrays: pass a dict, not {_kind(feeds)}.")
+        raise InvalidInput(
+            f"Feeds map the names {list(inputs)} to arrays: pass a dict, not {_kind(feeds)}.", expected=list(inputs)
+        )
     problems = [
         f"{name!r} is a variable, and is not fed: assign to variables[{name!r}]."
         if name in variables
@@ -91,7 +95,9 @@ def check_names(
     ]
     problems += [f"Input {name!r} is missing." for name in inputs if name not in feeds and name not in optional]
     if problems:
-        raise InvalidInput(" ".join([*problems, f"The model's inputs are {list(inputs)}."]))
+        raise InvalidInput(
+            " ".join([*problems, f"The model's inputs are {list(inputs)}."]), expected=list(inputs), given=list(feeds)
+        )
 
 
 def default_value(program: Program, name: str, dtype: str) -> Array:
@@ -115,7 +121,10 @@ def as_tensor(slot: Slot, value: Any) -> Array:
         array = from_other_library(slot.name, value)
     if array.dtype != dtype and (array.dtype.isnative or array.dtype.newbyteorder() != dtype):
         raise InvalidInput(
-            f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. {_advice(array, dtype)}"
+            f"Input {slot.name!r} must have dtype {dtype}, but has {array.dtype}. {_advice(array, dtype)}",
+            input=slot.name,
+            expected=dtype.name,
+            given=str(array.dtype),
         )
     return dense(array, dtype)
 
@@ -134,8 +143,10 @@ def from_other_library(name: str, value: Any) -> Array:
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             return np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InvalidInput(f"Input {name!r} is a {_kind(value)} that NumPy cannot read: {error}") from error
-    raise InvalidInput(f"Input {name!r} must be an array, a DLPack tensor, a list or a number, not {_kind(value)}.")
+        raise InvalidInput(f"Input {name!r} is a {_kind(value)} that NumPy cannot read: {error}", input=name) from error
+    raise InvalidInput(
+        f"Input {name!r} must be an array, a DLPack tensor, a list or a number, not {_kind(value)}.", input=name
+    )
 
 
 def _from_python(name: str, value: object, dtype: DType) -> Array:
@@ -143,17 +154,23 @@ def _from_python(name: str, value: object, dtype: DType) -> Array:
     try:
         given = np.asarray(value)
     except ValueError as error:
-        raise InvalidInput(f"Input {name!r} is a list that does not form an array: {error}") from None
+        raise InvalidInput(f"Input {name!r} is a list that does not form an array: {error}", input=name) from None
     exact = dtype.kind == "b" or "int" in dtype.name
     kinds = "biu" if exact else "biufc" if dtype.kind == "c" else "biuf"
     if given.size and given.dtype != dtype and given.dtype.kind not in kinds:
-        raise InvalidInput(f"Input {name!r} must have dtype {dtype}, which cannot hold the {given.dtype} values given.")
+        raise InvalidInput(
+            f"Input {name!r} must have dtype {dtype}, which cannot hold the {given.dtype} values given.",
+            input=name,
+            expected=dtype.name,
+        )
     with np.errstate(all="ignore"):
         array = astype(given, dtype)
         lost = (array.astype(np.int64) if dtype.kind == "V" else array) != given if exact else _overflowed(given, array)
     if lost.any():
         raise InvalidInput(
-            f"Input {name!r} must have dtype {dtype}, which cannot hold the value {given[lost].flat[0]}."
+            f"Input {name!r} must have dtype {dtype}, which cannot hold the value {given[lost].flat[0]}.",
+            input=name,
+            expected=dtype.name,
         )
     return array
 
@@ -172,9 +189,11 @@ def _strings(slot: Slot, value: object) -> Array:
     for index, item in enumerate(items):
         is_gap = item is None or (isinstance(item, float) and item != item)
         if not (isinstance(item, str | bytes) or has_objects or (is_gap and array.ndim)):
-            raise InvalidInput(f"Input {slot.name!r} must hold strings, but holds {_kind(item)}.")
+            raise InvalidInput(f"Input {slot.name!r} must hold strings, but holds {_kind(item)}.", input=slot.name)
         try:
             items[index] = item.decode() if isinstance(item, bytes) else str(item)
         except UnicodeDecodeError:
-            raise InvalidInput(f"Input {slot.name!r} must hold strings, and {item!r} is not UTF-8.") from None
+            raise InvalidInput(
+                f"Input {slot.name!r} must hold strings, and {item!r} is not UTF-8.", input=slot.name
+            ) from None
     return array

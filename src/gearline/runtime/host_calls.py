@@ -54,7 +54,10 @@ class HostCalls:
             # The inputs' lengths have sized buffers already, so they cannot change now.
             if register in self._input_extents and words[register] != length:
                 raise InvalidInput(
-                    f"{role} one has length {length} on an axis where the inputs imply {words[register]}."
+                    f"{role} one has length {length} on an axis where the inputs imply {words[register]}.",
+                    node=call.nodes[0],
+                    expected=words[register],
+                    given=length,
                 )
             words[register] = length
         for slot, array in tensors:

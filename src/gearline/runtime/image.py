@@ -30,7 +30,9 @@ class LoadedImage:
         self.plan_address = memory.buffer_address(self._plan)
         for name, slot in image.imports.items():
             if not (address := native.function_address(name)):
-                raise InvalidFile(f"The model's code calls {name}, which this system's C library lacks.")
+                raise InvalidFile(
+                    f"The model's code calls {name}, which this system's C library lacks.", missing=[name]
+                )
             struct.pack_into("<Q", self._code, slot, address)
         try:
             if "amx_tile" in program.features:
@@ -50,11 +52,15 @@ def check_processor(program: Program) -> None:
     machine = platform.machine()
     if program.architecture != machine:
         raise InvalidFile(
-            f"The model is compiled for {program.architecture}, and this processor is {machine}. {advice}"
+            f"The model is compiled for {program.architecture}, and this processor is {machine}. {advice}",
+            expected=program.architecture,
+            given=machine,
         )
     if missing := sorted(set(program.features) - host_features()):
         raise InvalidFile(
-            f"The model is compiled for {program.target}, and this processor lacks {', '.join(missing)}. {advice}"
+            f"The model is compiled for {program.target}, and this processor lacks {', '.join(missing)}. {advice}",
+            target=program.target,
+            missing=missing,
         )
 
 

@@ -27,30 +27,46 @@ def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mappi
         check_output_name(name, slots)
         slot = slots[name]
         if slot.extents is None or slot.dtype is None:
-            raise InvalidInput(f"Output {name!r} is not a numeric tensor of known rank, so leave it out of `out`.")
+            raise InvalidInput(
+                f"Output {name!r} is not a numeric tensor of known rank, so leave it out of `out`.", output=name
+            )
         if not isinstance(array, np.ndarray):
-            raise InvalidInput(f"{subject} must be a NumPy array, not {type(array).__name__}.")
+            raise InvalidInput(f"{subject} must be a NumPy array, not {type(array).__name__}.", output=name)
         if array.dtype != dtype_named(slot.dtype):
-            raise InvalidInput(f"{subject} must have dtype {slot.dtype}, but has {array.dtype}.")
+            raise InvalidInput(
+                f"{subject} must have dtype {slot.dtype}, but has {array.dtype}.",
+                output=name,
+                expected=slot.dtype,
+                given=str(array.dtype),
+            )
         if not array.flags.carray:
-            raise InvalidInput(f"{subject} must be writable, aligned and C-contiguous, as np.empty makes it.")
+            raise InvalidInput(
+                f"{subject} must be writable, aligned and C-contiguous, as np.empty makes it.", output=name
+            )
         for other, values in in_use.items():
             if np.may_share_memory(array, values):
-                raise InvalidInput(f"{subject} overlaps {other}. Give it memory of its own.")
+                raise InvalidInput(f"{subject} overlaps {other}. Give it memory of its own.", output=name)
         in_use[subject] = array
     return dict(out)
 
 
 def check_output_name(name: str, outputs: Collection[str]) -> None:
     if name not in outputs:
-        raise InvalidInput(f"{unknown_name('output', name, outputs)} The model's outputs are {list(outputs)}.")
+        raise InvalidInput(
+            f"{unknown_name('output', name, outputs)} The model's outputs are {list(outputs)}.",
+            output=name,
+            expected=list(outputs),
+        )
 
 
 def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -> Array:
     array = out[name]
     if array.shape != shape:
         raise InvalidInput(
-            f"out[{name!r}] must have shape {list(shape)} for these inputs, but has {list(array.shape)}."
+            f"out[{name!r}] must have shape {list(shape)} for these inputs, but has {list(array.shape)}.",
+            output=name,
+            expected=shape,
+            given=array.shape,
         )
     return array
 

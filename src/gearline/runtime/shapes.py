@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gearline.errors import InvalidInput
 from gearline.program.abi import LONGEST_AXIS
@@ -12,9 +13,16 @@ Shape = tuple[int, ...]
 Ranges = Mapping[str, tuple[int, int]]
 
 
-def check_shape(subject: str, declared: tuple[int | str, ...], shape: Shape, ranges: Ranges) -> None:
+def check_shape(subject: str, declared: tuple[int | str, ...], shape: Shape, ranges: Ranges, **named: Any) -> None:
+    """`named` are parameters for the error, such as the input's name."""
+
     def refusal(reason: str) -> InvalidInput:
-        return InvalidInput(f"{subject} must have shape {_show(declared)}, but has {_show(shape)}: {reason}.")
+        return InvalidInput(
+            f"{subject} must have shape {_show(declared)}, but has {_show(shape)}: {reason}.",
+            expected=declared,
+            given=shape,
+            **named,
+        )
 
     if not declared and shape == (1,):  # programs often feed a scalar so
         return
@@ -36,7 +44,8 @@ def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges
     first_use: dict[int, tuple[Slot, int]] = {}
     for slot, shape in values:
         declared = slot.shape or ()
-        check_shape(f"{role} {slot.name!r}", declared, shape, ranges)
+        named: dict[str, Any] = {"input" if role == "Input" else "value": slot.name}
+        check_shape(f"{role} {slot.name!r}", declared, shape, ranges, **named)
         for axis, (dim, register, length) in enumerate(zip(declared, slot.extents or (), shape, strict=False)):
             if isinstance(dim, int):
                 continue
@@ -46,7 +55,10 @@ def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges
                 advice = f" To let them differ, compile with shapes={{{slot.name!r}: {apart}}}." * (role == "Input")
                 raise InvalidInput(
                     f"{role} {slot.name!r} has {dim} = {length} on axis {axis}, but {other.name!r} has "
-                    f"{lengths[register]} on axis {other_axis}. The two must be equal.{advice}"
+                    f"{lengths[register]} on axis {other_axis}. The two must be equal.{advice}",
+                    expected=declared,
+                    given=shape,
+                    **named,
                 )
     return lengths
 

@@ -89,7 +89,9 @@ def check_options(run: Callable[..., Outputs], options: Mapping[str, Any]) -> No
     """Checks a run's options now, so that a mistake raises here and not on another thread."""
     check_timeout(options.get("timeout"))
     if unknown := sorted(options.keys() - (known := run.__kwdefaults__ or {}).keys()):
-        raise InvalidOption(f"{unknown[0]!r} is not an option of a run. The options are {list(known)}.")
+        raise InvalidOption(
+            f"{unknown[0]!r} is not an option of a run. The options are {list(known)}.", option=unknown[0]
+        )
 
 
 def run_since(run: Callable[..., Outputs], options: dict[str, Any], feeds: Feeds, asked: float) -> Outputs:

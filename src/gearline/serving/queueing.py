@@ -103,7 +103,8 @@ class RunQueue:
                 if self._is_full():
                     raise Busy(
                         f"{self._subject} has {self._width} requests running and {self._limit} waiting, which is all "
-                        "that it takes. Try again when some have finished."
+                        "that it takes. Try again when some have finished.",
+                        limit=self._limit,
                     )
             if self._threads < min(self._width, len(self._running) + len(self._waiting) + 1):
                 self._start_thread()

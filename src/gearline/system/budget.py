@@ -131,7 +131,11 @@ def reported(work: str) -> Iterator[None]:
 
 
 def _shortage(size: int, left: int, advice: str) -> OutOfMemory:
-    return OutOfMemory(f"{size:,} bytes of memory are needed, but only {max(left, 0):,} are available. {advice}")
+    return OutOfMemory(
+        f"{size:,} bytes of memory are needed, but only {max(left, 0):,} are available. {advice}",
+        needed=size,
+        available=max(left, 0),
+    )
 
 
 def _free() -> int:

@@ -22,7 +22,7 @@ def stop_if_abandoned() -> None:
 
 
 def timed_out(timeout: float) -> Timeout:
-    return Timeout(f"The run was stopped at its time limit of {timeout} s.")
+    return Timeout(f"The run was stopped at its time limit of {timeout} s.", timeout=timeout)
 
 
 def time_left() -> float | None:

@@ -52,7 +52,7 @@ def _reserve(size: int, protection: int) -> memoryview:
     try:
         view = memoryview(mmap.mmap(-1, max(size, 1) + alignment - mmap.PAGESIZE, mmap.MAP_PRIVATE, protection))
     except (OSError, OverflowError) as error:
-        raise OutOfMemory(f"The system refused {size:,} bytes of memory: {error}.") from None
+        raise OutOfMemory(f"The system refused {size:,} bytes of memory: {error}.", needed=size) from None
     if alignment == mmap.PAGESIZE:
         return view[:size]
     _advise_huge_pages(view)

@@ -82,6 +82,6 @@ def _reading(subject: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InvalidFile(f"{subject} cannot be read: {error.strerror}.") from error
+        raise InvalidFile(f"{subject} cannot be read: {error.strerror}.", path=subject) from error
     except ValueError:
-        raise InvalidFile(f"{subject!r} cannot be read: no file can have that name.") from None
+        raise InvalidFile(f"{subject!r} cannot be read: no file can have that name.", path=subject) from None

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gearline.errors import InvalidFile, InvalidOption
+from gearline.errors import InvalidFile, InvalidOption, during
 
 PathLike = str | os.PathLike[str]
 
@@ -30,10 +30,12 @@ def checked_path(path: object) -> Path:
 def writing(path: PathLike) -> Iterator[None]:
     """Turns the errors of the code that writes to `path` into `InvalidFile`."""
     checked_path(path)
-    try:
-        yield
-    except (OSError, ValueError) as error:  # the second for a name that no file can have
-        raise InvalidFile(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from error
+    with during("save"):
+        try:
+            yield
+        except (OSError, ValueError) as error:  # the second for a name that no file can have
+            reason = getattr(error, "strerror", None) or error
+            raise InvalidFile(f"{path} cannot be written: {reason}.", path=path) from error
 
 
 def made_folder(folder: object) -> Path:

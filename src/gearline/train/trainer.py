@@ -22,7 +22,7 @@ from gearline.api.info import value_info
 from gearline.api.model import Model
 from gearline.compiler.host_calls import prepare
 from gearline.compiler.options import Options
-from gearline.errors import InvalidInput, InvalidOption, Overflow
+from gearline.errors import InvalidInput, InvalidOption, Overflow, reworded
 from gearline.graph.dtypes import Array
 from gearline.observe.profile import profiling
 from gearline.onnx_io.source import read_model
@@ -241,8 +241,9 @@ class Trainer:
         try:
             yield
         except (InvalidInput, Overflow) as error:
-            done, kind = self.global_step, Overflow if isinstance(error, Overflow) else InvalidInput
-            raise kind(f"In step {done + 1}: {error} The variables are as they were after step {done}.") from error
+            done = self.global_step
+            message = f"In step {done + 1}: {error} The variables are as they were after step {done}."
+            raise reworded(error, message, step=done + 1) from error
 
     def _together(self) -> AbstractContextManager[None]:
         return self._group.together() if self._group else nullcontext()
