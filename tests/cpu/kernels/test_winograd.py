@@ -12,6 +12,7 @@ from gearline.cpu.ops.winograd import ERROR_BOUND, WinogradInput, WinogradProduc
 from gearline.fallback.interpreter import interpret
 from gearline.graph.core import Graph, Type, Value, constant
 from gearline.ops.build import GraphBuilder
+from gearline.ops.products import Conv
 from gearline.passes.choices import Choices
 from gearline.target import find_target
 from tests.support import with_weights
@@ -214,8 +215,43 @@ def test_the_numpy_meaning_is_the_convolution_and_its_bounds_hold(size, rng):
     b = GraphBuilder(graph)
     points = b.emit(WinogradInput(*cut), *graph.inputs)
     packed = pack(b, constant(transformed_weights(w.transpose(2, 3, 1, 0), Patches(*cut))), tile)
-    graph.outputs = [points, b.emit(WinogradProduct(*cut, tile, OUTPUTS), points, packed, *graph.inputs)]
+    graph.outputs = [points, b.emit(WinogradProduct(*cut, tile=tile, columns=OUTPUTS), *graph.inputs, packed, points)]
     rows, y = interpret(graph, [pixels], host=None)
     np.testing.assert_allclose(y.transpose(0, 3, 1, 2), exact(x, w), atol=1e-4)
     assert rows.shape == points.shape
     assert (np.abs(rows[..., 1:, :]) <= rows[..., :1, :]).all()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize(
+    ("kernel", "image", "dilations", "pads"),
+    [
+        ((3, 3), (23, 18), (2, 3), (2, 3, 1, 0)),
+        ((3, 3), (9, 11), (12, 5), (12, 5, 12, 5)),
+        ((3, 3, 3), (11, 9, 14), (1, 1, 1), (1, 1, 1, 1, 1, 1)),
+        ((2, 3, 3), (5, 10, 7), (1, 2, 1), (3, 0, 1, 0, 2, 1)),
+        ((1, 3, 3), (3, 8, 8), (1, 1, 1), (0, 1, 1, 0, 1, 1)),
+    ],
+)
+def test_dilated_kernels_and_volumes(size, rng, monkeypatch, shared, kernel, image, dilations, pads):
+    monkeypatch.setattr("gearline.cpu.passes.winograd._MANY_PATCHES", 1 << 30 if shared else 0)
+    rank, w = len(kernel), rng.standard_normal((70, 11, *kernel), np.float32)
+    text = f"""g (float[n, 11, {", ".join("abc"[:rank])}] x) => (float[] y) {{
+        y = Conv <pads = {list(pads)}, dilations = {list(dilations)}> (x, w) }}"""
+    one, many = (gearline.compile(with_weights(text, w=w), threads=threads) for threads in (1, 7))
+    kinds = {task.kind for task in one.program.tasks}
+    assert ("winograd" in kinds, "winograd_input" in kinds) == (True, shared and rank == 2)
+    conv, plain = (
+        Conv((1,) * rank, dilations, pads[:rank], pads[rank:]),
+        rng.standard_normal((2, 11, *image), np.float32),
+    )
+
+    def direct(x, w):
+        (y,) = conv.evaluate(np.moveaxis(np.float64(x), 1, -1), np.moveaxis(np.float64(w), (1, 0), (-2, -1)))
+        return np.moveaxis(y, -1, 1)
+
+    outliers, sparse = np.float32(1e9) ** (rng.random(image) < 0.02), rng.random(image) < 0.1
+    for x in plain, plain * outliers, plain * sparse:
+        got = one.run({"x": x})["y"]
+        assert (np.abs(got - direct(x, w)) <= ERROR_BOUND * direct(np.abs(x), np.abs(w))).all()
+        np.testing.assert_array_equal(many.run({"x": x})["y"], got)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.gemm import panel_columns
@@ -24,16 +24,34 @@ Transform = Callable[[MultiplyAdd, Sequence[Any]], list[Any]]
 NEAR, FAR = 11 / 16, 3 / 2  # they amplify rounding errors a quarter as much as 1 and 2, and their powers are exact
 PEAK, FLOOR, BOUNDS = 0, 1, 2  # the rows that precede a patch's points, and their number
 PEAK_SCALE = 32  # no point is so many times the peak, so the peak overflows first
-_BLOCK = 5  # register tiles of patches in a chunk
+_BLOCK = 5  # the most register tiles of patches in a chunk
+_CHUNKS_A_THREAD = 4
+_THINNEST_SLAB = 4  # planes. Neighbouring slabs both transform the planes between them.
 
 
 @dataclass(frozen=True)
 class Patches:
-    """An input cut into overlapping squares, each of which gives `size` x `size` results."""
+    """The last two axes of an input cut into overlapping squares, each of which gives `size` x `size` results.
+
+    A dilation of `d` makes an axis `d` interleaved ones, whose patches take turns. A volume is a stack of planes, and
+    each result sums over `planes` of them.
+    """
 
     size: int
     before: Shape  # the padding
     image: Shape  # of the convolution's result
+    dilations: tuple[int, ...] = (1, 1)
+    planes: int = 1
+
+    @property
+    def counts(self) -> Shape:
+        """The patches down and across one plane."""
+        return tuple(d * dims.ceildiv(n, d * self.size) for n, d in zip(self.image[-2:], self.dilations, strict=True))
+
+    def place(self, axis: int, patch: Dim, pixel: Dim) -> Dim:
+        """Where, down (0) or across (1) the result, a patch has this pixel."""
+        d = self.dilations[axis]
+        return patch % d + d * (patch // d * self.size + pixel)
 
     @property
     def side(self) -> int:
@@ -67,7 +85,8 @@ class Patches:
 
     def results(self, row: Dim, column: Dim) -> list[Dim]:
         """How many rows and columns of a patch's results lie within the image."""
-        return [dims.minimum(n - at * self.size, self.size) for n, at in zip(self.image, (row, column), strict=True)]
+        axes = enumerate(zip(self.image[-2:], self.dilations, (row, column), strict=True))
+        return [dims.minimum(dims.ceildiv(n - self.place(a, at, 0), d), self.size) for a, (n, d, at) in axes]
 
 
 def to_points(fma: MultiplyAdd, d: Sequence[Any]) -> list[Any]:
@@ -104,12 +123,14 @@ def _zeros(k: Builder, channels: Dim) -> Pointer:
 
 
 def _pixel_addresses(k: Builder, x: Stored, cut: Patches, patch: Shape, zeros: Pointer) -> Pointer:
-    """A table of where each pixel of a patch is."""
-    (batch, row, column), table = patch, k.local(I64, cut.side**2)
-    for i, j in nest(k, (cut.side, cut.side)):
-        y, z = row * cut.size + i - cut.before[0], column * cut.size + j - cut.before[1]
-        there = k.all_of(k.within(y, x.shape[1]), k.within(z, x.shape[2]))
-        table[i * cut.side + j] = k.select(there, k.address(x.at((batch, y, z, 0))), k.address(zeros))
+    """A table of where each pixel of a patch is. `patch` is its batch, its plane if any, its row and its column."""
+    (batch, *planes, row, column), table = patch, k.local(I64, cut.side**2)
+    outer = [plane - cut.before[0] for plane in planes]
+    for i in k.loop(cut.side):
+        for j in range(cut.side):
+            pixel = *outer, cut.place(0, row, i) - cut.before[-2], cut.place(1, column, j) - cut.before[-1]
+            there = k.all_of(*map(k.within, pixel, x.shape[1:]))
+            table[i * cut.side + j] = k.select(there, k.address(x.at((batch, *pixel, 0))), k.address(zeros))
     return table
 
 
@@ -119,80 +140,144 @@ def _threes(terms: Sequence[Val]) -> list[Val]:
 
 
 def transform_input(k: Builder, x: Stored, points: Sink, cut: Patches) -> None:
-    """Gives each channel of each patch its peak, its floor and its points."""
-    n, size, channels, lanes = cut.side, cut.size, x.shape[3], k.target.lanes
-    zeros, half, strips = _zeros(k, channels), k.local(F32, n * n * lanes), k.local(F32, size * n * lanes)
-    for patch in k.grid(points.shape[:3], 9 * n * n * dims.ceildiv(channels, lanes)):
-        table, (height, width) = _pixel_addresses(k, x, cut, patch, zeros), cut.results(*patch[1:])
-        for c in k.vectors(channels):
-            peaks = []
-            for j in range(n):
-                pixels = [k.pointer(table[i * n + j], F32)[c] for i in range(n)]
-                magnitudes = [k.intrinsic("fabs", pixel) for pixel in pixels]
-                peaks.append(functools.reduce(k.larger, [m.view(I32) for m in magnitudes]))  # as bits, NaN is largest
-                with k.unmasked():
-                    for i, value in enumerate(to_points(k.fma, pixels)):
-                        half[(i * n + j) * lanes + k.lane] = value
-                    for i, value in enumerate(_threes(magnitudes)):
-                        strips[(i * n + j) * lanes + k.lane] = value
-            points.store((*patch, PEAK, c), functools.reduce(k.larger, peaks).view(F32) * PEAK_SCALE)
-            floor = k.variable(k.constant(math.inf, F32, lanes))
-            for row in k.loop(height):
-                windows = _threes([strips[(row * n + j) * lanes + k.lane] for j in range(n)])
-                if cut.image[1] % size != 0:  # windows beyond the image do not count
-                    beyond = [k.select(k.less(j, width), k.constant(0, F32), math.inf) for j in range(1, size)]
-                    windows[1:] = map(Val.__add__, windows[1:], beyond)
-                floor.set(k.smaller(functools.reduce(k.smaller, windows), floor.get()))
-            points.store((*patch, FLOOR, c), floor.get())
-            for row in k.loop(n):
-                for j, value in enumerate(to_points(k.fma, [half[(row * n + j) * lanes + k.lane] for j in range(n)])):
-                    points.store((*patch, BOUNDS + row * n + j, c), value)
+    """Transforms all patches of an image, for chunks that share them."""
+    zeros = _zeros(k, x.shape[-1])
+    for patch in k.grid(points.shape[:3], 9 * cut.side**2 * dims.ceildiv(x.shape[-1], k.target.lanes)):
+        for row, c, value in _transform_patch(k, x, cut, patch, zeros):
+            points.store((*patch, row, c), value)
 
 
-def multiply_points(k: Builder, points: Stored, w: Stored, x: Stored, y: Sink, cut: Patches, tile: Tile) -> None:
-    """The gemms and the output transform. A chunk takes a block of patches through both, for one panel."""
-    patches, channels, columns = points.shape[:3], points.shape[4], y.shape[3]
-    tiles = RowTiles(dims.product(patches), tile.rows)
-    blocks, most = dims.ceildiv(tiles.count, _BLOCK), _BLOCK * tile.rows
-    block, number = k.chunk(blocks, dims.ceildiv(columns, tile.panel))
-    first_tile, last_tile = k.part(tiles.count, blocks, block)
-    first, last = (k.index(k.integer(tiles.start(t)), 0) for t in (first_tile, last_tile))
-    stride = (cut.rows + 1) * tile.panel  # odd, so that rows fall into different cache sets
-    sums, table = k.scratch(F32, most * stride), k.local(I64, tile.rows)
-    weights = w.pointer + number * cut.matrices * tile.words(channels)
+def _transform_patch(
+    k: Builder, x: Stored, cut: Patches, patch: Shape, zeros: Pointer
+) -> Iterator[tuple[Dim, Dim, Val]]:
+    """Loops over the peak, the floor and the points of a patch: each with its row and its varying channel."""
+    n, size, lanes = cut.side, cut.size, k.target.lanes
+    half, strips = k.local(F32, n * n * lanes), k.local(F32, size * n * lanes)
+    table, (height, width) = _pixel_addresses(k, x, cut, patch, zeros), cut.results(*patch[-2:])
+    for c in k.vectors(x.shape[-1]):
+        peak = k.variable(k.constant(0, I32, lanes))
+        for j in k.loop(n):
+            pixels = [k.pointer(table[i * n + j], F32)[c] for i in range(n)]
+            magnitudes = [k.intrinsic("fabs", pixel) for pixel in pixels]
+            largest = functools.reduce(k.larger, [m.view(I32) for m in magnitudes])  # as bits, NaN is largest
+            peak.set(k.larger(peak.get(), largest))
+            with k.unmasked():
+                for i, value in enumerate(to_points(k.fma, pixels)):
+                    half[(i * n + j) * lanes + k.lane] = value
+                for i, value in enumerate(_threes(magnitudes)):
+                    strips[(i * n + j) * lanes + k.lane] = value
+        yield PEAK, c, peak.get().view(F32) * PEAK_SCALE
+        floor = k.variable(k.constant(math.inf, F32, lanes))
+        for row in k.loop(height):
+            windows = _threes([strips[(row * n + j) * lanes + k.lane] for j in range(n)])
+            if cut.image[-1] % (size * cut.dilations[1]) != 0:  # windows beyond the image do not count
+                beyond = [k.select(k.less(j, width), k.constant(0, F32), math.inf) for j in range(1, size)]
+                windows[1:] = map(Val.__add__, windows[1:], beyond)
+            floor.set(k.smaller(functools.reduce(k.smaller, windows), floor.get()))
+        yield FLOOR, c, floor.get()
+        for row in k.loop(n):
+            for j, value in enumerate(to_points(k.fma, [half[(row * n + j) * lanes + k.lane] for j in range(n)])):
+                yield BOUNDS + row * n + j, c, value
 
-    def multiply(row: Dim) -> None:
-        following = k.index(k.integer(dims.select(cut.rows - row - 2, row + 1, cut.matrices)))
-        for t in k.loop(first_tile, last_tile):
-            start = k.index(k.integer(tiles.start(t)), 0)
-            for r in range(tile.rows):
-                table[r] = k.address(points.pointer + ((start + r) * cut.rows + row) * channels)
-            panel, next_panel = (weights + matrix * tile.words(channels) for matrix in (row, following))
-            out = sums + ((start - first) * stride + row * tile.panel)
-            prefetch = Prefetch.share(k, tile, next_panel, channels, t - first_tile, last_tile - first_tile)
-            call_microkernel(k, tile, Rows(tiles.height(t), table, channels), panel, out, stride, prefetch=prefetch)
 
-    for row in k.loop(BOUNDS):
-        multiply(row)
-    some_pass = k.variable(k.constant(False, BOOL))
-    for patch in k.loop(last - first):
-        some_pass.set(some_pass.get() | _passes(k, tile, sums + patch * stride))
-    with k.when(some_pass.get()):
-        for row in k.loop(BOUNDS, cut.rows):
+def convolve(k: Builder, x: Stored, w: Stored, shared: Stored | None, y: Sink, cut: Patches, tile: Tile) -> None:
+    """A chunk takes a block of patches through the gemms and the output transform, for a run of panels.
+
+    Unless it is given `shared` points, it transforms its patches itself, and they stay in its cache. In a volume it
+    does that for a slab of planes, and keeps the last few in a ring.
+    """
+    patches, length = (y.shape[0], *cut.counts), cut.rows * x.shape[-1]
+    tiles, panels = RowTiles(dims.product(patches), tile.rows), dims.ceildiv(y.shape[-1], tile.panel)
+    depth, tile_bytes = dims.product(y.shape[1:-3]), cut.planes * tile.rows * dims.static(length) * F32.itemsize
+    most = _BLOCK if shared else min(max(k.target.l2_bytes // 2 // tile_bytes, 3), _BLOCK)
+    blocks = dims.ceildiv(tiles.count, most)
+    wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(blocks, 1))
+    slabs = dims.minimum(wanted, dims.ceildiv(depth, _THINNEST_SLAB))
+    runs = panels
+    if not shared:  # each run transforms the block again, so blocks shrink first
+        spread = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(slabs, 1))
+        blocks = dims.maximum(blocks, dims.minimum(spread, tiles.count // 2))
+        runs = dims.minimum(dims.ceildiv(THREADS, dims.maximum(blocks * slabs, 1)), panels)
+    slab, number, run = k.chunk(slabs, blocks, runs)
+    block, zeros = _Block(k, x, y, cut, tile, tiles, k.part(tiles.count, blocks, number), most), _zeros(k, x.shape[-1])
+    points = shared.pointer + block.first * length if shared else k.scratch(F32, cut.planes * most * tile.rows * length)
+
+    def ring(plane: Dim) -> Pointer:
+        return points + k.index(k.integer(plane % cut.planes * most * tile.rows * length), 0)
+
+    top, bottom = k.part(depth, slabs, slab)
+    for newest in k.loop(top, bottom + cut.planes - 1):
+        for patch in () if shared else k.loop(block.count):
+            for row, c, value in _transform_patch(k, x, cut, block.patch(patch, newest), zeros):
+                ring(newest)[patch * length + row * x.shape[-1] + c] = value
+        plane = newest - cut.planes + 1
+        for _ in k.where(k.less(top - 1, plane)):
+            for panel in k.loop(*k.part(panels, runs, run)):
+                weights = w.pointer + panel * cut.matrices * tile.words(cut.planes * x.shape[-1])
+                block.multiply([ring(plane + tap) for tap in range(cut.planes)], weights)
+                block.store(plane, panel, weights, zeros)
+
+
+class _Block:
+    """The patches of a range of register tiles, and their sums for one panel."""
+
+    def __init__(
+        self, k: Builder, x: Stored, y: Sink, cut: Patches, tile: Tile, tiles: RowTiles, own: tuple[Dim, Dim], most: int
+    ) -> None:
+        self._k, self._x, self._y, self._cut, self._tile, self._tiles, self._own = k, x, y, cut, tile, tiles, own
+        self.first, last = (k.index(k.integer(tiles.start(t)), 0) for t in own)
+        self.count = last - self.first
+        self._stride = (cut.rows + 1) * tile.panel  # odd, so that rows fall into different cache sets
+        self._sums = k.scratch(F32, most * tile.rows * self._stride)
+        self._table = k.local(I64, most * tile.rows * cut.planes)
+
+    def patch(self, number: Dim, plane: Dim) -> Shape:
+        batch, row, column = dims.unravel(self.first + number, (self._y.shape[0], *self._cut.counts))
+        return batch, *[plane] * (len(self._y.shape) - 4), row, column
+
+    def multiply(self, planes: Sequence[Pointer], weights: Pointer) -> None:
+        """Computes the bounds, and unless all patches fail their check, the sums of the points."""
+        k, cut, tile, channels = self._k, self._cut, self._tile, self._x.shape[-1]
+        (first_tile, last_tile), steps = self._own, cut.planes * channels
+        for patch in k.loop(self.count):
+            for tap, points in enumerate(planes):
+                self._table[patch * cut.planes + tap] = k.address(points + patch * cut.rows * channels)
+
+        def multiply(row: Dim) -> None:
+            following = k.index(k.integer(dims.select(cut.rows - row - 2, row + 1, cut.matrices)))
+            panel, next_panel = (weights + matrix * tile.words(steps) for matrix in (row, following))
+            for t in k.loop(first_tile, last_tile):
+                start = k.index(k.integer(self._tiles.start(t) - self.first), 0)
+                table, out = self._table + start * cut.planes, self._sums + (start * self._stride + row * tile.panel)
+                rows = Rows(self._tiles.height(t), table, channels, cut.planes, cut.planes, row * channels)
+                prefetch = Prefetch.share(k, tile, next_panel, steps, t - first_tile, last_tile - first_tile)
+                call_microkernel(k, tile, rows, panel, out, self._stride, prefetch=prefetch)
+
+        for row in k.loop(BOUNDS):
             multiply(row)
+        some_pass = k.variable(k.constant(False, BOOL))
+        for patch in k.loop(self.count):
+            some_pass.set(some_pass.get() | _passes(k, tile, self._sums + patch * self._stride))
+        with k.when(some_pass.get()):
+            for row in k.loop(BOUNDS, cut.rows):
+                multiply(row)
 
-    pixels = k.local(F32, cut.size**2 * tile.panel)
-    for patch in k.loop(first, last):
-        (batch, row, column), own = dims.unravel(patch, patches), sums + (patch - first) * stride
-        passes = _passes(k, tile, own)
-        with k.when(passes):
-            _transform_output(k, own + BOUNDS * tile.panel, pixels, cut, tile)
-        with k.when(~passes):
-            _convolve_directly(k, x, weights, pixels, (batch, row, column), cut, tile)
-        for down, along in nest(k, cut.results(row, column)):
-            for c in panel_columns(k, tile, number, columns):
-                place = batch, row * cut.size + down, column * cut.size + along, number * tile.panel + c
-                y.store(place, pixels[(down * cut.size + along) * tile.panel + c])
+    def store(self, plane: Dim, number: Dim, weights: Pointer, zeros: Pointer) -> None:
+        k, cut, tile = self._k, self._cut, self._tile
+        pixels = k.local(F32, cut.size**2 * tile.panel)
+        for patch in k.loop(self.count):
+            (*outer, row, column), own = self.patch(patch, plane), self._sums + patch * self._stride
+            passes = _passes(k, tile, own)
+            with k.when(passes):
+                _transform_output(k, own + BOUNDS * tile.panel, pixels, cut, tile)
+            with k.when(~passes):
+                for tap in k.loop(cut.planes):
+                    addresses = _pixel_addresses(k, self._x, cut, self.patch(patch, plane + tap), zeros)
+                    _convolve_directly(k, addresses, self._x.shape[-1], weights, tap, pixels, cut, tile)
+            for down, along in nest(k, cut.results(row, column)):
+                for c in panel_columns(k, tile, number, self._y.shape[-1]):
+                    place = *outer, cut.place(0, row, down), cut.place(1, column, along), number * tile.panel + c
+                    self._y.store(place, pixels[(down * cut.size + along) * tile.panel + c])
 
 
 def _passes(k: Builder, tile: Tile, sums: Pointer) -> Val:
@@ -214,19 +299,19 @@ def _transform_output(k: Builder, sums: Pointer, pixels: Pointer, cut: Patches, 
 
 
 def _convolve_directly(
-    k: Builder, x: Stored, weights: Pointer, pixels: Pointer, patch: Shape, cut: Patches, tile: Tile
-) -> None:
-    """Computes one patch's results for one panel by the direct method, a tap at a time."""
-    size, channels = cut.size, x.shape[3]
-    addresses = _pixel_addresses(k, x, cut, patch, _zeros(k, channels))
+    k: Builder, addresses: Pointer, channels: Dim, weights: Pointer, plane: Dim, pixels: Pointer, cut: Patches,
+    tile: Tile,
+) -> None:  # fmt: skip
+    """Adds one plane's share to a patch's results for one panel by the direct method, a tap at a time."""
+    size = cut.size
     tiles, table, matrices = RowTiles(size * size, tile.rows), k.local(I64, size * size), k.local(I64, 9)
     for number, matrix in enumerate(cut.tap_matrices):
         matrices[number] = matrix
     for i, j in nest(k, (3, 3)):
         for down, along in nest(k, (size, size)):
             table[down * size + along] = addresses[(down + i) * cut.side + along + j]
-        panel = weights + k.index(matrices[3 * i + j], 0) * tile.words(channels)
+        panel = weights + (k.index(matrices[3 * i + j], 0) * cut.planes + plane) * tile.words(channels)
         for t in k.loop(tiles.count):
             start = k.index(k.integer(tiles.start(t)), 0)
             rows = Rows(tiles.height(t), table + start, channels)
-            call_microkernel(k, tile, rows, panel, pixels + start * tile.panel, tile.panel, onto=3 * i + j)
+            call_microkernel(k, tile, rows, panel, pixels + start * tile.panel, tile.panel, onto=plane + i + j)

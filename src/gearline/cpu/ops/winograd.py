@@ -1,7 +1,8 @@
 """A 3 x 3 convolution by Winograd's F(size x size, 3 x 3), with the direct method wherever that would lose accuracy.
 
 With `n = size + 2`, each patch `d` of n x n pixels gives size x size results `A' [(G w G') * (B' d B)] A`, summed over
-the channels. That is n * n matrix products, and 4 (size 4) or 2.25 (size 2) times fewer multiplications.
+the channels. That is n * n matrix products, and 4 (size 4) or 2.25 (size 2) times fewer multiplications. In a volume,
+the planes under the kernel count as further channels.
 
 Every pixel of the patch enters every result, and those outside a result's window cancel only up to rounding. So each
 patch is checked, by two more matrix products. For one output, let `total[c]` be the sum of the magnitudes of channel
@@ -22,7 +23,7 @@ The check cannot tell when the direct method would not round at all. `suitable` 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -123,53 +124,56 @@ class WinogradInput(Patches, KernelForm):
         return Access.ROWS
 
     def infer(self, x: Value) -> Sequence[Type]:
-        patches = (dims.ceildiv(length, self.size) for length in self.image)
-        return [Type(F32, (x.shape[0], *patches, self.rows, x.shape[3]))]
+        return [Type(F32, (x.shape[0], *self.counts, self.rows, x.shape[3]))]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        size, n, (height, width) = self.size, self.side, numbers(self.image)
-        rows, columns = -(-height // size), -(-width // size)
-        after = rows * size + 3, columns * size + 3
+        n, size = self.side, self.size
+        down, across = (
+            np.array([[self.place(axis, patch, i) for i in range(n)] for patch in range(count)], int).reshape(-1, n)
+            for axis, count in enumerate(numbers(self.counts))
+        )
+        after = (places.max(initial=0) + 1 for places in (down, across))
         padded = np.pad(x, [(0, 0), *zip(numbers(self.before), after, strict=True), (0, 0)])
-        windows = sliding_window_view(np.abs(padded), (3, 3), (1, 2)).sum((-2, -1))
-        windows[:, height:] = windows[:, :, width:] = np.inf
-
-        def squares(image: Array, side: int) -> list[list[Array]]:
-            return [[image[:, i::size, j::size][:, :rows, :columns] for j in range(side)] for i in range(side)]
-
-        d = squares(padded, n)
-        peak, floor = np.abs(d).max((0, 1)) * PEAK_SCALE, np.min(squares(windows, size), (0, 1))
-        points = winograd.both_axes(winograd.to_points, lambda a, factor, c: a * factor + c, d)
+        d = np.array([[padded[:, down[:, i]][:, :, across[:, j]] for j in range(n)] for i in range(n)])
+        windows = sliding_window_view(np.abs(d), (3, 3), (0, 1)).sum((-2, -1))
+        for i, j in np.ndindex(size, size):
+            windows[i, j][:, down[:, i] >= self.image[0]] = windows[i, j][:, :, across[:, j] >= self.image[1]] = np.inf
+        peak, floor = np.abs(d).max((0, 1)) * PEAK_SCALE, windows.min((0, 1))
+        points = winograd.both_axes(winograd.to_points, lambda a, factor, c: a * factor + c, list(d))
         return [np.stack([peak, floor, *(point for row in points for point in row)], 3)]
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         winograd.transform_input(k, inputs[0], outputs[0], self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WinogradProduct(Patches, KernelForm):
-    """Gives the convolution's result from that of `WinogradInput`, packed `transformed_weights` and the input."""
+    """Convolves an input with packed `transformed_weights`. A third input is the result of `WinogradInput`."""
 
     kind = "winograd"
     tile: Tile
     columns: int
 
     def access(self, position: int) -> Access:
-        return Access.ROWS if position == 2 else Access.DENSE
+        return Access.DENSE if position else Access.ROWS
 
-    def infer(self, points: Value, w: Value, x: Value) -> Sequence[Type]:
-        return [Type(F32, (points.shape[0], *self.image, self.columns))]
+    def infer(self, x: Value, *_: Value) -> Sequence[Type]:
+        return [Type(F32, (x.shape[0], *self.image, self.columns))]
 
-    def evaluate(self, points: Array, w: Array, x: Array) -> Sequence[Array]:
+    def evaluate(self, x: Array, w: Array, *_: Array) -> Sequence[Array]:
         matrices = unpacked(w, self.tile, self.columns).reshape(self.matrices, -1, self.columns)
-        before, image = numbers(self.before), numbers(self.image)
-        after = tuple(max(n + 2 - pad - length, 0) for n, pad, length in zip(image, before, x.shape[1:3], strict=True))
-        conv = Conv((1, 1), (1, 1), before, after, 1)
-        return conv.evaluate(x, matrices[self.tap_matrices].reshape(3, 3, -1, self.columns))
+        taps = np.moveaxis(matrices[self.tap_matrices].reshape(3, 3, self.planes, -1, self.columns), 2, 0)
+        taps, rank = taps if x.ndim == 5 else taps[0], x.ndim - 2
+        conv = Conv((1,) * rank, (1, *self.dilations)[-rank:], self.before, (0,) * rank)
+        after = tuple(
+            n - have for n, have in zip(self.image, conv.lengths(x.shape[1:-1], taps.shape[:-2]), strict=True)
+        )
+        return replace(conv, after=after).evaluate(x, taps)
 
-    def flops(self, points: Value, *_: Value) -> Dim:
-        return 2 * points.size * self.columns
+    def flops(self, x: Value, *_: Value) -> Dim:
+        patches = dims.product((x.shape[0], *self.image[:-2], *self.counts))
+        return 2 * patches * self.rows * self.planes * x.shape[-1] * self.columns
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        points, w, x = inputs
-        winograd.multiply_points(k, points, w, x, outputs[0], self, self.tile)
+        x, w, *points = inputs
+        winograd.convolve(k, x, w, next(iter(points), None), outputs[0], self, self.tile)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.winograd import Patches
 from gearline.cpu.ops.panels import pack
@@ -19,31 +23,41 @@ _READING_A_WEIGHT = 1.6  # for each lane. It comes from memory, which overlaps w
 _TRANSFORMING_A_POINT = 30
 _SAFE_GAIN = 0.85  # the direct method (size 1) is more exact, so it gets the benefit of the doubt
 
+# The input transform is a task of its own where threads must share patches, or where a block of them exceeds the cache.
+_MANY_PATCHES = 128
+_MOST_CHANNELS = 256
+
 
 def winograd(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
-        if not isinstance(op := node.op, Conv) or (op.strides, op.dilations, op.groups) != ((1, 1), (1, 1), 1):
+        if not isinstance(op := node.op, Conv) or max(*op.strides, *op.dilations[:-2], op.groups) != 1:
             return None
         (x, w), y = node.inputs, node.output
-        if w.data is None or w.dtype != F32 or w.shape[:2] != (3, 3):
+        if w.data is None or w.dtype != F32 or w.rank > 5 or w.shape[-4:-2] != (3, 3) or not w.data.size:
             return None
         if as_bfloat16(x, settings) or ("flush_denormals" in settings.disabled and has_denormals(w.data)):
             return None
-        (channels, outputs), reading = w.data.shape[2:], _READING_A_WEIGHT * settings.target.lanes
-        image, tile = y.shape[1:3], Tile.choose(settings.target, outputs)
+        (channels, outputs), planes = w.data.shape[-2:], math.prod(w.data.shape[:-4])
+        tile, reading = Tile.choose(settings.target, outputs), _READING_A_WEIGHT * settings.target.lanes
+
+        def cut(size: int) -> Patches:
+            return Patches(size, op.before, y.shape[1:-1], op.dilations[-2:], planes)
+
+        def patches(size: int) -> int:
+            return dims.typical(dims.product(y.shape[:-1] if size == 1 else (*y.shape[:-3], *cut(size).counts)))
 
         def time(size: int) -> float:
-            patches = dims.typical(y.shape[0] * dims.ceildiv(y.shape[1], size) * dims.ceildiv(y.shape[2], size))
-            transforms = 0 if size == 1 else patches * (channels + outputs) * _TRANSFORMING_A_POINT
-            products = 9 if size == 1 else Patches(size, op.before, image).rows
-            work = products * (max(patches, reading) * channels * outputs + transforms)
-            return float(work * (_SAFE_GAIN if size == 1 else 1))
+            transforms = 0 if size == 1 else patches(size) * (channels + outputs) * _TRANSFORMING_A_POINT
+            work = max(patches(size), reading) * planes * channels * dims.static(dims.round_up(outputs, tile.panel))
+            return 9 * work * _SAFE_GAIN if size == 1 else cut(size).rows * (work + transforms)
 
         size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
-        if size == 1 or not suitable(w.data, tile):
+        taps = np.moveaxis(w.data.reshape(planes, 3, 3, channels, outputs), 0, 2).reshape(3, 3, -1, outputs)
+        if size == 1 or not suitable(taps, tile):
             return None
-        points = b.emit(WinogradInput(size, op.before, image), x)
-        weights = pack(b, constant(transformed_weights(w.data, Patches(size, op.before, image))), tile)
-        return b.emit(WinogradProduct(size, op.before, image, tile, outputs), points, weights, x)
+        weights, fields = pack(b, constant(transformed_weights(taps, cut(size))), tile), vars(cut(size))
+        shares = x.rank == 4 and outputs > tile.panel and (patches(size) < _MANY_PATCHES or channels > _MOST_CHANNELS)
+        points = [b.emit(WinogradInput(**fields), x)] if shares else []
+        return b.emit(WinogradProduct(**fields, tile=tile, columns=outputs), x, weights, *points)
 
     rewrite(graph, rule)
