@@ -4,7 +4,7 @@ A chunk is a block of rows and a run of panels. Weights that fit the cache stay 
 Larger ones pass by once for each block, a panel at a time. Panels that are too long for that are cut into *slices*,
 whose sums are added up in scratch memory.
 
-Slices and tiles decide the order of a sum, and do not depend on the number of threads. Chunks may.
+Slices decide the order of a sum, and depend neither on the number of rows nor on that of threads. Chunks may.
 """
 
 from __future__ import annotations

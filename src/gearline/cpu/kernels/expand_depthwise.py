@@ -3,14 +3,12 @@
 A chunk is a band of rows and a run of panels. For each panel it writes the first result to scratch memory, inside a
 frame of zeros, and slides the depthwise convolution over that. With a third convolution a chunk has all the panels, and
 keeps the second result in scratch memory too.
-
-The bands, and so the heights of the tiles, depend on the number of threads. So the tiles sum `in_order`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.tensors import Index, Sink
@@ -104,7 +102,7 @@ class _Frame:
                     self._sources[pixel * first.taps + tap] = address
 
     def fill(self, number: Dim) -> None:
-        k, first, tile = self._k, self._first, replace(self._first.tile, in_order=True)
+        k, first, tile = self._k, self._first, self._first.tile
         (_, _, width, channels), steps = first.shape, first.taps * first.depth
         tiles, panel = RowTiles(self._count * width, tile.rows), first.weights + number * tile.words(steps)
         for t in k.loop(tiles.count):
@@ -142,7 +140,7 @@ def _far(k: Builder, first: Expansion) -> bool:
 def _project(
     k: Builder, last: Projection, x: Pointer, pixels: Dim, depth: Dim, columns: Dim
 ) -> Iterator[tuple[Dim, Dim, Val]]:
-    tile, tiles = replace(last.tile, in_order=True), RowTiles(pixels, last.tile.rows)
+    tile, tiles = last.tile, RowTiles(pixels, last.tile.rows)
     table, sums = k.local(I64, tile.rows), k.local(F32, tile.rows * tile.panel)
     for t in k.loop(tiles.count):
         start = k.index(k.integer(tiles.start(t)), 0)
@@ -150,6 +148,6 @@ def _project(
             table[row] = k.address(x + (start + row) * depth)
         for number in k.loop(dims.ceildiv(columns, tile.panel)):
             panel = last.weights + number * tile.words(depth)
-            call_microkernel(k, tile, Rows(tiles.height(t), table, depth), panel, sums, tile.panel)
+            call_microkernel(k, tile, Rows(tiles.height(t), table, depth), panel, sums, tile.panel, flush=False)
             for r, c, value in stored_results(k, tile, tiles.height(t), sums, number, columns):
                 yield start + r, number * tile.panel + c, value

@@ -71,16 +71,16 @@ def inlined_results(
     """Multiplies one tile with the microkernel in line, so that the epilogue takes its sums from registers.
 
     This is for short sums, whose time would go into a call and the results' way through memory: whole tiles get code
-    of their own.
+    of their own. That code cannot flush denormals, so the other tiles do not either.
     """
     whole = k.less(tile.rows - 1, rows.height) if columns % tile.panel == 0 else k.less(0, 0)
     for _ in k.where(whole):
-        for r, totals in enumerate(microkernel(k, tile, rows._replace(height=tile.rows), panel, prefetch)):
+        for r, totals in enumerate(microkernel(k, tile, rows._replace(height=tile.rows), [panel], prefetch)):
             for v, total in enumerate(totals):
                 yield r, v * tile.lanes + k.lane, total
     for _ in k.where(k.negated(whole)):
         sums = k.local(tile.operands.sums, tile.rows * tile.panel)
-        call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch)
+        call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, flush=False)
         yield from stored_results(k, tile, rows.height, sums, number, columns)
 
 
@@ -107,9 +107,15 @@ class _Chunk:
         self._all = tiles = RowTiles(p.rows, tile.rows)
         self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.ceildiv(p.columns, tile.panel)
         cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes)
-        *batch, block, run = k.chunk(*p.batch, cut.blocks, cut.runs)
+        # 1 if the panels go in pairs, else 0
+        self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if tile.paired_rows and panels != 1 else 0
+        units = dims.select(-self._paired, panels, dims.ceildiv(panels, 2))
+        *batch, block, run = k.chunk(*p.batch, cut.blocks, runs := dims.minimum(cut.runs, units))
         self._batch, self._weights, self.resident = tuple(batch), p.weights(tuple(batch)), cut.resident
-        self.tiles, self.panels = k.part(tiles.count, cut.blocks, block), k.part(panels, cut.runs, run)
+        self.tiles, self.panels = k.part(tiles.count, cut.blocks, block), k.part(units, runs, run)
+        if self._paired != 0:
+            first, last = (k.index(k.integer(dims.minimum(n * (1 + self._paired), panels)), 0) for n in self.panels)
+            self.panels = first, last
 
         self._first_row, last_row = map(self._start, self.tiles)
         self._most_rows = dims.minimum(tiles.count, cut.block) * tile.rows
@@ -124,7 +130,7 @@ class _Chunk:
         if self._sliced:
             self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)
         else:
-            self._sums = k.local(tile.operands.sums, tile.rows * tile.panel)
+            self._sums = k.local(tile.operands.sums, 2 * tile.rows * tile.panel)
         if isinstance(tile.operands.weights, Blocks):
             self._widens = k.less(FEW_ROWS, p.rows)
         else:
@@ -138,6 +144,7 @@ class _Chunk:
     def following(self, number: Dim, part: Dim) -> Pointer:
         """The weights to prefetch: those that this thread will probably need next."""
         k, slices, (first, last) = self._k, self.slices, self.panels
+        number = number + self._paired
         start = slices.start(number + 1, part)
         if self._sliced:
             wrapped = dims.select(slices.count - part - 2, slices.start(first, part + 1), slices.start(last, 0))
@@ -165,11 +172,13 @@ class _Chunk:
                 p.result.store(place(r, c), value)
             return
         row_number = (number - self.panels[0]) * self._most_rows + start - self._first_row
-        sums = self._sums + row_number * tile.panel if self._sliced else self._sums
+        second = self._paired * (number % 2)  # 1 for the second of a pair, whose sums were made with the first's
+        pair = self._paired * dims.minimum(self.panels[1] - number - 1, 1) * self.slices.start(1, 0)
+        sums = self._sums + (row_number if self._sliced else second * tile.rows) * tile.panel
         for _ in k.where(self._widens):
             call_microkernel(k, tile.widened, rows, self._wide, sums, tile.panel, prefetch=prefetch, onto=part)
-        for _ in k.where(k.negated(self._widens)):
-            call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, onto=part)
+        for _ in k.where(k.all_of(k.negated(self._widens), k.less(second, 1))):
+            call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, onto=part, pair=pair)
         for _ in k.where(k.less(self.slices.count - 2, part)):
             for r, c, value in stored_results(k, tile, rows.height, sums, number, p.columns):
                 p.result.store(place(r, c), value)

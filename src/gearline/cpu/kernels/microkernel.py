@@ -3,13 +3,16 @@
 It keeps a *tile* of sums in registers: a few rows times one *panel*, which is a few vectors' width of packed weights.
 The rows come through a table of addresses, with one entry for each row and *tap* (a position in a convolution's
 window). So they may have any strides, and a convolution needs no copy of its input. `operands.py` defines *steps*.
+
+Each sum is one chain of multiply-adds in the order of its steps, so a row's bits do not depend on its tile. A low tile
+has too few such chains to hide their latency, and therefore takes a *pair* of panels at a time.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -43,7 +46,6 @@ class Tile:
     operands: Operands = FLOATS
     block: int = 0  # the tiles that share a pass over the weights; 0 leaves that to the cache's size
     in_matrices: bool = False  # then its rows must be equally far apart, and have one tap of whole `unit`s
-    in_order: bool = False  # whether low tiles too sum in one chain, so that a row's bits do not depend on the height
 
     @classmethod
     def for_matrices(cls, target: Target, operands: Operands) -> Tile | None:
@@ -87,9 +89,10 @@ class Tile:
         return self.operands.group * (self.lanes if self.in_matrices else 1)
 
     @property
-    def flushes(self) -> bool:
-        """Whether its shared routine flushes denormals. Inlined code does not, and tiles `in_order` match that."""
-        return self.operands.sums == F32 and not self.in_order
+    def paired_rows(self) -> int:
+        """The most rows for which the microkernel can take a pair of panels."""
+        busy = _BUSY // 2 if isinstance(self.operands.weights, Blocks) or self.operands.sums == F64 else _BUSY
+        return 0 if self.in_matrices else min(busy // (2 * self.vectors), FEW_ROWS)
 
     @property
     def widened(self) -> Tile:
@@ -134,11 +137,11 @@ class Prefetch(NamedTuple):
         return cls(panel.view(U8) + number * pace * steps, pace)
 
 
-def _steps(k: Memory, tile: Tile, panel: Pointer, depth: Dim) -> Iterator[tuple[Dim, int | None, list[Val]]]:
-    """Loops over a panel. Gives each step's number, its place in the unrolled loop if any, and widened weights."""
+def _steps(k: Memory, tile: Tile, panels: Sequence[Pointer], depth: Dim) -> Iterator[tuple[Dim, int | None, list[Val]]]:
+    """Loops over panels. Gives each step's number, its place in the unrolled loop if any, and widened weights."""
 
     def vectors(word: Dim) -> list[Val]:
-        return [panel[word * tile.panel + v * tile.lanes + k.lane] for v in range(tile.vectors)]
+        return [panel[word * tile.panel + v * tile.lanes + k.lane] for panel in panels for v in range(tile.vectors)]
 
     def widened(step: Dim) -> list[Val]:
         return [w.view(I8).to(I16).view(I32) if w.dtype == I16 else w for w in vectors(step)]
@@ -172,25 +175,24 @@ def _issue_prefetches(k: Memory, tile: Tile, prefetch: Prefetch | None, step: Di
             k.prefetch(prefetch.start + step * prefetch.pace + line * CACHE_LINE, level=2)
 
 
-def microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, prefetch: Prefetch | None) -> list[list[Val]]:
-    """Writes the multiply-add loop in line, for a height that is a number, and gives each row's sums."""
+def microkernel(
+    k: Memory, tile: Tile, rows: Rows, panels: Sequence[Pointer], prefetch: Prefetch | None
+) -> list[list[Val]]:
+    """Writes the multiply-add loop in line, for a height that is a number, and gives each row's sums for all panels."""
     height, operands = dims.static(rows.height), tile.operands
-    busy = _BUSY // 2 if isinstance(operands.weights, Blocks) or operands.sums == F64 else _BUSY
-    chains = 1 if tile.in_order else min(math.ceil(busy / (height * tile.vectors)), UNROLL)
     zero = k.spread(k.constant(0, operands.sums))
-    sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in range(height)] for _ in range(chains)]
+    sums = [[k.variable(zero) for _ in range(len(panels) * tile.vectors)] for _ in range(height)]
     for tap in k.loop(rows.taps):
         starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
-        for i, place, weights in _steps(k, tile, panel + tap * tile.words(rows.depth), rows.depth):
+        for i, place, weights in _steps(
+            k, tile, [panel + tap * tile.words(rows.depth) for panel in panels], rows.depth
+        ):
             _issue_prefetches(k, tile, prefetch, tap * rows.depth + i, place)
-            for row, totals in zip(starts, sums[(place or 0) % chains], strict=True):
+            for row, totals in zip(starts, sums, strict=True):
                 x = row[i]
                 for total, w in zip(totals, weights, strict=True):
                     total.set(k.pin(dot(total.get(), x, w, operands.rows)))
-    return [
-        [functools.reduce(Val.__add__, (chain[r][v].get() for chain in sums)) for v in range(tile.vectors)]
-        for r in range(height)
-    ]
+    return [[total.get() for total in totals] for totals in sums]
 
 
 def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:
@@ -216,49 +218,61 @@ def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Poi
 
 def call_microkernel(
     k: Builder, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, *,
-    prefetch: Prefetch | None = None, onto: Dim = 0,
+    prefetch: Prefetch | None = None, onto: Dim = 0, pair: Dim = 0, flush: bool = True,
 ) -> None:  # fmt: skip
-    """Calls the shared microkernel. It writes rows `stride` elements apart, or if `onto` adds to them."""
-    k.run(
-        microkernel_routine(k.target, tile), *rows, panel, out, stride, onto, *prefetch or Prefetch(panel.view(U8), 0)
-    )
+    """Calls the shared microkernel. It writes rows `stride` elements apart, or if `onto` adds to them.
+
+    Unless `pair` is 0, the panel that lies so many words further on is multiplied too, and its results go `tile.rows`
+    rows further down. That takes a height of at most `tile.paired_rows`. With `flush`, denormals may count as zero.
+    """
+    start, pace = prefetch or Prefetch(panel.view(U8), 0)
+    k.run(microkernel_routine(k.target, tile), *rows, panel, out, stride, onto, start, pace, pair, int(flush))
 
 
 @functools.cache
 def microkernel_routine(target: Target, tile: Tile) -> Routine:
     def body(
         k: Memory, height: Dim, table: Pointer, depth: Dim, taps: Dim, row_stride: Dim, start: Dim, panel: Pointer,
-        out: Pointer, stride: Dim, onto: Dim, prefetch: Pointer, pace: Dim,
+        out: Pointer, stride: Dim, onto: Dim, prefetch: Pointer, pace: Dim, pair: Dim, flush: Dim,
     ) -> None:  # fmt: skip
         if tile.in_matrices:
             _amx_microkernel(k, tile, Rows(height, table, depth, taps, row_stride, start), panel, out, stride, onto)
             return
 
-        def leave() -> None:
-            if tile.flushes:
-                set_flushing(k, on=False)
-            k.leave()
+        def switch_mode(*, flushing: bool) -> None:
+            if tile.operands.sums == F32:
+                with k.when(k.integer(flush).ne(0)):
+                    set_flushing(k, on=flushing)
 
-        if tile.flushes:
-            set_flushing(k, on=True)
-        for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
-            with k.when(k.integer(height).eq(n)):
-                sums = microkernel(
-                    k, tile, Rows(n, table, depth, taps, row_stride, start), panel, Prefetch(prefetch, pace)
-                )
-                results = {r * stride + v * tile.lanes + k.lane: x for r in range(n) for v, x in enumerate(sums[r])}
-                with k.when(k.integer(onto).ne(0)):
-                    for place, total in results.items():
-                        out[place] = out[place] + total
-                    leave()
+        def multiply(n: int, panels: Sequence[Pointer]) -> None:
+            rows = Rows(n, table, depth, taps, row_stride, start)
+            results = {
+                (v // tile.vectors * tile.rows + r) * stride + v % tile.vectors * tile.lanes + k.lane: total
+                for r, totals in enumerate(microkernel(k, tile, rows, panels, Prefetch(prefetch, pace)))
+                for v, total in enumerate(totals)
+            }
+            with k.when(k.integer(onto).ne(0)):
                 for place, total in results.items():
-                    out[place] = total
-                leave()
-        leave()
+                    out[place] = out[place] + total
+                done()
+            for place, total in results.items():
+                out[place] = total
+            done()
+
+        switch_mode(flushing=True)
+        with k.forever() as done:
+            for n in range(FEW_ROWS if isinstance(tile.operands.weights, Blocks) else tile.rows, 0, -1):
+                with k.when(k.integer(height).eq(n)):
+                    if n <= tile.paired_rows:
+                        with k.when(k.integer(pair).ne(0)):
+                            multiply(n, [panel, panel + pair])
+                    multiply(n, [panel])
+            done()
+        switch_mode(flushing=False)
 
     operands = tile.operands
-    parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None)
-    kind = "matrices" if tile.in_matrices else "ordered_tile" if tile.in_order else "tile"
+    parameters = (None, I64, None, None, None, None, operands.word, operands.sums, None, None, U8, None, None, None)
+    kind = "matrices" if tile.in_matrices else "tile"
     return routine(f"{kind}_{tile.rows}x{tile.panel}_{operands}", target, parameters, body)
 
 
@@ -267,7 +281,7 @@ def widening_routine(target: Target, tile: Tile) -> Routine:
     """A routine that converts some steps of a narrow panel into a panel for `tile.widened`."""
 
     def body(k: Memory, panel: Pointer, steps: Dim, wide: Pointer) -> None:
-        for i, _, weights in _steps(k, tile, panel, steps):
+        for i, _, weights in _steps(k, tile, [panel], steps):
             for v, w in enumerate(weights):
                 wide[i * tile.panel + v * tile.lanes + k.lane] = w
 

@@ -32,8 +32,8 @@ def fold_lanes(
         for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
             total.set(following)
     results = [total.get() for total in totals]
-    while len(results) > 1:
-        results = [*map(combine, results[::2], results[1::2])]
+    while half := len(results) // 2:  # opposite chains, so that neutral terms at the end change no bit
+        results = [*map(combine, results[:half], results[half:])]
     return results[0]
 
 
