@@ -27,6 +27,8 @@ class _Blocked:
     result: str  # its own axes, where "*" merges
     sixteens: str = ""  # the axes whose blocks hold 16 elements, and not C0
     diagonal: bool = False  # whether the last axis lies on the diagonal of a square
+    channels: int = 0  # if not 0, C is padded to this length, and must not be longer
+    then: _Blocked | None = None  # a second step, which is made from the result of this one
 
 
 _BLOCKED = {
@@ -34,6 +36,8 @@ _BLOCKED = {
     "NDC1HWC0": _Blocked("NCDHW", "N D C1 H W C0"),
     "FRACTAL_Z": _Blocked("NCHW", "C1*H*W N1 N0 C0", sixteens="N"),
     "FRACTAL_Z_3D": _Blocked("DHWCN", "D*C1*H*W N1 N0 C0", sixteens="N"),
+    "FRACTAL_Z_3D_TRANSPOSE": _Blocked("DHWNC", "D*N1*H*W C1 C0 N0", sixteens="C"),
+    "FRACTAL_Z_C04": _Blocked("NCHW", "N H*W*C", channels=4, then=_Blocked(ANY_RANK, "W1 H1 H0 W0")),
     "FRACTAL_NZ": _Blocked(ANY_RANK, "W1 H1 H0 W0", sixteens="H"),
     "FRACTAL_ZZ": _Blocked(ANY_RANK, "H1 W1 H0 W0"),
     "C1HWNCoC0": _Blocked("HWCN", "C1 H W N C0", diagonal=True),
@@ -95,11 +99,16 @@ class Conversion(Generic[Tensor]):
     order: tuple[int, ...]
     merged: Shape
     diagonal: bool
+    then: Conversion[Tensor] | None
 
     @classmethod
     def between(cls, plain: str, other: str, shape: Shape, itemsize: int) -> Conversion[Any]:
         """Works out the steps for a tensor that has `shape` in the layout `plain`."""
         layout = _Blocked(other, " ".join(other)) if is_plain(other) else _BLOCKED[other]
+        return cls._of(plain, other, layout, shape, itemsize)
+
+    @classmethod
+    def _of(cls, plain: str, other: str, layout: _Blocked, shape: Shape, itemsize: int) -> Conversion[Any]:
         if plain != ANY_RANK and len(shape) != len(plain):
             raise InvalidInput(f"A tensor in {plain} has {len(plain)} axes, but this one has the shape {list(shape)}.")
         lengths, axes, result = shape, list(plain), [axis.split("*") for axis in layout.result.split()]
@@ -117,7 +126,12 @@ class Conversion(Generic[Tensor]):
         split: dict[str, Dim] = {}
         padded = list(lengths)
         for position, (axis, length) in enumerate(zip(axes, lengths, strict=True)):
-            if axis in order:
+            if axis == "C" and layout.channels:
+                if not dims.at_most(length, layout.channels):
+                    message = f"{other} holds at most {layout.channels} channels, but this tensor has {length}."
+                    raise InvalidInput(message, limit=layout.channels)
+                split[axis] = padded[position] = layout.channels
+            elif axis in order:
                 split[axis] = length
             else:
                 block = 2 * _FRACTAL if itemsize == 1 and axis not in layout.sixteens else _FRACTAL
@@ -125,10 +139,13 @@ class Conversion(Generic[Tensor]):
                 padded[position] = dims.round_up(length, block)
         merged = tuple(dims.product(split[part] for part in parts) for parts in result)
         picks = tuple(map(list(split).index, order))
-        return cls(shape, tuple(padded), tuple(split.values()), picks, merged, layout.diagonal)
+        then = layout.then and cls._of(ANY_RANK, other, layout.then, merged, itemsize)
+        return cls(shape, tuple(padded), tuple(split.values()), picks, merged, layout.diagonal, then)
 
     @property
     def result(self) -> Shape:
+        if self.then:
+            return self.then.result
         return (*self.merged, self.merged[-1]) if self.diagonal else self.merged
 
     @property
@@ -140,7 +157,7 @@ class Conversion(Generic[Tensor]):
         x = m.pad(m.reshape(x, self._unpadded), [0] * len(after), after)
         x = m.reshape(m.transpose(m.reshape(x, self.split), self.order), self.merged)
         if not self.diagonal:
-            return x
+            return self.then.forward(m, x) if self.then else x
         # Elements with n zeros between them lie on the diagonal of an n x n square.
         *outer, n = self.merged
         rank = len(outer) + 2
@@ -148,6 +165,8 @@ class Conversion(Generic[Tensor]):
         return m.reshape(m.slice(m.reshape(x, (*outer, n * (n + 1))), len(outer), 0, n * n), self.result)
 
     def backward(self, m: Moves[Tensor], x: Tensor) -> Tensor:
+        if self.then:
+            x = self.then.backward(m, x)
         if self.diagonal:
             *outer, n = self.merged
             x = m.slice(m.reshape(x, (*outer, n * n)), len(outer), 0, n, n + 1)

@@ -83,7 +83,8 @@ class _ConvertedInput:
     def __init__(self, x: Value, side: Side, default: Array | None) -> None:
         dtype, self._conversion = side.outside(x.name, x.type)
         self._dtype, shape = x.dtype, self._conversion.result
-        if not all(isinstance(n, int) or isinstance(dims.as_atom(n), Symbol) for n in shape):
+        is_lost = not dims.symbols_of(*x.shape) <= dims.symbols_of(*shape)  # padded to a fixed length
+        if is_lost or not all(isinstance(n, int) or isinstance(dims.as_atom(n), Symbol) for n in shape):
             raise InvalidOption(
                 f"input_layouts[{x.name!r}] pads or merges a length of {x.type} that varies, so a run could not tell "
                 "what it is. Fix it with the option dims or shapes.",
