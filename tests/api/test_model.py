@@ -71,4 +71,4 @@ print(*gearline.load({str(path)!r}).run(dict(a=["ab"], x=[1]))["twice"], "llvmli
 
 def test_every_exported_name_exists():
     assert all(getattr(gearline, name).__name__.rpartition(".")[2].lower() == name.lower() for name in gearline.__all__)
-    assert {name for name, value in vars(gearline.errors).items() if isinstance(value, type)} <= set(gearline.__all__)
+    assert {kind.__name__ for kind in gearline.errors.BY_CODE.values()} <= set(gearline.__all__)

@@ -39,7 +39,7 @@ def test_compile_passes_its_options_on(cli):
     assert cli(line)["stages"] == {}
     report = cli("inspect dense.gear --json")
     assert (report["target"], report["dims"]) == ("x86-64-v2", {"rows": [1, 8]})
-    assert report["outputs"] == [{"name": "hidden", "type": "float32", "shape": ["rows", 16]}]
+    assert [(y["name"], y["type"], y["shape"]) for y in report["outputs"]] == [("hidden", "float32", ["rows", 16])]
     assert "generate code" in cli("compile dense.onnx -o other.gear --times")
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from gearline.program.record import Slot, Task
+from gearline.program.record import Program, Slot, Task
 from gearline.runtime.arrays import DType, dtype_named
 from gearline.runtime.executor import Executor
 
@@ -17,10 +19,42 @@ class ValueInfo:
     dtype: DType | None  # None for what is not a tensor
     shape: tuple[int | str, ...] | None  # lengths and dim names; None where the rank is not known
     onnx_type: str = field(default="", repr=False)  # such as "seq(tensor(float))"
+    layout: str | None = None  # such as "NHWC"; None for the ONNX model's own, which ONNX does not name
+    gears: tuple[ValueInfo, ...] = field(default=(), repr=False)  # the same value in each of `ModelInfo.gears`
+
+    @property
+    def nbytes(self) -> int | None:
+        """The size of its array. None if a length varies, or if it is no numeric tensor."""
+        lengths = [length for length in self.shape or () if isinstance(length, int)]
+        if self.dtype is None or self.dtype.hasobject or self.shape is None or len(lengths) < len(self.shape):
+            return None
+        return math.prod(lengths) * self.dtype.itemsize
 
 
-def value_info(slot: Slot) -> ValueInfo:
-    return ValueInfo(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type)
+def value_info(slot: Slot, layout: str | None = None) -> ValueInfo:
+    return ValueInfo(slot.name, dtype_named(slot.dtype) if slot.dtype else None, slot.shape, slot.onnx_type, layout)
+
+
+def input_infos(program: Program) -> list[ValueInfo]:
+    pixels = {name: "NV12" if image.get("format") == "NV12" else "NHWC" for name, image in program.preprocess.items()}
+    layouts = program.input_layouts | pixels
+    return [_in_gears(program, slot, layouts, ()) for slot in program.state.fed(program.inputs)]
+
+
+def output_infos(program: Program) -> list[ValueInfo]:
+    slots = program.state.returned(program.outputs)
+    return [_in_gears(program, slot, program.output_layouts, program.gears.output_shapes) for slot in slots]
+
+
+def _in_gears(
+    program: Program, slot: Slot, layouts: Mapping[str, str], shapes: Sequence[Mapping[str, tuple[int | str, ...]]]
+) -> ValueInfo:
+    """`shapes` are those that the compiler has recorded for the gears. Others follow from the names of the dims."""
+    general, gears = value_info(slot, layouts.get(slot.name)), []
+    for number, binding in enumerate(program.gears.bindings):
+        bound = slot.shape and tuple(binding.get(n, n) if isinstance(n, str) else n for n in slot.shape)
+        gears.append(replace(general, shape=shapes[number].get(slot.name, bound) if number < len(shapes) else bound))
+    return replace(general, gears=tuple(gears)) if gears else general
 
 
 @dataclass(frozen=True)
@@ -28,6 +62,7 @@ class ModelInfo:
     """How a model was compiled, and what it needs."""
 
     target: str
+    features: tuple[str, ...]  # the instructions that the processor must have, by Linux's names
     threads: int  # the most that one run uses in this process
     gears: list[dict[str, int]]  # the lengths of dims that have code of their own
     engines: tuple[str, ...]  # those that have work to do
@@ -59,6 +94,7 @@ def model_info(executor: Executor) -> ModelInfo:
         native = False  # its tasks only copy the host's results to the outputs
     return ModelInfo(
         target=program.target,
+        features=program.features,
         threads=executor.threads,
         gears=[dict(gear) for gear in program.gears.bindings],
         engines=tuple(name for name, used in (("native", native), ("host", in_python)) if used),

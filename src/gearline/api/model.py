@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-from gearline.api.info import model_info, value_info
+from gearline.api.info import input_infos, model_info, output_infos
 from gearline.api.loading import runnable_program
 from gearline.errors import InvalidOption
 from gearline.program import file
@@ -37,8 +37,7 @@ class Model:
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self._threads = threads
         self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
-        self.inputs = [value_info(slot) for slot in program.state.fed(program.inputs)]
-        self.outputs = [value_info(slot) for slot in program.state.returned(program.outputs)]
+        self.inputs, self.outputs = input_infos(program), output_infos(program)
         self.metadata = dict(program.metadata)
         self.info = model_info(self._executor)
 

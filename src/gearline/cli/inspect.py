@@ -16,9 +16,9 @@ from gearline.cli.reports import ReportFlags
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption, OutOfMemory
 
 if TYPE_CHECKING:
+    from gearline.api.info import ValueInfo
     from gearline.api.model import Model
     from gearline.images import Image
-    from gearline.program.record import Slot
 
 
 @with_groups
@@ -73,15 +73,19 @@ def _describe(model: Model) -> dict[str, Any]:
 
     shapes = [x.shape or () for x in model.inputs] + [x.shape for x in program.state.variables]
 
-    def value(slot: Slot) -> dict[str, Any]:
-        return {"name": slot.name, "type": slot.dtype or slot.onnx_type, "shape": slot.shape}
+    def size(x: ValueInfo) -> dict[str, Any]:
+        return {"shape": x.shape, "bytes": x.nbytes}
+
+    def value(x: ValueInfo) -> dict[str, Any]:
+        kind = x.onnx_type if x.dtype is None else x.dtype.name
+        return {"name": x.name, "type": kind, "layout": x.layout, **size(x), "gears": list(map(size, x.gears))}
 
     return {
         "target": program.target,
         "features": program.features,
         "cannot_run_here": obstacle,
-        "inputs": [value(x) | {"has_default": x.name in program.defaults} for x in program.state.fed(program.inputs)],
-        "outputs": [value(slot) for slot in program.state.returned(program.outputs)],
+        "inputs": [value(x) | {"has_default": x.name in program.defaults} for x in model.inputs],
+        "outputs": list(map(value, model.outputs)),
         "variables": [{"name": x.name, "type": x.dtype, "shape": x.shape} for x in program.state.variables],
         "dims": {
             dim: [low, high if high < LONGEST_AXIS else None]
@@ -118,6 +122,11 @@ def _image_text(fields: dict[str, Any]) -> str:
     return ", ".join([fields["format"], *(f"{name}={x}" for name, x in fields.items() if x != usual[name])])
 
 
+def _size_cells(value: dict[str, Any]) -> dict[str, str]:
+    size = value.get("bytes")
+    return {"shape": shape_text(value["shape"]), "bytes": "" if size is None else f"{size:,}"}
+
+
 def _show(report: dict[str, Any], list_tasks: bool) -> None:
     from gearline.program.gears import binding_text
 
@@ -129,6 +138,7 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
     unknown = "unknown on this processor" if report["cannot_run_here"] else "depends on the dims"
     facts = {
         "target": report["target"] + (f". {report['cannot_run_here']}" if report["cannot_run_here"] else ""),
+        "instructions": ", ".join(report["features"]),
         "engines": ", ".join(report["engines"]),
         "tasks": ", ".join([f"{kinds.total()} in all", *(f"{count} {kind}" for kind, count in kinds.most_common())]),
         "code": f"{size_text(report['code_bytes'])}, {len({task['kernel'] for task in report['tasks']})} kernels",
@@ -155,12 +165,21 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
             "role": role + (" with a default" if value.get("has_default") else ""),
             "name": value["name"],
             "type": value["type"],
-            "shape": shape_text(value["shape"]),
+            "layout": value.get("layout") or "",
+            **_size_cells(value),
         }
         for role in ("input", "output", "variable")
         for value in report[f"{role}s"]
     ]
-    show_table(values, left=["role", "name", "type", "shape"])
+    show_table(values, left=["role", "name", "type", "layout", "shape"])
+    if report["gears"]:
+        say()
+        geared = [
+            {"gear": binding_text(gear), "name": value["name"], **_size_cells(value["gears"][number])}
+            for number, gear in enumerate(report["gears"])
+            for value in report["inputs"] + report["outputs"]
+        ]
+        show_table(geared, left=["gear", "name", "shape"])
     if list_tasks:
         say()
         rows = [{"task": n, "kind": t["kind"], "nodes": ", ".join(t["nodes"])} for n, t in enumerate(report["tasks"])]

@@ -119,7 +119,13 @@ class GearedEmitter(Emitter):
     def __init__(self, gears: Gears, graphs: Iterable[Graph], interface: Graph, *arguments: Any) -> None:
         self._gears, self._graphs, self._interface = gears, graphs, interface
         self._narrowed: dict[Symbol, None] = {}
+        self._output_shapes: list[dict[str, tuple[int | str, ...]]] = []
         super().__init__(interface, *arguments)
+
+    @property
+    def gears(self) -> Gears:
+        """The gears, with what has been found out about them."""
+        return replace(self._gears, output_shapes=tuple(self._output_shapes[: len(self._gears.bindings)]))
 
     def _main_graphs(self, graph: Graph) -> Iterator[Graph]:
         """Opens a branch for each gear. What is written in it runs only if the gear fits, and ends the run."""
@@ -130,6 +136,8 @@ class GearedEmitter(Emitter):
                     raise Unsupported(
                         f"gears need outputs that are numeric tensors of known rank, and {name!r} is not."
                     )
+            outputs = zip(self._output_names, gear.outputs, strict=True)
+            self._output_shapes.append({name: _shape(name, y, y.rank) for name, y in outputs})
             with asm.when(asm.dim(dims.minimum(0, *self._tests(gear)))):
                 yield gear
         message: list[str | int] = ["No gear fits the inputs, which have"]

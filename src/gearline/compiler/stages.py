@@ -125,7 +125,7 @@ def _optimised(unit: Unit, backend: Backend) -> Unit:
 
 def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
     source, options, settings, imported = unit.source, unit.options, unit.settings, unit.imported
-    target, model = options.processor, source.model
+    target, model, boundary = options.processor, source.model, options.for_import.boundary
     defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
     return Program(
         target=target.name,
@@ -157,7 +157,9 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
             kept=tuple(sorted(settings.precision.kept)),
             calibrated=options.calibrated,
         ),
-        gears=options.checked_gears,
+        gears=emitter.gears if isinstance(emitter, GearedEmitter) else options.checked_gears,
+        input_layouts={name: outer for name, (outer, _) in boundary.inputs.layouts.items()},
+        output_layouts={name: outer for name, (outer, _) in boundary.outputs.layouts.items()},
         preprocess=to_records(imported.images),
         registered=imported.registered,
         state=unit.state,

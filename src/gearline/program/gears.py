@@ -10,6 +10,7 @@ Binding = dict[str, int]
 class Gears:
     bindings: tuple[Binding, ...] = ()
     general: dict[str, tuple[int, int]] = field(default_factory=dict)  # their dims that may take other lengths
+    output_shapes: tuple[dict[str, tuple[int | str, ...]], ...] = ()  # for each binding, by the outputs' names
 
     def rests(self) -> list[Binding]:
         """For each piece of general code, the lengths of the dims that have no range."""

@@ -179,6 +179,8 @@ class Program:
     gears: Gears = field(default_factory=Gears)
     preprocess: dict[str, dict[str, Any]] = field(default_factory=dict)  # the fields of a `gearline.Image`, by input
     registered: tuple[str, ...] = ()  # as "domain::name", the operators that must be registered before loading
+    input_layouts: dict[str, str] = field(default_factory=dict)  # those that options have named, for reports
+    output_layouts: dict[str, str] = field(default_factory=dict)
     source: KeptSource | None = None
     pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool
     origin: Origin = field(default_factory=Origin, compare=False)
