@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import tempfile
@@ -10,6 +11,7 @@ import pytest
 import gearline
 from gearline.api import create
 from gearline.api import model as model_module
+from gearline.system import budget, cgroup, memory
 from tests.api.models import assert_computes_dense, dense, rows
 from tests.runtime.toy import Mode, feeds, toy_program
 from tests.support import parse
@@ -277,3 +279,102 @@ def test_map_changes_variables_in_order_and_a_pickle_carries_them():
         assert sums == np.arange(100).cumsum().tolist()
         twin = pickle.loads(pickle.dumps(model))
     assert twin.run({"x": [1, 1]})["y"].tolist() == [-4951] * 2
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """A control group with room for two of the graphs "a" to "d", of 16 MB each, and a session without a limit."""
+    gearline.Model(toy_program(weights=memoryview(bytes(16 << 20)))).save(tmp_path / "big.gear")
+    monkeypatch.setattr(budget, "_ledger", budget._Ledger())
+    with gearline.Session() as session:
+        for name in "abcd":
+            session.add(name, tmp_path / "big.gear", threads=1)
+        limit = budget._RESERVE + (40 << 20)
+        monkeypatch.setattr(cgroup, "memory_left", lambda free_swap: limit - sum(session.graphs.values()))
+        monkeypatch.setattr(budget, "_LONGEST_TRUST", 0)
+        yield session
+
+
+def test_without_a_limit_idle_graphs_give_way_when_memory_is_short(machine):
+    for name, staying in ("a", "a"), ("b", "ab"), ("a", "ab"), ("c", "ac"), ("b", "bc"), ("d", "bd"), ("a", "ad"):
+        assert machine.run(name, feeds(1))["y"] == 1
+        assert loaded(machine) == set(staying)
+    assert machine.run("a", feeds(5 << 19))["y"].size == 5 << 19  # so does a run's own memory
+    assert loaded(machine) == {"a"}
+
+
+def test_neither_a_running_graph_nor_a_hopeless_request_evicts(machine, held):
+    running = [held.start(machine, name) for name in "ab"]
+    with pytest.raises(gearline.OutOfMemory):
+        machine.build("c")
+    held.release.set()
+    assert [future.result(WAIT)["y"].size for future in running] == [4, 4]
+    with pytest.raises(gearline.OutOfMemory):
+        memory.allocate(1 << 30)
+    assert loaded(machine) == {"a", "b"}
+    assert machine.run("c", feeds(1))["y"] == 1
+
+
+GROWTH = "g (float[n] x) => (y) { [grow] y = Exp(x) }"
+
+
+def test_a_graph_is_profiled_and_dumped_by_name_across_unloading(tmp_path):
+    with gearline.Session(memory_limit=0) as session:
+        for name in "watched", "other":
+            session.add(name, parse(GROWTH), threads=1)
+
+        def run_all():
+            for name in "watched", "other", "watched":
+                session.run(name, {"x": [0.0]})
+                assert loaded(session) == set()
+
+        with session.profile("watched") as profile:
+            run_all()
+        with session.dump("watched", tmp_path, ["grow"], mode="all") as dump:
+            run_all()
+        run_all()
+        assert (len(profile.runs), [row.nodes for row in profile.rows]) == (2, [("grow",)])
+        assert [(file.step, np.load(file.path).item()) for file in dump.files] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+        with session.dump_exceptions("watched", tmp_path) as failures, session.detect_overflow("watched"):
+            assert session.run("other", {"x": [100.0]})["y"] == np.inf
+            assert isinstance(session.submit("watched", {"x": [100.0]}).exception(WAIT), gearline.Overflow)
+            session.remove("watched")
+        assert np.load(failures.folders[0] / "input.0.npy") == 100
+        with pytest.raises(gearline.InvalidInput, match="no graph 'watched'"), session.profile("watched"):
+            pass
+
+
+def test_dumps_and_profiles_are_switched_while_requests_flow(tmp_path):
+    stop, answered = threading.Event(), threading.Semaphore(0)
+
+    def client(x):
+        while not stop.is_set():
+            np.testing.assert_allclose(session.run("g", {"x": [x]})["y"], np.exp(x), rtol=1e-6)
+            answered.release()
+
+    def some_requests():
+        while answered.acquire(blocking=False):
+            pass
+        assert all(answered.acquire(timeout=WAIT) for _ in range(8))
+
+    with gearline.Session() as session, ThreadPoolExecutor(3) as pool:
+        session.add("g", parse(GROWTH), threads=1)
+        clients, ended = [pool.submit(client, float(x)) for x in range(3)], []
+        try:
+            for number in range(3):
+                with session.dump("g", tmp_path / str(number), mode="all") as dump:
+                    some_requests()
+                with session.profile("g") as profile:
+                    some_requests()
+                ended.append((dump, len(dump.files), profile, len(profile.runs)))
+        finally:
+            stop.set()
+        assert [future.result(WAIT) for future in clients] == [None] * 3
+    for number, (dump, files, profile, runs) in enumerate(ended):
+        index = json.loads((tmp_path / str(number) / "index.json").read_text())
+        assert files == len(dump.files) == len(index["files"]) == len(list(tmp_path.glob(f"{number}/*/*.npy"))) > 0
+        assert runs == len(profile.runs) > 0
+        for step in {file.step for file in dump.files}:
+            x, y = (np.load(file.path) for file in dump.files if file.step == step)
+            np.testing.assert_allclose(y, np.exp(x), rtol=1e-6)

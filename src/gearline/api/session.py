@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gearline.api import create
 from gearline.api.model import Model
@@ -24,6 +25,12 @@ from gearline.system.cpus import usable_cpus
 from gearline.system.fork import after_fork
 from gearline.validation import check_flags, checked_count, optional_count
 
+if TYPE_CHECKING:
+    from gearline.observe.dumps import Dump, ExceptionDump
+    from gearline.observe.profile import Profile
+
+T = TypeVar("T")
+
 _CLOSED = "The session is closed. Make a new one."
 
 
@@ -33,6 +40,7 @@ class Session:
     Args:
         memory_limit: Bytes of weights, code and work memory, beyond which idle graphs are unloaded, least recently
             used first. Each comes back on its next use. A graph that is running is never unloaded or refused.
+            With or without a limit, they are also unloaded when free memory would not hold what is needed next.
         queue_limit: How many requests may wait for each graph. One more raises `Busy`.
     """
 
@@ -98,6 +106,37 @@ class Session:
         graph.close()
         with self._lock:
             self._leaving.discard(graph)
+
+    def profile(self, name: str) -> AbstractContextManager[Profile]:
+        """As `Model.profile`, for one graph. Requests may be under way, and the graph may be unloaded meanwhile."""
+        from gearline.observe.profile import Profile, profiling
+
+        return self._watching(name, lambda graph: profiling(graph, Profile(graph.program)))
+
+    def dump(
+        self,
+        name: str,
+        folder: str | os.PathLike[str],
+        layers: Iterable[str] | None = None,
+        steps: str | Sequence[int] | None = None,
+        mode: str = "output",
+    ) -> AbstractContextManager[Dump]:
+        """As `Model.dump`, for one graph."""
+        from gearline.observe.dumps import Dump
+
+        return self._watching(name, lambda graph: Dump.observing(graph, folder, layers, steps, mode))
+
+    def dump_exceptions(self, name: str, folder: str | os.PathLike[str]) -> AbstractContextManager[ExceptionDump]:
+        """As `Model.dump_exceptions`, for one graph."""
+        from gearline.observe.dumps import ExceptionDump
+
+        return self._watching(name, lambda graph: ExceptionDump.observing(graph, folder))
+
+    def detect_overflow(self, name: str) -> AbstractContextManager[object]:
+        """As `Model.detect_overflow`, for one graph."""
+        from gearline.observe.overflow import OverflowCheck
+
+        return self._watching(name, OverflowCheck.observing)
 
     @property
     def variables(self) -> State:
@@ -170,6 +209,14 @@ class Session:
                 yield model
         finally:
             self._trim()
+
+    @contextmanager
+    def _watching(self, name: str, start: Callable[[Resident[Model]], AbstractContextManager[T]]) -> Iterator[T]:
+        """Enters a profile's or a dump's block. The graph must be loaded only while that starts."""
+        with ExitStack() as stack:
+            with self._using(graph := self._graph(name)):
+                watcher = stack.enter_context(start(graph))
+            yield watcher
 
     def _trim(self, room: int = 0) -> None:
         """Unloads idle graphs until `room` more bytes fit within the limit."""

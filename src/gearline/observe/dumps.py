@@ -81,10 +81,7 @@ class Dump(Probe):
         return ports
 
     def observer(self, *, again: bool) -> Observer | None:
-        if again and hasattr(self._thread, "step"):
-            for file in [file for file in self.files.copy() if file.step == self._thread.step]:
-                self.files.remove(file)
-        else:
+        if not (again and hasattr(self._thread, "step")):
             self._thread.step = next(self._steps)
         step = self._thread.step
 
@@ -94,6 +91,12 @@ class Dump(Probe):
             self.files.append(DumpedTensor(step, port.layer, port.role, port.index, round_, port.tensor, path))
 
         return PortObserver(self._sites, save) if self._is_wanted(step) else None
+
+    def retract(self) -> None:
+        for file in [file for file in self.files.copy() if file.step == self._thread.step]:
+            self.files.remove(file)
+            with writing(file.path):
+                file.path.unlink(missing_ok=True)
 
     def finish(self) -> None:
         files = [vars(file) | {"path": file.path.relative_to(self._folder).as_posix()} for file in self.files]

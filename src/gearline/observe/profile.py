@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gearline.errors import Error
+from gearline.observe.switch import Watched, switching
 from gearline.observe.trace import RunTrace, Tracer
 from gearline.program.record import Program
-from gearline.runtime.executor import Executor
 from gearline.system.writing import saving
 
 P = TypeVar("P", bound="Profile")
@@ -159,15 +159,18 @@ class Profile:
 
 
 @contextmanager
-def profiling(executor: Executor, profile: P) -> Iterator[P]:
-    """Records the executor's runs inside the block into `profile`."""
-    if executor.hook:
-        raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
-    executor.hook = Tracer(executor.program, profile.runs)
+def profiling(watched: Watched, profile: P) -> Iterator[P]:
+    """Records into `profile` the runs that start and end inside the block."""
+    with switching:
+        if watched.hook:
+            raise Error("The model is being profiled already, or dumped or checked. End that `with` block first.")
+        watched.hook = Tracer(watched.program, profile.runs)
     try:
         yield profile
     finally:
-        executor.hook = None
+        with switching:
+            watched.hook = None
+        profile.runs = profile.runs.copy()  # other threads' runs may yet append to the tracer's list
 
 
 def _calls(run: RunTrace) -> dict[int, list[int]]:

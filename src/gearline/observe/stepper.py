@@ -17,14 +17,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gearline.errors import Error, Timeout
+from gearline.observe.switch import Watched, switching
 from gearline.program.abi import WORD, Context, Status, Trace
 from gearline.program.debug_info import DebugInfo, Formula, Held, Work
 from gearline.program.record import Program
 from gearline.runtime.arrays import Array, dtype_named
 from gearline.runtime.context import NoRoom
-from gearline.runtime.executor import Executor
 from gearline.runtime.instance import Instance
 from gearline.system import memory
+from gearline.system.fork import after_fork
 
 P = TypeVar("P", bound="Probe")
 T = TypeVar("T")
@@ -105,24 +106,40 @@ class Probe(Observer):
 
     @classmethod
     @contextmanager
-    def observing(cls: type[P], executor: Executor, *arguments: object) -> Iterator[P]:
-        """Makes a probe, and shows it the executor's runs inside the block. Several may be on at once."""
-        stepper = executor.hook or Stepper(executor.program)
-        if not isinstance(stepper, Stepper):
-            raise Error("The model is being profiled. End that `with` block first.")
-        stepper.probes.append(probe := cls(stepper, *arguments))  # type: ignore[call-arg]
-        executor.hook = stepper
+    def observing(cls: type[P], watched: Watched, *arguments: object) -> Iterator[P]:
+        """Makes a probe, and shows it the runs that start inside the block. Several may be on at once.
+
+        The end of the block waits for those runs, unless Ctrl-C has ended it.
+        """
+        with switching:
+            stepper = watched.hook or Stepper(watched.program)
+            if not isinstance(stepper, Stepper):
+                raise Error("The model is being profiled. End that `with` block first.")
+            stepper.probes.append(probe := cls(stepper, *arguments))  # type: ignore[call-arg]
+            watched.hook = stepper
+        interrupted = False
         try:
             yield probe
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
         finally:
-            stepper.probes.remove(probe)
-            if not stepper.probes:
-                executor.hook = None
-            probe.finish()
+            with switching:
+                stepper.probes.remove(probe)
+                if not stepper.probes:
+                    watched.hook = None
+            try:
+                if not interrupted:
+                    stepper.wait_for(probe)
+            finally:
+                probe.finish()
 
     def observer(self, *, again: bool) -> Observer | None:
         """The observer for a run that starts, or that starts `again` in this thread because a cache had to grow."""
         return self
+
+    def retract(self) -> None:
+        """Called when this thread's run stops because a cache must grow. It may start again after the block's end."""
 
     def finish(self) -> None:
         """Called when the `with` block ends."""
@@ -137,10 +154,43 @@ class Stepper:
         self.probes: list[Probe] = []
         self._has_streams = any(task.stream for task in program.tasks)
         self._thread = threading.local()
+        self._restart()
+        after_fork(self._restart)
+
+    def _restart(self) -> None:
+        self._changed = threading.Condition()
+        self._in_flight: dict[int, list[Probe]] = {}  # by thread, the probes that observe its run
+
+    def wait_for(self, probe: Probe) -> None:
+        """Waits until no other thread's run is observed by a probe that has left `probes`."""
+        own = threading.get_ident()
+        with self._changed:
+            self._changed.wait_for(
+                lambda: all(thread == own or probe not in x for thread, x in self._in_flight.items())
+            )
 
     def __call__(self, instance: Instance, feeds: Mapping[str, Any], run: Callable[[], T]) -> T:
         again, self._thread.again = getattr(self._thread, "again", False), False
-        observers = [observer for probe in self.probes.copy() if (observer := probe.observer(again=again))]
+        thread = threading.get_ident()
+        try:
+            with self._changed:
+                observers = {probe: each for probe in self.probes.copy() if (each := probe.observer(again=again))}
+                self._in_flight[thread] = list(observers)
+            try:
+                return self._observed(instance, feeds, run, list(observers.values()))
+            except NoRoom:
+                self._thread.again = True
+                for probe in observers:
+                    probe.retract()
+                raise
+        finally:
+            with self._changed:
+                self._in_flight.pop(thread, None)
+                self._changed.notify_all()
+
+    def _observed(
+        self, instance: Instance, feeds: Mapping[str, Any], run: Callable[[], T], observers: Sequence[Observer]
+    ) -> T:
         words, resume, pool = instance.words, instance.resume, instance.words[Context.POOL]
         walk = _Walk(self, observers, instance)
         try:
@@ -150,7 +200,6 @@ class Stepper:
                     words[Context.POOL] = 0
             return run()
         except NoRoom:
-            self._thread.again = True
             raise
         except Exception as error:
             for observer in observers:

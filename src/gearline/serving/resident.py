@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 from gearline.errors import Error, InvalidFile, InvalidModel
 from gearline.program import file
 from gearline.program.record import Program
-from gearline.runtime.executor import Executor
+from gearline.runtime.executor import Executor, RunHook
 from gearline.runtime.weight_pool import resident_bytes
 from gearline.serving.queueing import RunQueue
+from gearline.system import budget
 from gearline.system.fork import after_fork
 from gearline.system.reading import OpenFile, PathOrBuffer, opened
 
@@ -99,6 +100,8 @@ class Resident(Generic[M]):
         self._source: Any = source  # let go of once it is built
         self._stored: PathOrBuffer | None = None  # what it comes back from, which nobody changes
         self._model: M | None = None
+        self._hook: RunHook | None = None
+        self._mapped_bytes = 0  # what it will read from `_stored` when it comes back
         self._random: Any = None  # where a seeded model's sequence had got to when it was unloaded
         self._can_unload, self._is_closed = True, False
         self._restart()
@@ -107,6 +110,7 @@ class Resident(Generic[M]):
             self._source = Path(source).absolute()  # the working folder may change before the first use
         if recipe.is_compiled:
             self._open_compiled()
+        budget.offer(self)
 
     def _open_compiled(self) -> None:
         """Refuses a bad file now, and holds it open. Its weights are read on first use."""
@@ -117,11 +121,33 @@ class Resident(Generic[M]):
         program = self._open(self._source, True, mmap=True)
         self.has_variables, self.bytes_to_load = bool(program.state.variables), resident_bytes(program)
         if self.recipe.options.get("mmap"):
-            self._stored = self._source
+            self._stored, self._mapped_bytes = self._source, self.bytes_to_load
 
     def _restart(self) -> None:
         self._lock = threading.RLock()  # held while building, which is what makes for one compile
         self._users: list[object] = []
+
+    @property
+    def idle_bytes(self) -> int:
+        """What `unload_if_idle` would release now."""
+        return self.held_bytes if self._can_unload and not self._users else 0
+
+    @property
+    def program(self) -> Program:
+        with self.in_use() as model:
+            return model._executor.program
+
+    @property
+    def hook(self) -> RunHook | None:
+        """What profiles or dumps the graph's runs. It outlasts unloading."""
+        return self._hook
+
+    @hook.setter
+    def hook(self, hook: RunHook | None) -> None:
+        with self._lock:
+            self._hook = hook
+            if self._model is not None:
+                self._model._executor.hook = hook
 
     @contextmanager
     def in_use(self) -> Iterator[M]:
@@ -149,6 +175,7 @@ class Resident(Generic[M]):
             if self._model is None or self._users or not self._store(self._model):
                 return
             model, self._model, self.held_bytes = self._model, None, 0
+            self._mapped_bytes = resident_bytes(model._executor.program)
             self._random = model._executor.random.getstate() if model._executor.program.seed is not None else None
             model.close()
         finally:
@@ -167,12 +194,14 @@ class Resident(Generic[M]):
         if self._is_closed:
             raise Error("The graph has been removed from its session.")
         if self._stored is not None:
+            budget.make_room(self._mapped_bytes)
             program = self._open(self._stored, True, mmap=True)
         else:
             program = self._open(self._source, self.recipe.is_compiled, **self.recipe.options)
             if self.recipe.is_compiled and file.fingerprint(self._source) != self._fingerprint:
                 raise InvalidFile("The graph's file was overwritten before its first use. Remove it, and add it again.")
         model = self._model_of(program)
+        model._executor.hook = self._hook
         self._source, self.was_built, self.bytes_to_load = None, True, 0
         if self._random is not None:
             model._executor.random.setstate(self._random)
@@ -186,6 +215,6 @@ class Resident(Generic[M]):
             except (OSError, InvalidFile) as error:
                 self._can_unload = False
                 advice = "Set TMPDIR to a folder with room."
-                message = f"A graph stays loaded beyond memory_limit, since it cannot be saved: {error}. {advice}"
+                message = f"A graph stays loaded though memory is short, since it cannot be saved: {error}. {advice}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return self._stored is not None

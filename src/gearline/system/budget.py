@@ -2,7 +2,7 @@
 
 Linux grants memory that the machine or a control group cannot back, and kills the process once that is touched. Under
 `ulimit -v` or `-d` it does refuse, but LLVM, OpenBLAS and the C library then abort. So Gearline asks before each large
-request, and leaves a reserve for the small ones.
+request, and leaves a reserve for the small ones. Where a request would not fit, idle graphs of sessions give way.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -39,12 +39,23 @@ _ALWAYS_ASKED = 32 << 20
 _FASTEST_FILL, _LONGEST_TRUST = 16e9, 0.1
 
 
+class Evictable(Protocol):
+    """Memory that can be given up while it is not in use. `unload_if_idle` must not wait for another thread."""
+
+    last_used: float
+
+    @property
+    def idle_bytes(self) -> int: ...
+    def unload_if_idle(self) -> None: ...
+
+
 class _Ledger:
     """The memory that was free at the last look, less what has been granted since."""
 
     def __init__(self) -> None:
         # Blocks that have been granted, by address and size. Linux counts their pages only once they are touched.
         self.blocks: dict[tuple[int, int], weakref.ref[Any]] = {}
+        self.evictable: weakref.WeakSet[Evictable] = weakref.WeakSet()
         self.restart()
 
     def restart(self) -> None:
@@ -56,10 +67,27 @@ class _Ledger:
         with self.lock:
             age = time.monotonic() - self.asked_at
             if ask or age > _LONGEST_TRUST or size + age * _FASTEST_FILL > self.left:
-                self.left, self.asked_at = _free() - self._untouched() - _RESERVE, time.monotonic()
+                self.make_room(size)
+                self.left, self.asked_at = self._room(swap=True), time.monotonic()
             if size > self.left:
                 raise _shortage(size, self.left, "Use smaller inputs, or give the process more memory.")
             self.left -= size
+
+    def make_room(self, size: int) -> None:
+        self.evict(lambda: size - self._room(swap=False), lambda: size - self._room(swap=True))
+
+    def evict(self, wanted: Callable[[], int], needed: Callable[[], int]) -> None:
+        """Unloads what is idle, least recently used first, while more bytes are `wanted`.
+
+        It stops if more are `needed` than all of that holds, so that a hopeless request costs others nothing.
+        """
+        with self.lock:
+            idle = sorted((x for x in self.evictable if x.idle_bytes), key=lambda x: x.last_used, reverse=True)
+            while idle and wanted() > 0 and needed() <= sum(x.idle_bytes for x in idle):
+                idle.pop().unload_if_idle()
+
+    def _room(self, *, swap: bool) -> int:
+        return _free(swap=swap) - self._untouched() - _RESERVE
 
     def _untouched(self) -> int:
         total = 0
@@ -77,6 +105,18 @@ class _Ledger:
 
 _ledger = _Ledger()
 after_fork(_ledger.restart)
+
+
+def offer(holder: Evictable) -> None:
+    """Lets later requests unload `holder` while it is idle, if free memory would not hold them."""
+    with _ledger.lock:
+        _ledger.evictable.add(holder)
+
+
+def make_room(size: int) -> None:
+    """Unloads what is idle until `size` bytes are free. It is for a file's pages, which are never refused."""
+    if size >= LEAST_COUNTED:
+        _ledger.make_room(size)
 
 
 def require(size: int) -> None:
@@ -109,8 +149,15 @@ def granted(size: int, allocate: Callable[[], Block]) -> Block:
 
 def require_addresses(size: int) -> None:
     """Refuses a size that the process's limits leave no room to map."""
-    if (left := _addresses_left()) is not None and size > left:
-        raise _shortage(size, left, "Raise the process's limit, which `ulimit -v` or `ulimit -d` has set.")
+
+    def missing() -> int:
+        return 0 if (left := _addresses_left()) is None else size - left
+
+    if missing() <= 0:
+        return
+    _ledger.evict(missing, missing)
+    if (short := missing()) > 0:
+        raise _shortage(size, size - short, "Raise the process's limit, which `ulimit -v` or `ulimit -d` has set.")
 
 
 def affordable_threads(wanted: int) -> int:
@@ -138,8 +185,8 @@ def _shortage(size: int, left: int, advice: str) -> OutOfMemory:
     )
 
 
-def _free() -> int:
-    fields = _sizes("/proc/meminfo", "MemAvailable", "SwapFree")
+def _free(*, swap: bool) -> int:
+    fields = _sizes("/proc/meminfo", "MemAvailable", *["SwapFree"] * swap)
     machine = sum(fields.values()) or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     group = cgroup.memory_left(fields.get("SwapFree", 0))
     return machine if group is None else min(machine, group)
