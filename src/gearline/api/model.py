@@ -33,7 +33,7 @@ class Model:
     """What `gearline.compile` and `gearline.load` return. Any number of threads may run it at once."""
 
     def __init__(self, program: Program, threads: int | None = None, variables: State | None = None) -> None:
-        self._variables, self._stateful = Variables(program, variables), bool(program.state.variables)
+        self._variables, self._stateful = Variables(program, _relayout, variables), bool(program.state.variables)
         self._executor = Executor(program, functools.partial(_prepare_host_call, threads), threads)
         self._threads = threads
         self._requests = RunQueue(default_width(self._executor.cpus), QUEUE_LIMIT, "The model", CLOSED)
@@ -119,9 +119,12 @@ class Model:
         """Gives the model's own variables their first values."""
         self.variables.reset()
 
-    def new_state(self) -> State:
-        """A separate set of the variables at their first values, for `run(state=)`."""
-        return self._variables.new_state()
+    def new_state(self, *, shared: str | os.PathLike[str] | None = None) -> State:
+        """A separate set of the variables at their first values, for `run(state=)`.
+
+        With `shared`, it is the state that several processes have in that folder, with the values that it has already.
+        """
+        return self._variables.new_state(shared)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Times each task of the runs that any thread makes inside the `with` block."""
@@ -189,6 +192,12 @@ class Model:
 
 def _restored(contents: bytes, threads: int | None, variables: State) -> Model:
     return Model(runnable_program(contents, None, mmap=False), threads, variables)
+
+
+def _relayout(x: Array, source: str, destination: str, *, shape: Sequence[int] | None = None) -> Array:
+    from gearline.layouts import convert  # only models that hold one variable in different layouts need it
+
+    return convert(x, source, destination, shape=shape)
 
 
 def _prepare_host_call(threads: int | None, program: Program, call: HostCall) -> HostFunction:

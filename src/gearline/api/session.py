@@ -42,12 +42,19 @@ class Session:
             used first. Each comes back on its next use. A graph that is running is never unloaded or refused.
             With or without a limit, they are also unloaded when free memory would not hold what is needed next.
         queue_limit: How many requests may wait for each graph. One more raises `Busy`.
+        shared: A folder through which other processes share the `variables`. See `State`.
     """
 
-    def __init__(self, *, memory_limit: int | None = None, queue_limit: int = QUEUE_LIMIT) -> None:
+    def __init__(
+        self,
+        *,
+        memory_limit: int | None = None,
+        queue_limit: int = QUEUE_LIMIT,
+        shared: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._memory_limit = optional_count("memory_limit", memory_limit, 0)
         self._queue_limit = checked_count("queue_limit", queue_limit, 0)
-        self._variables = State()
+        self._variables, self._is_shared = State(shared=shared), shared is not None
         self._graphs: dict[str, Resident[Model]] = {}
         self._leaving: set[Resident[Model]] = set()  # removed, but with requests still to finish
         self._is_closed = False
@@ -153,7 +160,7 @@ class Session:
         return {name: graph.held_bytes for name, graph in self._graphs.copy().items()}
 
     def close(self) -> None:
-        """Removes all graphs, and lets go of the variables' values."""
+        """Removes all graphs, and lets go of the variables' values, unless other processes share them."""
         with self._lock:
             self._is_closed = True
             self._leaving.update(self._graphs.values())
@@ -163,7 +170,8 @@ class Session:
             graph.close()
         with self._lock:
             self._leaving.clear()
-        self._variables.reset()
+        if not self._is_shared:
+            self._variables.reset()
 
     def __enter__(self) -> Self:
         return self

@@ -12,8 +12,10 @@ from gearline.compiler.appends import append_in_place
 from gearline.errors import InvalidOption
 from gearline.graph import dims
 from gearline.graph.core import Graph, Type, Value
-from gearline.graph.dims import Derived, Dim, Symbol
+from gearline.graph.dims import Derived, Dim, Shape, Symbol
 from gearline.graph.dtypes import I64
+from gearline.graph.layouts import ANY_RANK, plain_form
+from gearline.onnx_io.adapters import Boundary
 from gearline.onnx_io.importer import Imported, ImportOptions
 from gearline.onnx_io.order import unused_name
 from gearline.ops.build import GraphBuilder
@@ -22,7 +24,7 @@ from gearline.ops.symbols import Require
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
 from gearline.passes.rewrite import Settings, dead_code
-from gearline.program.variables import Growth, Source, StatePlan, Variable
+from gearline.program.variables import Growth, Layout, Source, StatePlan, Variable, usual_order
 from gearline.validation import unknown_in_option
 
 
@@ -62,10 +64,28 @@ def next_values(model: onnx.ModelProto, state: Mapping[str, str]) -> dict[str, s
 
 def with_next_values(options: ImportOptions, model: onnx.ModelProto, pairs: Mapping[str, str]) -> ImportOptions:
     """Import options that keep the next values as outputs, and guard the lengths of concatenations."""
-    options = dataclasses.replace(options, strict_concat=bool(pairs))
+    options = dataclasses.replace(
+        options, strict_concat=bool(pairs), boundary=_for_next_values(options.boundary, pairs)
+    )
     outputs = options.outputs or [value.name for value in model.graph.output]
     missing = [name for name in dict.fromkeys(pairs.values()) if name not in outputs]
     return dataclasses.replace(options, outputs=[*outputs, *missing]) if missing else options
+
+
+def _for_next_values(boundary: Boundary, pairs: Mapping[str, str]) -> Boundary:
+    """Gives each next value the type and the layout that the options give its variable, unless they name its own."""
+    inputs, outputs, firsts = boundary.inputs, boundary.outputs, dict[str, str]()
+    for name, following in pairs.items():
+        first = firsts.setdefault(following, name)
+        if inputs.layouts_of(first) != inputs.layouts_of(name):
+            raise InvalidOption(
+                f"Variables {first!r} and {name!r} have one next value, so input_layouts must give them one layout.",
+                option="state",
+            )
+    types = {pairs[name]: dtype for name, dtype in inputs.types.items() if name in pairs}
+    layouts = {pairs[name]: layout for name, layout in inputs.layouts.items() if name in pairs}
+    outputs = dataclasses.replace(outputs, types={**types, **outputs.types}, layouts={**layouts, **outputs.layouts})
+    return dataclasses.replace(boundary, outputs=outputs)
 
 
 def declare_variables(
@@ -87,7 +107,9 @@ def declare_variables(
     fed = [x for x in graph.inputs if x not in numbers and x.name not in imported.defaults and not x.opaque]
     equals = _equal_symbols(graph)
     variables = {x: _variable(x, graph.outputs[n], names[n], fed, equals) for x, n in numbers.items()}
-    changing = [x for x, n in numbers.items() if graph.outputs[n] is not x]
+    for x in (x for x in numbers if x.name in imported.layouts):
+        variables[x] = dataclasses.replace(variables[x], layout=_layout(*imported.layouts[x.name]))
+    changing = [x for x, n in numbers.items() if graph.outputs[n] is not x and pairs[x.name] != x.name]
     candidates = {
         x: (variables[x].growing[0], numbers[x])
         for x in changing
@@ -120,6 +142,17 @@ def declare_variables(
     dead_code(graph)
     plan = StatePlan(tuple(variables.values()), tuple(growths))
     return dataclasses.replace(imported, output_names=tuple(name for name, _ in outputs)), plan
+
+
+def _layout(outer: str, own: str, shape: Shape) -> Layout | None:
+    """A record that is the same for all ways to name one arrangement of the elements."""
+    lengths, usual = tuple(n if isinstance(n, int) else str(n) for n in shape), usual_order(own)
+    name = own if outer == ANY_RANK else outer
+    if name == usual:
+        return None
+    if plain_form(name) == ANY_RANK:  # it blocks the last two axes, whichever they are
+        return Layout(name, ANY_RANK if own == usual else own, lengths)
+    return Layout(name, usual, tuple(lengths[own.index(axis)] for axis in usual))
 
 
 def _equal_symbols(graph: Graph) -> dict[Dim, frozenset[Dim]]:

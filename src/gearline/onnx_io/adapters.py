@@ -50,6 +50,11 @@ class Side:
                 if name not in known:
                     raise unknown_in_option(f"{self.role}_{kind}", name, known)
 
+    def layouts_of(self, name: str) -> tuple[str, str]:
+        """The caller's layout, and the model's own."""
+        outer, own = self.layouts.get(name, (ANY_RANK, None))
+        return outer, own or next(x for x in (ANY_RANK, "NCHW", "NCDHW") if len(x) == len(plain_form(outer)))
+
     def outside(self, name: str, type_: Type | Opaque) -> tuple[DType, Conversion[Any]]:
         """The caller's type, and the way from the model's layout to the caller's."""
         if isinstance(type_, Opaque):
@@ -58,8 +63,7 @@ class Side:
                 "but needs a tensor of numbers whose rank is known at compile time. Try the options shapes and freeze.",
                 value=name,
             )
-        dtype, (outer, own) = self.types.get(name, type_.dtype), self.layouts.get(name, (ANY_RANK, None))
-        own = own or next(usual for usual in (ANY_RANK, "NCHW", "NCDHW") if len(usual) == len(plain_form(outer)))
+        dtype, (outer, own) = self.types.get(name, type_.dtype), self.layouts_of(name)
         try:
             return dtype, Conversion.between(own, outer, type_.shape, dtype.itemsize)
         except (InvalidInput, InvalidOption) as error:
@@ -120,6 +124,10 @@ class Adapters:
             name: _ConvertedInput(x, boundary.inputs, defaults.get(name))
             for name, x in inputs.items()
             if name in boundary.inputs
+        }
+        # For each input that is fed in another layout: that one, the model's own, and the shape in the latter.
+        self.layouts = {
+            name: (*boundary.inputs.layouts_of(name), inputs[name].shape) for name in boundary.inputs.layouts
         }
         for name, image in images.items():
             if name not in inputs:

@@ -9,6 +9,7 @@ import onnx
 
 from gearline.errors import InvalidModel
 from gearline.graph.core import Graph, Value
+from gearline.graph.dims import Shape
 from gearline.graph.dtypes import Array
 from gearline.images import Image
 from gearline.onnx_io.adapters import Adapters, Boundary
@@ -49,6 +50,7 @@ class Imported:
     defaults: dict[str, Array]
     registered: tuple[str, ...] = ()  # the users' operators that a run needs
     images: Mapping[str, Image] = field(default_factory=dict)  # the preprocessing of inputs
+    layouts: Mapping[str, tuple[str, str, Shape]] = field(default_factory=dict)  # as `Adapters.layouts` gives them
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def import_model(source: Source, options: ImportOptions) -> Imported:
     if job.walker.placements.blockers:
         raise refusal(job.walker.placements.blockers)
     graph = job.interpreted() if options.engines[0] == "host" else job.compiled()
-    return Imported(graph, job.outputs, job.defaults, registered_in(graph), job.images)
+    return Imported(graph, job.outputs, job.defaults, registered_in(graph), job.images, job.layouts)
 
 
 def survey(source: Source, options: ImportOptions) -> Survey:
@@ -112,7 +114,7 @@ class _Import:
             self.defaults = {name: data for name, data in self.defaults.items() if name in used}
 
         self.walker = Walker(source, _opsets(model, self._nodes), "host" in options.engines)
-        self.images = self._adapters.images(self._inputs)
+        self.images, self.layouts = self._adapters.images(self._inputs), self._adapters.layouts
         self._inputs, self.defaults = self._adapters.fed(self._inputs, self.defaults)
         self._given = dict(self.scope)
         self._b = self._enter(self.scope)

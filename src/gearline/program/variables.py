@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # The code of a `Growth`'s fault. The first three registers in its message hold the growth's number, the first row
 # that the run would write, and the length that it would reach.
 NO_ROOM = "no_room"
+LEAST_ROWS = 16  # of a buffer that has had to grow
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,20 @@ class Source:
     axis: int
     input: str
     input_axis: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says that a variable is a tensor of `shape` in the order of axes `plain`, converted to the layout `name`."""
+
+    name: str
+    plain: str
+    shape: tuple[int | str, ...]
+
+
+def usual_order(axes: str) -> str:
+    """The order that is meant where none is named."""
+    return {4: "NCHW", 5: "NCDHW"}.get(len(axes), "ND")
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,7 @@ class Variable:
     result: str | None = None
     growth: int | None = None
     overwritten: bool = False
+    layout: Layout | None = None  # None for the usual order of axes
 
 
 @dataclass(frozen=True)

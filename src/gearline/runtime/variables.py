@@ -7,6 +7,7 @@ in one step at the end, so a run that fails, at any point, has changed nothing.
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,28 +17,27 @@ import numpy as np
 from gearline.errors import InvalidInput, InvalidOption, Timeout
 from gearline.program.abi import ALIGNMENT
 from gearline.program.record import Program
-from gearline.program.variables import Growth, Variable
+from gearline.program.variables import LEAST_ROWS, Growth, Variable
 from gearline.runtime.arrays import Array, DType, address_of, dtype_named
+from gearline.runtime.cells import Cell
 from gearline.runtime.context import NoRoom
+from gearline.runtime.declarations import Declared, Relayout, declarations
 from gearline.runtime.feeds import check_names
 from gearline.runtime.outputs import check_output_name
 from gearline.runtime.shapes import check_shape
-from gearline.runtime.state import Cell, State, declarations, declare
+from gearline.runtime.state import State, declare
 from gearline.system import memory
 from gearline.validation import check_timeout
 
 Run = Callable[[Mapping[str, Any], Mapping[str, Array] | None, float | None], dict[str, Any]]
 
-_LEAST_CAPACITY = 16
-_LONGEST_WAIT = 1e9  # seconds; a lock refuses much more
-
 
 class Variables:
     """Runs one program on states. `own` is the state of runs that name none, and may be shared."""
 
-    def __init__(self, program: Program, own: State | None = None) -> None:
+    def __init__(self, program: Program, relayout: Relayout, own: State | None = None) -> None:
         plan = self._plan = program.state
-        self._declarations = declarations(program)
+        self._declarations, self._relayout = declarations(program), relayout
         self._defaults = set(program.defaults)
         self._inputs = dict.fromkeys(slot.name for slot in plan.fed(program.inputs))
         self._optional = self._defaults | {x.name for x in program.inputs if x.onnx_type.startswith("optional")}
@@ -46,15 +46,20 @@ class Variables:
         # Next values whose type the compiler could not prove to be the variable's own.
         slots = {slot.name: slot for slot in program.outputs}
         self._doubtful = [x for x in plan.variables if x.result and slots[x.result].shape != x.shape]
+        self._reads_fixed_shapes = all(
+            not (x.result or x.growing or x.overwritten) and all(isinstance(n, int) for n in x.shape)
+            for x in plan.variables
+        )
         self.own, self._shared = State() if own is None else own, own is not None
-        declare(self.own, self._declarations, self)
+        if plan.variables:
+            self._declare(self.own)
 
     def close(self) -> None:
         if not self._shared:
             self.own.reset()
 
-    def new_state(self) -> State:
-        declare(state := State(), self._declarations, self)
+    def new_state(self, shared: str | os.PathLike[str] | None = None) -> State:
+        self._declare(state := State(shared=shared))
         return state
 
     def run(
@@ -70,24 +75,37 @@ class Variables:
         check_timeout(timeout)
         if type(feeds) is not dict or feeds.keys() != self._inputs.keys() or out:
             self._check_names(feeds, out)
-        started, lock = time.monotonic(), state._lock
-        if timeout is None:
-            with lock:
-                return self._step(state, feeds, lambda given: run(given, out, None))
+        started = time.monotonic()
+
+        def attempt(given: Mapping[str, Any]) -> dict[str, Any]:
+            return run(given, out, timeout and max(timeout - _since(started), 0))
+
         try:
-            if not lock.acquire(timeout=min(timeout, _LONGEST_WAIT)):
-                raise Timeout
-            try:
-                return self._step(state, feeds, lambda given: run(given, out, max(timeout - _since(started), 0)))
-            finally:
-                lock.release()
+            with state._turn(timeout):
+                if (forms := state._users.get(self)) is None:
+                    forms = self._declare(state)
+                cells = {x.name: self._cell(state, x, forms, feeds) for x in self._plan.variables}
+                if not (self._reads_fixed_shapes and state._folder):
+                    return self._step(state, cells, forms, feeds, attempt)
+                self._keep(state, cells, forms)
+            # Shared memory never changes under such a run, so other processes need not wait for it.
+            return attempt({**feeds, **{name: cell.value for name, cell in cells.items()}})
         except Timeout:
+            if timeout is None:
+                raise
             raise Timeout(f"The run was stopped at its time limit of {timeout} s. No variable has changed.") from None
 
-    def _step(self, state: State, feeds: Mapping[str, Any], run: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        if self not in state._users:
-            declare(state, self._declarations, self)
-        cells = {x.name: self._cell(state, x, feeds) for x in self._plan.variables}
+    def _declare(self, state: State) -> dict[str, Declared]:
+        return declare(state, self._declarations, self, self._relayout)
+
+    def _step(
+        self,
+        state: State,
+        cells: dict[str, Cell],
+        forms: Mapping[str, Declared],
+        feeds: Mapping[str, Any],
+        run: Callable[[Any], dict[str, Any]],
+    ) -> dict[str, Any]:
         given = {**feeds, **{name: cell.value for name, cell in cells.items()}}
         groups = [_Group(*pair, cells) for pair in zip(self._plan.growths, self._members, strict=True)]
         while True:
@@ -112,12 +130,24 @@ class Variables:
         for x in self._plan.variables:
             if x.result:
                 cells[x.name] = Cell(value := results.pop(x.result), value)
-        state._cells.update(cells)
+        self._keep(state, cells, forms)
         return results
 
-    def _cell(self, state: State, x: Variable, feeds: Mapping[str, Any]) -> Cell:
+    def _keep(self, state: State, cells: dict[str, Cell], forms: Mapping[str, Declared]) -> None:
+        """Makes a run's values the state's. One that it has only read in its own form is not converted back."""
+        if forms or state._copies:
+            cells = {
+                x.name: cells[x.name]
+                for x in self._plan.variables
+                if x.overwritten or cells[x.name] is not state._stored(x.name, forms.get(x.name))
+            }
+            state._assign_from(cells, forms, self._relayout)
+        else:
+            state._cells.update(cells)
+
+    def _cell(self, state: State, x: Variable, forms: Mapping[str, Declared], feeds: Mapping[str, Any]) -> Cell:
         """A variable's value for this run. If it is empty, the feeds decide axes such as the batch."""
-        cell = state._cells.get(x.name) or Cell.copy_of(state._value(x.name))
+        cell = state._cell_as(forms[x.name], self._relayout) if x.name in forms else state._cell(x.name)
         if cell.value.size:
             return Cell.copy_of(cell.value) if x.overwritten and cell.value is not cell.buffer else cell
         shape = list(cell.value.shape)
@@ -187,7 +217,7 @@ class _Group:
     def make_room(self, first: int, last: int) -> None:
         """Prepares for a run that writes rows `first` up to `last`. Rows in use are written only in a copy."""
         if last > self._capacity:
-            self._capacity = max(2 * self._capacity, last + last // 2, _LEAST_CAPACITY)
+            self._capacity = max(2 * self._capacity, last + last // 2, LEAST_ROWS)
         elif first >= self.length - self._reach:
             return
         self._reach = self.length

@@ -23,9 +23,12 @@ class Evaluator(Model):
         live = replace(options, state={name: name for name in variables})
         super().__init__(build(with_variables(source, variables), live), threads, variables)
 
-    def new_state(self) -> State:
-        """A copy of the variables as they are now."""
-        return self.variables.copy()
+    def new_state(self, *, shared: PathLike | None = None) -> State:
+        """A copy of the variables as they are now. With `shared`, it replaces the values in that folder."""
+        if shared is None:
+            return self.variables.copy()
+        (state := super().new_state(shared=shared)).update(self.variables.copy())
+        return state
 
     def save(self, path: PathLike) -> None:
         """Compiles the model with its present weights as constants, and writes that as a `.gear` file."""
