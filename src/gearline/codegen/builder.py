@@ -26,6 +26,7 @@ from gearline.target import Target
 CACHE_LINE = 64
 CHUNK_COST = 8192  # the least work that is worth handing to another thread, in vector instructions
 MOST_CHUNKS = 256
+_LONG_CHAIN = 20  # instructions, as in `exp`
 THREAD_COUNT = Symbol("threads", 1, 1 << 16, typical=2)  # the plan binds it, to the most that a run may use
 THREADS = THREAD_COUNT.dim
 
@@ -83,12 +84,18 @@ class Builder(Memory):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.blame = 0  # which of the fused nodes a check belongs to
+        self.fused_cost = 0  # of the operators in the kernel's sources and sinks, in instructions for one vector
         self._words = Pointer(self, "%arguments", I64)
         self._arguments: list[Atom | int] = []
         self._chunks: Dim | None = None
         self._scratch_bytes: Dim = 0
         self._checks: list[Check] = []
         self._routines: dict[str, Routine] = {}
+
+    @property
+    def abreast(self) -> int:
+        """How many vectors should go through the fused operators side by side, to hide their latency."""
+        return 4 if _LONG_CHAIN <= self.fused_cost <= 4 * _LONG_CHAIN else 1
 
     def _argument(self, source: Atom | int) -> Val:
         self._arguments.append(source)

@@ -7,13 +7,18 @@ invariant code leaves loops and common subexpressions merge while the text is bu
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import re
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gearline.codegen.values import Operand, Pointer, Val, Variable, literal, llvm_type, mangled
 from gearline.graph.dtypes import BOOL, I32, I64, DType
 from gearline.target import Target
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -235,6 +240,21 @@ class Function:
         with self._nested(before, after):
             yield Val(self, f"%i{n}", I64, 1, len(self._scopes) - 1)
 
+    def interleaved(self, items: Iterable[Item]) -> Iterator[Item]:
+        """An unrolled loop whose rounds take turns, an instruction each. No round may read what another stores.
+
+        A processor looks only a few dozen instructions ahead, so it cannot overlap long chains that follow each other.
+        Rounds that branch stay in their order.
+        """
+        lines, rounds = self._scopes[-1].lines, []
+        for item in items:
+            start = len(lines)
+            yield item
+            rounds.append(lines[start:])
+        written = [line for each in rounds for line in each]
+        if written and not any(line.endswith(":") for line in written):
+            lines[-len(written) :] = _in_turns(rounds)
+
     def leave(self, result: Val | int | None = None) -> None:
         """Returns from the function."""
         self._end_block("ret void" if result is None else f"ret {self.value(result, I64)}")
@@ -253,6 +273,20 @@ class Function:
 
 
 _SIGNS = {"i": "s", "u": "u"}
+_VALUE = re.compile(r"%v\d+")
+
+
+def _in_turns(rounds: Sequence[list[str]]) -> list[str]:
+    """Merges lists of instructions. One that shares a value of an earlier list waits for that."""
+    queues, merged = [deque(each) for each in rounds], []
+    pending = {line.partition(" = ")[0] for each in rounds for line in each}
+    while queues := [queue for queue in queues if queue]:
+        for queue in queues:
+            result, _, operands = queue[0].rpartition(" = ")
+            if pending.isdisjoint(_VALUE.findall(operands)):
+                merged.append(queue.popleft())
+                pending.discard(result)
+    return merged
 
 
 def _type_of(arg: Val | Pointer) -> str:

@@ -27,8 +27,14 @@ class Indices(Function):
         self.lane: Dim = self._lane.dim
         self.mask: Val | None = None  # the active lanes, when not all are; at least one always is
         self._atoms: dict[Atom, Val] = {self._lane: self.vector(range(target.lanes), I64)}
+        self._prefixes: dict[Val, int] = {}  # masks that are known to hold for just so many first lanes
         self._own: set[Symbol] = {self._lane}
         self._varying: set[Symbol] = {self._lane}
+
+    @property
+    def active_lanes(self) -> int | None:
+        """How many of the first lanes are the active ones, if that is known."""
+        return self.target.lanes if self.mask is None else self._prefixes.get(self.mask)
 
     def outer(self, atom: Atom) -> Val:
         """Gives the value of an atom that comes from outside: one without any of this function's loop symbols."""
@@ -118,20 +124,34 @@ class Indices(Function):
         elif trips == 1:
             yield start
 
-    def vectors(self, start: Dim, stop: Dim | None = None, *, unroll: int = 1) -> Iterator[Dim]:
+    def vectors(self, start: Dim, stop: Dim | None = None, *, unroll: int = 1, abreast: int = 1) -> Iterator[Dim]:
         """A loop whose index is varying. The body is built again, under a mask, for a last part vector.
 
-        A loop that is known to have no more than `unroll` whole vectors is unrolled.
+        A loop that is known to have no more than `unroll` whole vectors is unrolled. Where the vectors do not depend
+        on each other, `abreast` of them may be `interleaved`.
         """
-        start, stop = (0, start) if stop is None else (start, stop)
+        for group in self.vector_groups(*((0, start) if stop is None else (start, stop)), abreast, unroll):
+            yield from self.interleaved(group) if len(group) > 1 else group
+
+    def vector_groups(self, start: Dim, stop: Dim, most: int, unroll: int = 1) -> Iterator[list[Dim]]:
+        """Like `vectors`, but gives up to `most` neighbouring vectors at a time."""
         lanes = self.target.lanes
         whole = (stop - start) // lanes
-        for i in range(whole) if isinstance(whole, int) and whole <= unroll else self.loop(whole):
-            yield start + lanes * i + self.lane
+        done: Dim = 0
+        if (size := int(min(most, dims.bounds(whole)[1]))) > 1:
+            done = whole // size * size
+            for group in self.loop(whole // size):
+                yield [start + lanes * (group * size + i) + self.lane for i in range(size)]
+        rest = whole - done
+        for i in range(rest) if isinstance(rest, int) and rest <= unroll else self.loop(rest):
+            yield [start + lanes * (done + i) + self.lane]
         left = stop - start - lanes * whole
         for _ in self.where(self.less(0, left)):
-            with self.masked(self.less(self.lane, left)):
-                yield start + lanes * whole + self.lane
+            test = self.less(self.lane, left)
+            if isinstance(left, int):
+                self._prefixes[test] = left
+            with self.masked(test):
+                yield [start + lanes * whole + self.lane]
 
     @contextmanager
     def masked(self, test: Val) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gearline.codegen.indices import Indices
 from gearline.codegen.narrow import narrow, widen
 from gearline.codegen.values import Operand, Pointer, Val, llvm_type, mangled
@@ -9,9 +11,22 @@ from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, BOOL, F16, I32, I64, U8, U16, DType, working
 
+_MOST_RUNS = 4  # more are no faster than a gather
+
 
 def _stored(dtype: DType) -> DType:
     return U8 if dtype == BOOL else U16 if dtype in (F16, BF16) else working(dtype)
+
+
+def _runs(distances: dict[int, int], lanes: int) -> Iterator[tuple[int, int, dict[int, int]]]:
+    """Covers the places that some lanes want. Gives each run's start and width, and which element each lane picks."""
+    end, left = max(distances.values()) + 1, dict(distances)
+    while left:
+        near = [distance for distance in left.values() if distance < min(left.values()) + lanes]
+        needed, room = max(near) + 1 - min(near), end - min(distances.values())
+        width = min(1 << (needed - 1).bit_length(), 1 << room.bit_length() - 1)
+        start = min(*near, end - width)
+        yield start, width, {lane: left.pop(lane) - start for lane in list(left) if left[lane] < start + width}
 
 
 class Memory(Indices):
@@ -56,6 +71,8 @@ class Memory(Indices):
                 return self._decode(
                     self.emit(f"load {vector}, {pointer + start}, align {align}", stored, lanes), pointer.dtype
                 )
+            if stored.itemsize < 4 and (found := self._load_runs(pointer, offset)) is not None:
+                return found  # few processors have masked loads of these
             name, place, kind = f"load.{mangled(stored, lanes)}.p0", (pointer + start).ref, "ptr"
         elif self._may_be_one(stride, start):
             return self.choose(
@@ -63,6 +80,8 @@ class Memory(Indices):
                 lambda: self.load(pointer, start + self.lane),
                 lambda: self.load(pointer, self.index(self.integer(offset))),
             )
+        elif (found := self._load_runs(pointer, offset)) is not None:
+            return found
         else:
             name, kind = f"gather.{mangled(stored, lanes)}.v{lanes}p0", f"<{lanes} x ptr>"
             place = self._addresses(pointer, offset)
@@ -85,6 +104,10 @@ class Memory(Indices):
             if self.mask is None:
                 self.do(f"store {value}, {pointer + start}, align {align}")
                 return
+            if (count := self.active_lanes) and self.target.lanes < 16:  # masked stores are slow before AVX-512
+                first = self.shuffle(value, value, range(count)) if count > 1 else self.extract(value, 0)
+                self.do(f"store {first}, {pointer + start}, align {align}")
+                return
             name, place, kind = f"store.{mangled(value.dtype, lanes)}.p0", (pointer + start).ref, "ptr"
         else:
             name, kind = f"scatter.{mangled(value.dtype, lanes)}.v{lanes}p0", f"<{lanes} x ptr>"
@@ -92,6 +115,31 @@ class Memory(Indices):
         mask = self._mask()
         head = self.declare(f"llvm.masked.{name}", "void", [value.type, kind, mask.type])
         self.do(f"{head}({value}, {kind} align {align} {place}, {mask})")
+
+    def _load_runs(self, pointer: Pointer, offset: Dim) -> Val | None:
+        """Loads a few runs of neighbours and shuffles them, if the lanes are known distances apart.
+
+        That serves small strides, reversals and repeats. A run never reaches past the first or last element wanted.
+        """
+        count, lanes, stored = self.active_lanes, self.target.lanes, _stored(pointer.dtype)
+        if not count or not dims.symbols_of(offset).isdisjoint(self._varying - {self._lane}):
+            return None
+        groups: dict[Dim, dict[int, int]] = {}  # each lane's distance from a base
+        for lane in range(count):
+            place = dims.substitute(offset, {self._lane: lane})
+            distance = dims.terms_of(place).get((), 0)
+            groups.setdefault(place - distance, {})[lane] = distance
+            if len(groups) > _MOST_RUNS:
+                return None
+        runs = [(base, *run) for base, distances in groups.items() for run in _runs(distances, lanes)]
+        if len(runs) > min(_MOST_RUNS, max(count // 2, 2)):
+            return None
+        result = self.constant(0, stored, lanes)
+        for base, start, width, picks in runs:
+            run = self.emit(f"load {llvm_type(stored, width)}, {pointer + (base + start)}, align 1", stored, width)
+            run = self.shuffle(run, run, [picks.get(i, 0) for i in range(lanes)]) if width > 1 else self.spread(run)
+            result = self.shuffle(result, run, [i + lanes * (i in picks) for i in range(lanes)])
+        return self._decode(result, pointer.dtype)
 
     def _may_be_one(self, stride: Dim, start: Dim) -> bool:
         """Whether this is the stride of a run-time broadcast, for which a test spares most runs a gather."""

@@ -9,6 +9,7 @@ from gearline.codegen.tensors import Source, Stored
 from gearline.cpu.kernels import loops, rows
 from gearline.cpu.kernels.attention import attention
 from gearline.cpu.kernels.block_transpose import block_transpose
+from gearline.cpu.kernels.compact import compact
 from gearline.cpu.kernels.couple import couple
 from gearline.cpu.kernels.cumulate import cumulate
 from gearline.cpu.kernels.forest import forest
@@ -19,6 +20,7 @@ from gearline.cpu.kernels.sort import argsort
 from gearline.cpu.ops.packed import KernelForm
 from gearline.ops.attention import Attention
 from gearline.ops.block_transpose import BlockTranspose
+from gearline.ops.compact import Compact
 from gearline.ops.couple import Couple
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.custom import Custom
@@ -51,6 +53,7 @@ LOWERINGS: Lowerings = {
     Argsort: argsort,
     Attention: lambda op, k, x, y: attention(k, x[0], x[1], x[2], y[0], op.chain.kernel(x[3:]), guarded=op.guarded),
     BlockTranspose: block_transpose,
+    Compact: compact,
     Couple: couple,
     Cumulate: cumulate,
     Custom: Custom.write_kernel,

@@ -6,6 +6,7 @@ from gearline.cpu.passes.block_transposes import block_transposes
 from gearline.cpu.passes.coded_weights import quantised_products
 from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
+from gearline.cpu.passes.planar import planar
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic
@@ -25,6 +26,7 @@ _SELECT: tuple[Pass, ...] = (
     fold_constants,  # joins their weights
     lower_precision,
     common_subexpressions,  # layers that read one value share its codes
+    planar,
     winograd,
     select_kernels,
     expand_depthwise,

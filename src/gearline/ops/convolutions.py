@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING
 
 from gearline.graph import dims
 from gearline.graph.core import Value
-from gearline.graph.dims import Shape
+from gearline.graph.dims import Dim, Shape
 from gearline.ops.block_transpose import swap_last_axes
 from gearline.ops.movement import Windows, placed, replaced, reversed_along
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from gearline.ops.products import Conv
 
 _LARGE_IMAGE = 256  # pixels
+_MOST_PHASES = 8
+_FEWEST_CHANNELS = 16
 
 
 def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias: Value | None = None) -> Value:
@@ -26,6 +29,8 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     No inserted zeros are multiplied.
     """
     rank, channels, groups, strides = len(image), w.shape[-2], op.groups, op.strides
+    if _suits_separate_phases(op, w.shape):
+        return _by_phases(b, op, y, w, image, bias)
     w = _phase_weights(b, op, w)
     dilations = tuple(dilation if stride == 1 else 1 for stride, dilation in zip(strides, op.dilations, strict=True))
     reaches = [(taps - 1) * dilation for taps, dilation in zip(w.shape, dilations, strict=False)]
@@ -50,6 +55,49 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     return x
 
 
+def _suits_separate_phases(op: Conv, weights: Shape) -> bool:
+    """Whether phases as channels would multiply zeros or split groups, and each phase alone has enough channels."""
+    if not dims.is_static(*weights, *op.before) or max(op.dilations) > 1 or not 1 < prod(op.strides) <= _MOST_PHASES:
+        return False
+    uneven = any(size % stride != 0 for size, stride in zip(weights, op.strides, strict=False))
+    return (uneven or op.groups > 1) and dims.at_most(_FEWEST_CHANNELS, weights[-2] * op.groups)
+
+
+def _by_phases(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias: Value | None) -> Value:
+    """A convolution for each phase, which writes straight into its pixels of the result."""
+    rank, (channels, outputs) = len(image), w.shape[-2:]
+    counts = [dims.ceildiv(length, stride) for length, stride in zip(image, op.strides, strict=True)]
+    w = b.reshape(w, (*w.shape[:-1], op.groups, outputs // op.groups))
+    w = b.reshape(b.move_axis(b.move_axis(w, -1, rank), -1, -2), (*w.shape[:rank], w.shape[-1], op.groups * channels))
+
+    def joined(y: Value, w: Value, pads: tuple[tuple[Dim, Dim], ...]) -> Value:
+        if (axis := len(pads)) == rank:
+            before, after = zip(*pads, strict=True)
+            shape, conv = (
+                (y.shape[0], *counts, w.shape[-1]),
+                replace(op, strides=(1,) * rank, before=before, after=after),
+            )
+            x = b.full(shape, 0, y.dtype) if w.size == 0 else b.fit(b.emit(conv, y, w), shape)
+            return b.unsqueeze(x if bias is None else b.add(x, bias), *range(2, 2 * rank + 1, 2))
+        phases, stride, length = [], op.strides[axis], y.shape[axis + 1]
+        for phase in range(stride):
+            shift, first = divmod(dims.static(op.before[axis]) + phase, stride)
+            taps = max(-((first - dims.static(w.shape[axis])) // stride), 0)
+            start, stop = shift - taps + 1, shift + counts[axis]  # of the pixels of `y` that it reads
+            low = dims.minimum(max(start, 0), length)
+            read = dims.maximum(dims.minimum(stop, length) - low, 0)
+            own = b.slice(w, axis, first + (taps - 1) * stride if taps else 0, taps, -stride)
+            pad = max(-start, 0), stop - max(start, 0) - read
+            phases.append(joined(b.slice(y, axis + 1, low, read), own, (*pads, pad)))
+        return b.concat(phases, 2 * axis + 2)
+
+    whole = [count * stride for count, stride in zip(counts, op.strides, strict=True)]
+    x = b.reshape(joined(y, w, ()), (y.shape[0], *whole, w.shape[-1]))
+    for axis, length in enumerate(image, 1):
+        x = b.slice(x, axis, 0, length)
+    return x
+
+
 def _phase_weights(b: GraphBuilder, op: Conv, w: Value) -> Value:
     """`[*kernel, channels, groups * outputs]` as `[*taps, outputs, groups * phases * channels]`."""
     n, channels, outputs = len(op.strides), w.shape[-2], w.shape[-1] // op.groups
@@ -68,11 +116,6 @@ def _is_depthwise(op: Conv, weights: Shape) -> bool:
 
 
 def input_gradient(b: GraphBuilder, op: Conv, dy: Value, w: Value, image: Shape) -> Value:
-    if _is_depthwise(op, w.shape):
-        # With phases it would not be depthwise any more. That kernel is faster, even with zeros between the pixels.
-        for axis, stride in enumerate(op.strides, 1):
-            dy = placed(b, dy, axis, 0, stride, dy.shape[axis] * stride)
-        op = replace(op, strides=(1,) * len(image))
     return transposed(b, op, dy, w, image)
 
 

@@ -12,6 +12,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
 from gearline.graph.core import Type, Value
+from gearline.graph.dims import Dim
 from gearline.graph.dtypes import Array
 from gearline.ops.base import Backward, Differentiable, Indexed
 from gearline.ops.elementwise import broadcast_shapes
@@ -21,6 +22,14 @@ from gearline.ops.scatter import Scatter
 
 if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
+
+
+def _position(k: Builder, indices: Source, at: Index, axis: int, x: Source) -> Dim:
+    """A checked index. Neighbouring vectors that read the same one share the check."""
+    length = x.shape[axis]
+    key = indices, tuple(at), length, k.mask
+    checked = k.remember(key, lambda: k.integer(checked_index(k, indices.load(at), axis, length)))
+    return k.index(checked, 0, below=length)
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class Gather(Indexed, Differentiable):
 
     def element(self, k: Builder, result: Type, index: Index, x: Source, indices: Source) -> Val:
         stop = self.axis + len(indices.shape)
-        position = checked_index(k, indices.load(index[self.axis : stop]), self.axis, x.shape[self.axis])
+        position = _position(k, indices, index[self.axis : stop], self.axis, x)
         return x.load((*index[: self.axis], position, *index[stop:]))
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
@@ -67,8 +76,8 @@ class Pick(Indexed, Differentiable):
 
     def element(self, k: Builder, result: Type, index: Index, x: Source, *indices: Source) -> Val:
         outer = len(index) - len(x.shape) + len(indices)
-        values = [i.load(broadcast_index(index[:outer], i.shape)) for i in indices]
-        return x.load((*(checked_index(k, i, axis, x.shape[axis]) for axis, i in enumerate(values)), *index[outer:]))
+        places = (_position(k, i, broadcast_index(index[:outer], i.shape), axis, x) for axis, i in enumerate(indices))
+        return x.load((*places, *index[outer:]))
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
         x, *indices = at.inputs

@@ -135,6 +135,7 @@ class Wiring:
             else:
                 sources[result] = given = _Given(result.dtype, result.shape)
                 k.blame = blame
+        k.fused_cost = cost
         root = source(job.results[0][0])
         if not (job.anchor and given):
             return cls([root], targets, cost)

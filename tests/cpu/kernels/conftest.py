@@ -11,3 +11,9 @@ def tiles(request, monkeypatch):
     host, other = target.find_target("host"), target.find_target(request.param)
     shaped = replace(host, lanes=other.lanes, tile_rows=other.tile_rows, tile_vectors=other.tile_vectors)
     monkeypatch.setattr(target, "_host_target", lambda: replace(shaped, l2_bytes=other.l2_bytes, dots=other.dots))
+
+
+@pytest.fixture
+def channels_last(monkeypatch):
+    """Gives a lone convolution the kernel that it would have inside a network."""
+    monkeypatch.setattr("gearline.cpu.passes.planar._suits", lambda *_: False)

@@ -78,7 +78,7 @@ def test_integer_convolutions_pad_with_the_zero_point(tiles, shape, group, dtype
         ((32, 1, 5, 3), "group = 32, strides = [2, 3], dilations = [1, 2], pads = [2, 0, 1, 4]", "depthwise"),
     ],
 )
-def test_convolution_at_any_image_size(tiles, weights, attributes, kind):
+def test_convolution_at_any_image_size(tiles, channels_last, weights, attributes, kind):
     channels = weights[1] * (int(attributes.split()[2].rstrip(",")) if "group" in attributes else 1)
     text = f"g (float[n, {channels}, h, v] x) => (float[a, b, c, d] y) {{ y = Conv <{attributes}> (x, w, b) }}"
     model = with_weights(text, w=floats(*weights), b=floats(weights[0]))

@@ -4,6 +4,8 @@ import pytest
 from tests.cpu.kernels.comparing import RNG, compare, floats
 from tests.support import one_node, with_weights
 
+pytestmark = pytest.mark.usefixtures("channels_last")
+
 
 @pytest.mark.parametrize(
     ("weights", "groups", "attributes"),
@@ -33,7 +35,7 @@ def test_a_nan_stays_in_its_group_and_its_windows(tiles):
     compare(*one_node("Conv", x, floats(12, 2, 3, 3), constants=[1], group=6), kinds={"small_groups"})
 
 
-@pytest.mark.parametrize(("size", "kind"), [(16, "small_groups"), (17, "conv")])
+@pytest.mark.parametrize(("size", "kind"), [(16, "depthwise"), (17, "conv")])
 def test_integer_sums_are_exact_at_the_extremes(size, kind):
     x, w = (RNG.choice(np.uint8([254, 255]), shape) for shape in ((1, 4, 20, 20), (4, 1, size, size)))
     compare(*one_node("ConvInteger", x, w, constants=[1], group=4), kinds={kind}, bound=0)

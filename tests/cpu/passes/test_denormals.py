@@ -70,7 +70,8 @@ PRODUCTS = {
     "short sums": ("p = MatMul(x, w)", (1001, 16), {"w": (16, 64)}, "matmul"),
     "convolution": ("p = Conv<strides = [2, 2]>(x, w)", (1, 32, 21, 21), {"w": (24, 32, 3, 3)}, "conv"),
     "winograd": ("p = Conv(x, w)", (1, 64, 58, 58), {"w": (64, 64, 3, 3)}, "winograd"),
-    "depthwise": ("p = Conv<group = 20>(x, w)", (1, 20, 30, 30), {"w": (20, 1, 3, 3)}, "depthwise"),
+    "planar": ("p = Conv<group = 20>(x, w)", (1, 20, 30, 30), {"w": (20, 1, 3, 3)}, "planar"),
+    "depthwise": ("p = Conv<group = 20>(x, w)", (1, 20, 60, 9), {"w": (20, 1, 3, 3)}, "depthwise"),
     "expanded": (
         "e = Conv(x, u)  r = Relu(e)  p = Conv<group = 96>(r, w)",
         (1, 16, 56, 56),

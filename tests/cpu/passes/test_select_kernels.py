@@ -91,3 +91,27 @@ def test_quantised_weights_in_a_loop_are_packed_once_as_bytes():
 def test_avx2_takes_wider_tiles_for_many_columns_that_fill_them(columns, shape):
     tile = Tile.choose(find_target("x86-64-v3"), columns)
     assert (tile.rows, tile.vectors) == shape
+
+
+@pytest.mark.parametrize("length", [0, 63, 1024, 5000])
+@pytest.mark.parametrize("share", [0, 0.01, 1])
+def test_non_zero_lists_set_bits(length, share):
+    mask = RNG.random((3, length)) < share
+    model, feeds = one_node("NonZero", mask, symbolic=True)
+    assert "compact" in kinds(model)
+    check(model, feeds, [np.stack(np.nonzero(mask))])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "i4", "u1"])
+@pytest.mark.parametrize(("operator", "last"), [("ArgMax", 0), ("ArgMin", 0), ("ArgMax", 1), ("ArgMin", 1)])
+def test_arg_max_reads_its_input_once(dtype, operator, last):
+    values = (
+        [-np.inf, -1, -0.0, 0, 2, np.inf, np.nan]
+        if dtype[0] == "f"
+        else [0, 1, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    )
+    x = RNG.choice(np.array(values, dtype), (2, 4, 300))
+    model, feeds = one_node(operator, x, axis=1, keepdims=0, select_last_index=last)
+    find = getattr(np, operator.lower())
+    check(model, feeds, [3 - find(x[:, ::-1], 1) if last else find(x, 1)])
+    assert kinds(model) == ["reduce"]

@@ -1,23 +1,27 @@
-"""Depthwise convolution, channels last. The lanes hold channels, and the weights stay in registers along a row."""
+"""Depthwise convolution, channels last.
+
+The lanes hold channels. A few neighbours in a row of the result are summed side by side, so each pixel is loaded once
+for each row of the kernel.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import CACHE_LINE, Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Val
+from gearline.cpu.kernels.loops import nest
 from gearline.graph import dims
-from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32
-from gearline.ops.movement import numbers
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import F32, I64, U64
 from gearline.ops.products import Conv
 
-_STRIP = 64  # pixels of a row in one piece of work
+_STRIP = 16  # runs of a row in one piece of work
+_HELD_TAPS = 7  # weights in registers at once
+
+Pixels = Callable[[int], Val]  # of one row of the image, by their distance from the first window's start
 
 
 @dataclass(frozen=True)
@@ -31,58 +35,88 @@ class Window:
         """How many pixels along an axis it reads for this many results."""
         return self.conv.span(axis, self.weights.shape[axis], results)
 
-    def load(self, channel: Dim) -> list[list[Val]]:
-        """Loads the weights of a vector of channels, as a list for each row of the kernel."""
-        *outer, size = numbers(self.weights.shape[:-2])
-        return [[self.weights.load((*row, t, 0, channel)) for t in range(size)] for row in np.ndindex(*outer)]
+    def sums(self, k: Builder, run: int, channel: Dim, rows: Iterator[tuple[Shape, Pixels]]) -> Callable[[Dim], Val]:
+        """Sums `run` neighbours over some rows of the kernel. It gives a function that reads one by its number."""
+        size, lanes = dims.static(self.weights.shape[-3]), k.target.lanes
+        totals = [k.variable(k.constant(0, F32, lanes)) for _ in range(run)]
+        for row, pixels in rows:
+            sums = [total.get() for total in totals]
+            for first in range(0, size, _HELD_TAPS):
+                taps = range(first, min(first + _HELD_TAPS, size))
+                weights = {tap: self.weights.load((*row, tap, 0, channel)) for tap in taps}
+                readers: dict[int, list[tuple[int, int]]] = {}
+                for j in range(run):
+                    for tap in taps:
+                        readers.setdefault(j * self.conv.strides[-1] + tap * self.conv.dilations[-1], []).append(
+                            (j, tap)
+                        )
+                for distance in sorted(readers):
+                    pixel = pixels(distance)
+                    for j, tap in readers[distance]:
+                        sums[j] = k.fma(pixel, weights[tap], sums[j])
+            for total, value in zip(totals, sums, strict=True):
+                total.set(value)
+        results = k.local(F32, run * lanes)
+        with k.unmasked():
+            for j, total in enumerate(totals):
+                results[j * lanes + k.lane] = total.get()
+
+        def result(j: Dim) -> Val:
+            with k.unmasked():
+                return results[j * lanes + k.lane]
+
+        return result
 
 
-def window_sum(k: Builder, weights: Sequence[Sequence[Val]], pixel: Callable[[int, int], Val]) -> Val:
-    """The sum of `pixel(row, column) * weights[row][column]`. Each row is a chain of its own, to hide latency."""
-    totals = [k.spread(k.constant(0, F32))] * len(weights)
-    for row, row_weights in enumerate(weights):
-        for column, weight in enumerate(row_weights):
-            totals[row] = k.fma(pixel(row, column), weight, totals[row])
-    return functools.reduce(Val.__add__, totals)
+def run_length(width: Dim) -> int:
+    """How many results to sum side by side: enough to keep the processor busy, with few beyond the row's end."""
+    if not isinstance(width, int):
+        return 8
+    return max(width, 1) if width <= 8 else min(8, 7, 6, key=lambda run: (run + 1) * -(-width // run))
 
 
-def depthwise(k: Builder, x: Stored, window: Window, y: Sink) -> None:
-    """Convolves `[batch, *image, channels]`. Taps outside the image read a vector of zeros."""
-    *outer_kernel, size = numbers(window.weights.shape[:-2])
-    strides, dilations, before = window.conv.strides, window.conv.dilations, window.conv.before
-    (width, channels), out_width = x.shape[-2:], y.shape[-2]
-    stride, dilation, left = strides[-1], dilations[-1], before[-1]
-    outer_taps = list(np.ndindex(*outer_kernel))
-    strips = dims.ceildiv(out_width, _STRIP)
-    zeros = k.local(F32, k.target.lanes)
-    zeros[k.lane] = 0
-    cost = dims.minimum(out_width, _STRIP) * dims.ceildiv(channels, k.target.lanes) * (len(outer_taps) * size + 4)
+def depthwise(k: Builder, x: Stored, window: Window, y: Sink, *, skips_padding: bool) -> None:
+    """Convolves `[batch, *image, channels]` through a table of addresses, in which padding is a pixel of zeros."""
+    conv, kernel, (width, channels), out_width = window.conv, window.weights.shape[:-3], x.shape[-2:], y.shape[-2]
+    run, lanes, last = run_length(out_width), k.target.lanes, len(kernel)
+    runs = dims.ceildiv(out_width, run)
+    strips, rows = dims.ceildiv(runs, _STRIP), dims.static(dims.product(kernel))
+    room, reach = window.span(last, _STRIP * run), window.span(last, 1)
+    table, kept, zeros = k.scratch(I64, rows * room), k.scratch(I64, rows), k.scratch(F32, channels)
+    for c in k.vectors(channels):
+        zeros[c] = 0
+    cost = dims.minimum(runs, _STRIP) * run * dims.ceildiv(channels, lanes) * (rows * window.weights.shape[last] + 4)
     for n, *place, strip in k.grid((*y.shape[:-2], strips), cost):
-        start, stop = k.part(out_width, strips, strip)
-        # Between these two, whole windows lie inside the row.
-        low = dims.minimum(dims.maximum(dims.ceildiv(left, stride), start), stop)
-        high = dims.minimum(dims.maximum((width + left - (size - 1) * dilation - 1) // stride + 1, low), stop)
-        sources = [
-            [i * s + t * d - a for i, t, s, d, a in zip(place, tap, strides, dilations, before, strict=False)]
-            for tap in outer_taps
-        ]
-        present = [k.all_of(*map(k.within, source, x.shape[1:])) for source in sources]
-        for c in k.vectors(channels):
-            weights = window.load(c)
+        first, stop = k.part(runs, strips, strip)
+        count = k.variable(k.constant(0, I64))
+        for tap in nest(k, kernel):
+            axes = zip(place, tap, conv.strides, conv.dilations, conv.before, strict=False)
+            source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
+            present = k.all_of(*map(k.within, source, x.shape[1:]))
+            for _ in k.where(present) if skips_padding else [None]:
+                slot, start = k.index(count.get(), 0), k.address(x.at((n, *source, 0, 0)))
+                kept[slot] = k.integer(dims.dot(tap, dims.dense_strides(kernel)))
+                for i in k.loop(window.span(last, (stop - first) * run)):
+                    column = first * run * conv.strides[-1] + i - conv.before[-1]
+                    address = start + k.integer(column * x.strides[-2] * F32.itemsize)
+                    inside = k.integer(column).view(U64) < k.select(present, k.integer(width), 0).view(U64)
+                    table[slot * room + i] = k.select(inside, address, k.address(zeros))
+                count += 1
+        slots = k.index(count.get(), 0)
+        for number in k.loop(first, stop):
+            for c in k.vectors(channels):
 
-            def output(column: Dim, *, at_edge: bool) -> None:
-                def pixel(row: int, tap: int) -> Val:
-                    i = column * stride + tap * dilation - left
-                    at = x.at((n, *sources[row], i, c - k.lane))
-                    if at_edge:
-                        there = k.all_of(present[row], k.within(i, width))
-                        at = k.pointer(k.select(there, k.address(at), k.address(zeros)), F32)
-                    return at[k.lane]
+                def present_rows() -> Iterator[tuple[Shape, Pixels]]:
+                    for slot in k.loop(slots):
+                        addresses = table + (slot * room + (number - first) * run * conv.strides[-1])
+                        # The processor does not foresee reads that go across pixels, so the next run is fetched.
+                        step = run * conv.strides[-1]
+                        ahead = k.pointer(addresses[step - conv.strides[-1]], F32) + (c - k.lane) * step
+                        for line in range(0, min(step, 2 * run) * lanes, CACHE_LINE // F32.itemsize):
+                            k.prefetch(ahead + (line + reach * x.strides[-2]))
+                        row = dims.unravel(k.index(kept[slot], 0, below=rows), kernel) if kernel else ()
+                        yield row, lambda i: k.pointer(addresses[i], F32)[c]
 
-                y.store((n, *place, column, c), window_sum(k, weights, pixel))
-
-            inner = k.index(k.select(k.all_of(*present), k.integer(high - low), 0), 0)
-            for column in k.loop(low, low + inner):
-                output(column, at_edge=False)
-            for edge in k.loop(start, stop - inner):
-                output(dims.select(edge - low, edge + inner, edge), at_edge=True)
+                result = window.sums(k, run, c, present_rows())
+                for j in k.loop(run if out_width % run == 0 else dims.minimum(out_width - number * run, run)):
+                    y.store((n, *place, number * run + j, c), result(j))

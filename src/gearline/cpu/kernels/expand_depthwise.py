@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from gearline.codegen.builder import THREADS, Builder
 from gearline.codegen.tensors import Index, Sink
 from gearline.codegen.values import Pointer, Val
-from gearline.cpu.kernels.depthwise import Window, window_sum
+from gearline.cpu.kernels.depthwise import Pixels, Window, run_length
 from gearline.cpu.kernels.gemm import inlined_results, panel_columns, stored_results
 from gearline.cpu.kernels.microkernel import Prefetch, Rows, RowTiles, Tile, call_microkernel
 from gearline.graph import dims
@@ -46,7 +46,9 @@ class Projection:
 
 def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Projection | None, y: Sink) -> None:
     (batch, _, width, channels), (_, out_height, out_width, _) = first.shape, y.shape
-    frame_width = dims.maximum(window.span(1, out_width), window.conv.before[1] + width)
+    frame_width = dims.maximum(
+        window.span(1, dims.round_up(out_width, run_length(out_width))), window.conv.before[1] + width
+    )
     wide_row = out_width * channels if last else 0
     kept = (frame_width * first.tile.panel + width * first.depth) * window.conv.strides[0] + wide_row  # for each row
     tallest = max(k.target.l2_bytes // 2 // max(dims.typical(kept) * F32.itemsize, 1), _LOWEST_BAND)
@@ -119,17 +121,19 @@ class _Frame:
     def slide(self, number: Dim, width: Dim) -> Iterator[tuple[Dim, Dim, Dim, Val]]:
         """Loops over the results: each with its row, its column and its varying channel."""
         k, window, tile = self._k, self._window, self._first.tile
-        (down, along), (row_gap, column_gap) = window.conv.strides, window.conv.dilations
+        (down, along), gap, run = window.conv.strides, window.conv.dilations[0], run_length(width)
         for row in k.loop(*self._rows):
-            for c in panel_columns(k, tile, number, self._first.shape[3], unroll=False):
-                weights = window.load(channel := number * tile.panel + c)
-                for column in k.loop(width):
+            for first in k.loop(0, width, run):
+                for c in panel_columns(k, tile, number, self._first.shape[3], unroll=False):
 
-                    def pixel(i: int, j: int) -> Val:
-                        line = ((row - self._rows[0]) * down + i * row_gap) * self._width
-                        return self._values[(line + column * along + j * column_gap) * tile.panel + c]
+                    def rows() -> Iterator[tuple[Shape, Pixels]]:
+                        for i in k.loop(window.weights.shape[0]):
+                            start = ((row - self._rows[0]) * down + i * gap) * self._width + first * along
+                            yield (i,), lambda j: self._values[(start + j) * tile.panel + c]
 
-                    yield row, column, channel, window_sum(k, weights, pixel)
+                    result = window.sums(k, run, channel := number * tile.panel + c, rows())
+                    for j in k.loop(run if width % run == 0 else dims.minimum(width - first, run)):
+                        yield row, first + j, channel, result(j)
 
 
 def _far(k: Builder, first: Expansion) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from gearline.ops.movement import numbers
 _BLOCK = 256  # vectors of a long row that one chunk takes at least, unless each is much work
 _SHORT = 3  # an axis no longer than this is not worth a vector
 _FEW_TERMS = 9
+_WORTH_UNROLLING = 1 << 14  # elements
 _LONG_SUM = 4096  # float32 sums that may be longer are kept in float64
 
 
@@ -41,9 +44,23 @@ def _run_of_axes(shape: Shape, axes: Sequence[int], tensors: Sequence[Shaped]) -
     return slice(first, axes[-1] + 1)
 
 
-def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4) -> Iterator[Shape]:
-    """A parallel, vectorised loop over all indices of a shape. `cost` is about the instructions for one vector."""
-    axes = [axis for axis, length in enumerate(shape) if length != 1]
+@dataclass(frozen=True)
+class Strip:
+    """Some indices of a shape. `groups(n)` loops over them, up to `n` neighbouring vectors at a time.
+
+    Each comes with its place among the strip's elements, which is below `strip_room`.
+    """
+
+    groups: Callable[[int], Iterator[list[tuple[Dim, Shape]]]]
+
+    def __iter__(self) -> Iterator[tuple[Dim, Shape]]:
+        return (item for group in self.groups(1) for item in group)
+
+
+def strips(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim, most: int | None = None) -> Iterator[Strip]:
+    """A parallel loop over a shape in strips of up to `most` vectors, each of about `cost` instructions."""
+    most = most or min(max(4 * CHUNK_COST // max(dims.typical(cost), 1), 2), _BLOCK)
+    axes, lanes = [axis for axis, length in enumerate(shape) if length != 1], k.target.lanes
     while axes:
         run = _run_of_axes(shape, axes, tensors)
         length = dims.product(shape[run])
@@ -51,13 +68,14 @@ def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4)
             break
         axes = [axis for axis in axes if axis < run.start]
     else:
-        yield from k.grid(shape, cost)
+        for point in k.grid(shape, cost):
+            yield Strip(lambda _: iter([[(0, point)]]))
         return
-    lanes, outer, inner = k.target.lanes, shape[: run.start], shape[run.stop :]
-    vectors = dims.ceildiv(length, lanes)
-    most = min(max(4 * CHUNK_COST // max(dims.typical(cost), 1), 2), _BLOCK)
+    outer, inner, vectors = shape[: run.start], shape[run.stop :], dims.ceildiv(length, lanes)
+    each = dims.product(inner)
+    most = max(most // max(int(dims.bounds(each)[1]), 1), 1)
     blocks = 1 if dims.at_most(vectors, most) else dims.ceildiv(vectors, most)
-    for *index, block in k.grid((*outer, blocks), dims.minimum(vectors, most) * dims.product(inner) * cost):
+    for *index, block in k.grid((*outer, blocks), dims.minimum(vectors, most) * each * cost):
         start = block * most * lanes
         if blocks == 1:
             count = length
@@ -65,13 +83,32 @@ def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4)
             count = dims.minimum(vectors - block * most, most) * lanes
         else:
             count = dims.minimum(length - start, most * lanes)
-        for i in k.vectors(start, start + count):
-            for rest in nest(k, inner):
-                yield *index, *dims.unravel(i, shape[run]), *rest
+
+        def groups(size: int) -> Iterator[list[tuple[Dim, Shape]]]:
+            for group in k.vector_groups(start, start + count, size):
+                for rest in nest(k, inner):
+                    first = dims.dot(rest, dims.dense_strides(inner)) * most * lanes - start
+                    yield [(first + i, (*index, *dims.unravel(i, shape[run]), *rest)) for i in group]
+
+        yield Strip(groups)
+
+
+def strip_room(k: Builder, shape: Shape, most: int) -> int:
+    """A bound on the places that `strips` gives."""
+    short = math.prod(int(dims.bounds(length)[1]) for length in shape if dims.at_most(length, _SHORT))
+    return max(most, short) * k.target.lanes
+
+
+def elements(k: Builder, shape: Shape, tensors: Sequence[Shaped], cost: Dim = 4, abreast: int = 1) -> Iterator[Shape]:
+    """A parallel, vectorised loop over all indices of a shape. `cost` is about the instructions for one vector."""
+    for strip in strips(k, shape, tensors, cost):
+        for group in strip.groups(abreast):
+            yield from (index for _, index in k.interleaved(group))
 
 
 def copy(k: Builder, x: Source, y: Sink, cost: int) -> None:
-    for index in elements(k, y.shape, [x, y], cost):
+    large = dims.typical(dims.product(y.shape)) >= _WORTH_UNROLLING
+    for index in elements(k, y.shape, [x, y], cost, k.abreast if large else 1):
         y.store(index, x.load(index))
 
 
@@ -99,8 +136,14 @@ def reduce(
             y.store(index, k.across(total.get(), combine).to(dtype))
     else:
         unrolled = dims.is_static(*reduced) and dims.at_most(count, _FEW_TERMS)  # so that their tests leave the loop
-        for index in elements(k, y.shape, [x, y], 4 * count + 4):
-            total = k.variable(k.constant(neutral, wide, k.target.lanes if any(map(k.varies, index)) else 1))
-            for along in np.ndindex(numbers(reduced)) if unrolled else nest(k, reduced):
-                total.set(combine(total.get(), element(index, along)))
-            y.store(index, total.get().to(dtype))
+        large = dims.typical(dims.product(x.shape)) >= 8 * _WORTH_UNROLLING
+        abreast = 1 if not large else 2 if unrolled and dims.at_most(5, count) else 4 if wide == dtype else 2
+        for strip in strips(k, y.shape, [x, y], 4 * count + 4):
+            for group in strip.groups(abreast):  # their sums overlap, and share what does not vary along the lanes
+                lanes = k.target.lanes if k.varies(group[0][0]) else 1
+                totals = {index: k.variable(k.constant(neutral, wide, lanes)) for _, index in group}
+                for along in np.ndindex(numbers(reduced)) if unrolled else nest(k, reduced):
+                    for index, total in totals.items():
+                        total.set(combine(total.get(), element(index, along)))
+                for index, total in totals.items():
+                    y.store(index, total.get().to(dtype))

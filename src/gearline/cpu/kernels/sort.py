@@ -7,15 +7,17 @@ from collections.abc import Callable, Sequence
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val, Variable
-from gearline.cpu.kernels.loops import elements
+from gearline.cpu.kernels.loops import strip_room, strips
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BOOL, I32, I64, lowest
+from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.ops.sort import Argsort
 
 _Less = Callable[[Val, Val], Val]
 _Skip = Callable[[Variable, Val], None]
 _FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few keys for each 16 of those
+_HELD = 128  # vectors of keys in the lists of one strip
+_UNROLLED = 8
 _SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
 
@@ -37,25 +39,36 @@ def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence
 
 def _insert_side_by_side(k: Builder, keys: Stored, y: Sink, count: Dim) -> None:
     """An insertion sort without branches, in which each lane has a list of its own."""
-    n, lists, lanes = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2]), k.target.lanes
-    held = [k.scratch(dtype, (count + 1) * lanes) + lanes for dtype in (keys.dtype, I32)]  # keys and positions
-    held[0][k.lane - lanes] = lowest(keys.dtype)  # nothing goes before the first place
-    for outer in elements(k, lists.shape, [lists, y], 8 * count * n):
-        for i in k.loop(n):
-            new = [k.spread(value) for value in (keys.load((*outer, i, 0)), k.integer(i).to(I32))]
-            last = k.index(k.integer(dims.minimum(i, count - 1)), 0)
-            with k.unmasked():
-                for _ in k.where(k.less(i, count)):
-                    for values, value in zip(held, new, strict=True):
-                        values[i * lanes + k.lane] = value
-                for step in k.loop(last + 1):
-                    place = (last - step) * lanes + k.lane
-                    here, further = (new[0] < held[0][at] for at in (place, place - lanes))
-                    for values, value in zip(held, new, strict=True):
-                        values[place] = k.select(further, values[place - lanes], k.select(here, value, values[place]))
-        for place in k.loop(count):
-            lane = k.lane if any(map(k.varies, outer)) else 0
-            y.store((*outer, place), held[1][place * lanes + lane].to(I64))
+    n, lists = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2])
+    most = max(_HELD // dims.typical(count), 1)
+    room = strip_room(k, lists.shape, most) + k.target.lanes  # uneven, so that the places fall into different sets
+    held_keys, positions = (k.scratch(dtype, count * room) for dtype in (keys.dtype, I32))
+
+    def insert(place: Dim, key: Val, i: Dim, taken: Dim) -> list[Val]:
+        """Inserts a key among the first `taken` of a list, and gives the entry that drops off its end."""
+        carried = [k.variable(value) for value in (key, k.spread(k.integer(i).to(I32), key.lanes))]
+        for rank in range(taken) if isinstance(taken, int) and taken <= _UNROLLED else k.loop(taken):
+            at = rank * room + place
+            held, position = held_keys[at], positions[at]
+            # Written as selections, these would become masked stores, which are slow on many processors.
+            swap = (carried[1].get() ^ position) & -(key < held).to(I32)
+            held_keys[at], positions[at] = k.smaller(carried[0].get(), held), position ^ swap
+            carried[0].set(k.larger(carried[0].get(), held))
+            carried[1].set(carried[1].get() ^ swap)
+        return [entry.get() for entry in carried]
+
+    for strip in strips(k, lists.shape, [lists, y], 8 * count * n, most):
+        for filling, rounds in (True, (0, count)), (False, (count, n)):
+            for i in k.loop(*rounds):
+                for place, outer in strip:
+                    key = k.spread(keys.load((*outer, i, 0)), k.target.lanes if k.varies(place) else 1)
+                    with k.unmasked():
+                        last = insert(place, key, i, i if filling else count)
+                        if filling:
+                            held_keys[i * room + place], positions[i * room + place] = last
+        for rank in k.loop(count):
+            for place, outer in strip:
+                y.store((*outer, rank), positions[rank * room + place].to(I64))
 
 
 def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:

@@ -16,6 +16,7 @@ from gearline.cpu.kernels.depthwise import Window, depthwise
 from gearline.cpu.kernels.gemm import Gemm, gemm
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
+from gearline.cpu.kernels.planar import planar
 from gearline.cpu.kernels.small_groups import small_groups
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
@@ -177,10 +178,12 @@ class _Unpacked(KernelForm):
 
 @dataclass(frozen=True)
 class Depthwise(_Unpacked):
-    """Has one channel and one output in each group, and so few taps that they are unrolled."""
+    """Has one channel and one output in each group, and rows of so few taps that they are unrolled."""
+
+    finite: bool = False  # whether the weights are known to be, so that their products with padding can be left out
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        depthwise(k, inputs[0], Window(inputs[1], self.conv), outputs[0])
+        depthwise(k, inputs[0], Window(inputs[1], self.conv), outputs[0], skips_padding=self.finite)
 
 
 @dataclass(frozen=True)
@@ -189,3 +192,28 @@ class SmallGroups(_Unpacked):
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         small_groups(k, inputs[0], inputs[1], outputs[0], self.conv)
+
+
+@dataclass(frozen=True)
+class Planar(KernelForm):
+    """A float32 convolution of `[batch, channels, *image]`, with weights `[groups, channels, *kernel, outputs]`."""
+
+    kind = "planar"
+    conv: Conv
+
+    def access(self, position: int) -> Access:
+        return Access.DENSE if position else Access.ROWS
+
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        return [Type(x.dtype, (x.shape[0], w.shape[0] * w.shape[-1], *self.conv.lengths(x.shape[2:], w.shape[2:-1])))]
+
+    def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
+        w = np.moveaxis(w, (1, 0), (-3, -2))
+        (y,) = self.conv.evaluate(np.moveaxis(x, 1, -1), w.reshape(*w.shape[:-2], -1))
+        return [np.moveaxis(y, -1, 1)]
+
+    def flops(self, x: Value, w: Value) -> Dim:
+        return 2 * dims.product((*self.infer(x, w)[0].shape, *w.shape[1:-1]))
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        planar(k, inputs[0], inputs[1], outputs[0], self.conv)

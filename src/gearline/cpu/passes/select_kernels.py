@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
@@ -25,7 +26,7 @@ from gearline.ops.reduce import Reduce
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _TILED = (F32, F16, BF16, I16)
-_MOST_DEPTHWISE_TAPS = 64  # the kernel unrolls them
+_MOST_DEPTHWISE_TAPS = 64  # in a row, since the kernel unrolls them
 _LONGEST_EXACT_SUM = 256  # in float32, of products of 9-bit integers, which is what quantised operators have
 _SMALL_GROUP = 8
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
@@ -130,9 +131,12 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     lone = outputs == 1 and x.dtype == F32 and dims.at_most(_SHALLOW, channels)  # it would use one lane of a tile
     if x.dtype not in _TILED or not dims.is_static(*w.shape) or lone:
         return _unfolded(b, op, x, w)
-    if channels == 1 and outputs == op.groups > 1 and dims.at_most(dims.product(kernel), _MOST_DEPTHWISE_TAPS):
-        return b.emit(Depthwise(op), b.cast(x, F32), b.cast(w, F32))
-    if _has_small_groups(op, x, w):
+    exact = x.dtype != I16 or dims.at_most(dims.product(kernel) * channels, _LONGEST_EXACT_SUM)
+    small = exact and _has_small_groups(op, w)
+    depthwise = exact and channels == 1 and outputs == op.groups > 1 and dims.at_most(kernel[-1], _MOST_DEPTHWISE_TAPS)
+    if depthwise and not (small and _crowds_the_cache(x, kernel)):
+        return b.emit(Depthwise(op, _is_finite(w)), b.cast(x, F32), b.cast(w, F32))
+    if small:
         return b.emit(SmallGroups(op), b.cast(x, F32), b.cast(w, F32))
     f = factors(b, x, w, MANY_ROWS, site.settings)
     pads = op != unpadded(op)
@@ -151,11 +155,23 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     return _centred(b, y, f, tuple(range(w.rank - 1)))
 
 
-def _has_small_groups(op: Conv, x: Value, w: Value) -> bool:
+def _crowds_the_cache(x: Value, kernel: Sequence[Dim]) -> bool:
+    """Whether the pixels under a large window share so few cache sets that a copy of them pays."""
+    tall = all(
+        dims.typical(length) >= 2 * dims.typical(size) for length, size in zip(x.shape[1:], kernel, strict=False)
+    )
+    taps = dims.typical(dims.product(kernel))
+    return tall and (taps > 64 or (taps >= 25 and x.shape[-1] % 128 == 0))
+
+
+def _is_finite(w: Value) -> bool:
+    return w.data is not None and bool(np.isfinite(w.data).all())
+
+
+def _has_small_groups(op: Conv, w: Value) -> bool:
     *kernel, channels, outputs = numbers(w.shape)
     small = op.groups > 1 and max(channels, outputs // op.groups) <= _SMALL_GROUP and w.size != 0
-    exact = x.dtype != I16 or math.prod(kernel) * channels <= _LONGEST_EXACT_SUM
-    return small and exact and Box(op, tuple(kernel)).fits(channels)
+    return small and Box(op, tuple(kernel)).fits(channels)
 
 
 def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _Site) -> Value:

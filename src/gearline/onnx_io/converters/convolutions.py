@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -140,12 +141,15 @@ def causal_conv(
     return [b.cast(y, x.dtype), b.slice(joined, 2, length, history)]
 
 
-def _shifted_sum(b: Context, x: Value, axis: int, length: Dim, window: Window) -> Value:
-    """Adds up the taps on axis 2, each moved to its place along `axis` of the result. The stride is 1."""
-    reach = span(window.size, window.dilation) - 1
-    shifts = [tap * window.dilation for tap in range(dims.static(window.size))]
-    taps = [pad_axis(b, part(b, x, 2, tap), axis, shift, reach - shift) for tap, shift in enumerate(shifts)]
-    return functools.reduce(b.add, [b.slice(tap, axis, window.before, length) for tap in taps])
+def _shifted_sum(b: Context, x: Value, image: Sequence[Dim], windows: Sequence[Window]) -> Value:
+    """Adds up the taps of `[batch, channels, *taps, *counts]`, each moved to its place. The strides are 1."""
+    terms = []
+    for tap in itertools.product(*(range(dims.static(window.size)) for window in windows)):
+        term = functools.reduce(lambda rest, t: part(b, rest, 2, t), tap, x)
+        before = [t * window.dilation - window.before for t, window in zip(tap, windows, strict=True)]
+        after = [length - start - count for length, start, count in zip(image, before, term.shape[2:], strict=True)]
+        terms.append(b.pad(term, (0, 0, *before), (0, 0, *after)))
+    return functools.reduce(b.add, terms)
 
 
 @converts("Col2Im")
@@ -161,10 +165,12 @@ def col2im(b: Context, x: Value, image_shape: Value, block_shape: Value, **place
     channels = quotient(b, x.shape[1], dims.product(block), "the second length of the input")
     x = shaped(b, "the input", x, (x.shape[0], x.shape[1], dims.product(counts)))
     y = b.reshape(x, (x.shape[0], channels, *block, *counts))
-    if all(window.stride == 1 and dims.is_static(window.size) and dims.at_most(window.size, 8) for window in windows):
-        for length, window in zip(image, windows, strict=True):
-            y = _shifted_sum(b, y, 1 + len(image), length, window)
-        return y
+    if (
+        all(window.stride == 1 for window in windows)
+        and dims.is_static(*block)
+        and dims.at_most(dims.product(block), 25)
+    ):
+        return _shifted_sum(b, y, image, windows)
     for i, (length, window) in enumerate(zip(image, windows, strict=True)):
         tap = b.iota(window.size, 0, 2)
         offset = b.sub(b.add(b.iota(length, 1, 2), window.before), b.mul(tap, window.dilation))

@@ -21,6 +21,7 @@ _CENTRED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 _FROM_CORNER = "asymmetric", "tf_half_pixel_for_nn"
 _ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 _FLOAT32_BITS = 24
+_VECTOR = 8
 _EXACT_DENOMINATOR = 1 << 10
 
 
@@ -175,7 +176,9 @@ def _resample(b: Context, x: Value, plans: dict[int, _Axis], method: _Method) ->
     if not plans:
         return x
     # Where axis 1 looks like channels it goes last, as in the convolutions around, and the gathers read whole vectors.
-    channels = 1 if x.rank > 2 and min(plans) > 1 else x.rank - 1
+    channels = 1 if x.rank > 2 and min(plans) > 1 and dims.typical(x.shape[1] % _VECTOR) == 0 else x.rank - 1
+    if all(dims.typical(plan.old) <= dims.typical(plan.new) for plan in plans.values()):
+        plans = dict(reversed(plans.items()))  # the last axis is the dearest, so it goes while the image is smallest
     y = b.move_axis(x if method.mode == "nearest" else interpolable(b, x), channels, -1)
     outside = []
     for axis, plan in plans.items():

@@ -8,12 +8,13 @@ import numpy as np
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import BOOL, F32, F64, I32, I64, U8, highest, is_float
+from gearline.graph.dtypes import BOOL, F32, F64, I32, I64, U8, U32, highest, is_float
 from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.converters.indexing import along_axis
 from gearline.onnx_io.converters.operands import stack
 from gearline.onnx_io.converters.reductions import as_rows
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.compact import BLOCK, Compact
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.non_max_suppression import NonMaxSuppression
 from gearline.ops.scatter import Scatter
@@ -34,9 +35,13 @@ def _positions(b: Context, mask: Value) -> Value:
     if mask.data is not None:
         return b.constant(np.flatnonzero(mask.data), I64)
     mask = _flat(b, mask)
-    (count,) = b.dims(b.reduce("add", b.cast(mask, I64), [0]), low=0, high=int(dims.bounds(mask.size)[1]))
-    places = b.where(mask, _ranks(b, mask), count)  # all the others go to one spare place
-    return b.slice(b.emit(Scatter(), b.full([count + 1], 0, I64), b.iota(mask.size), places), 0, 0, count)
+    whole, sums = mask.size // BLOCK, []
+    for start, shape in (0, (whole, BLOCK)), (whole * BLOCK, (1, mask.size - whole * BLOCK)):
+        blocks = b.reshape(b.slice(mask, 0, start, dims.product(shape)), shape)
+        sums.append(b.cast(b.reduce("add", b.cast(blocks, I32), [1], keep=False), I64))
+    running = b.emit(Cumulate("add", 0), b.concat([b.constant([0], I64), *sums], 0))
+    (count,) = b.dims(b.slice(running, 0, whole + 1, 1), low=0, high=int(dims.bounds(mask.size)[1]))
+    return b.emit(Compact(count), mask, b.slice(running, 0, 0, whole + 1))
 
 
 def _coordinates(b: Context, positions: Value, shape: dims.Shape) -> list[Value]:
@@ -65,7 +70,14 @@ def compress(b: Context, x: Value, condition: Value, *, axis: int | None = None)
 
 def first_extreme(b: Context, x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Where the largest or smallest element is, with the axis kept. A NaN is both, as in NumPy."""
-    length, hit = x.shape[axis], b.equal(x, b.reduce("max" if largest else "min", x, [axis]))
+    length = x.shape[axis]
+    if x.dtype.itemsize <= 4 and x.dtype != U32 and dims.at_most(length, 1 << 32):  # a key and a place fit one int64
+        keys = _keys(b, x if largest else b.map("neg" if is_float(x.dtype) else "not", x))
+        low, ranks = (1 << 32) - 1, b.iota(length, axis, x.rank)
+        both = b.map("or", b.map("shift_left", b.cast(keys, I64), 32), ranks if last else b.sub(low, ranks))
+        found = b.map("and", b.reduce("max", both, [axis]), low)
+        return found if last else b.sub(low, found)
+    hit = b.equal(x, b.reduce("max" if largest else "min", x, [axis]))
     if is_float(x.dtype):
         hit = b.map("or", hit, b.map("isnan", x))
     narrow = I32 if dims.at_most(length, (1 << 31) - 1) else I64

@@ -1,0 +1,106 @@
+"""Convolution whose groups have few outputs, channels first. The lanes hold neighbouring pixels.
+
+A box of the input is copied to scratch memory with its padding, a plane for each channel and each phase of the strides.
+A tap is then one distance in that copy, so the rows of a box are summed as one long row, with no test and no gather.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Sink, Stored
+from gearline.codegen.values import Pointer
+from gearline.cpu.kernels.loops import nest
+from gearline.graph import dims
+from gearline.graph.dims import Dim, Shape
+from gearline.graph.dtypes import F32, I64
+from gearline.ops.movement import numbers
+from gearline.ops.products import Conv
+
+MOST_OUTPUTS = 4  # of a group
+_WIDEST, _AREA = 256, 2048  # of a box of results
+_STAGED = 1 << 14  # elements that are copied at a time, unless one channel has more
+
+
+def box_sides(image: Shape) -> tuple[int, ...]:
+    width = min(max(dims.static(image[-1]), 1), _WIDEST) if dims.is_static(image[-1]) else _WIDEST // 2
+    return (*[1] * (len(image) - 2), min(_AREA // width, 64), width) if len(image) > 1 else (_AREA,)
+
+
+def halos(conv: Conv, kernel: Shape) -> list[int]:
+    """How many more pixels than results a plane has, along each axis."""
+    return [(size - 1) * d // s for size, d, s in zip(numbers(kernel), conv.dilations, conv.strides, strict=True)]
+
+
+def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
+    """Convolves `[batch, channels, *image]` with dense weights `[groups, channels of a group, *kernel, outputs]`."""
+    (groups, depth, *kernel, outputs), image, lanes = numbers(w.shape), y.shape[2:], k.target.lanes
+    sides, halo, taps = box_sides(image), halos(conv, w.shape[2:-1]), math.prod(kernel)
+    strides = dims.dense_strides((*conv.strides, *(side + more for side, more in zip(sides, halo, strict=True))))
+    by_phase, by_pixel = strides[: len(image)], strides[len(image) :]
+    size = dims.static(conv.strides[0] * strides[0])  # of one channel's planes
+    vectors, most = min(12 // outputs, 8), min(max(_STAGED // size, 1), depth)
+    room = dims.round_up(dims.dot([side - 1 for side in sides], by_pixel) + 1, vectors * lanes)
+    staged, sums = k.scratch(F32, most * size + (vectors + 1) * lanes), k.scratch(F32, outputs * room)
+    distances = k.scratch(I64, taps)
+    for tap in nest(k, kernel):
+        axes = list(zip((t * d for t, d in zip(tap, conv.dilations, strict=True)), conv.strides, strict=True))
+        distance = dims.dot([*(at % s for at, s in axes), *(at // s for at, s in axes)], strides)
+        distances[dims.dot(tap, dims.dense_strides(kernel))] = k.integer(distance)
+    boxes = [dims.ceildiv(length, side) for length, side in zip(image, sides, strict=True)]
+    cost = dims.product(map(dims.minimum, image, sides)) * (depth * (taps * outputs + 4) + 2 * outputs) // lanes
+    for n, group, *place in k.grid((y.shape[0], groups, *boxes), cost):
+        corner = [at * side for at, side in zip(place, sides, strict=True)]
+        counts = [
+            length if count == 1 else dims.minimum(length - start, side)
+            for length, start, side, count in zip(image, corner, sides, boxes, strict=True)
+        ]
+        runs = dims.ceildiv(dims.dot([count - 1 for count in counts], by_pixel) + 1, vectors * lanes)
+        for first in k.loop(0, depth, most):
+            channels = most if depth % most == 0 else dims.minimum(depth - first, most)
+            for channel, *phase in nest(k, (channels, *conv.strides)):
+                origin = [
+                    i * s + p - pad for i, s, p, pad in zip(corner, conv.strides, phase, conv.before, strict=True)
+                ]
+                rows = [count + more for count, more in zip(counts[:-1], halo, strict=False)]
+                for row in nest(k, rows):
+                    to = staged + (channel * size + dims.dot(phase, by_phase) + dims.dot((*row, 0), by_pixel))
+                    source = [start + i * s for start, i, s in zip(origin, row, conv.strides, strict=False)]
+                    line = n, group * depth + first + channel, *source
+                    _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to)
+            for run in k.loop(runs):
+                places = [
+                    o * room + (run * vectors + v) * lanes + k.lane for v in range(vectors) for o in range(outputs)
+                ]
+                totals = [k.variable(k.constant(0, F32, lanes)) for _ in places]
+                for channel, tap in ((c, t) for c in k.loop(channels) for t in k.loop(taps)):
+                    weights = w.pointer + ((group * depth + first + channel) * taps + tap) * outputs
+                    factors = [k.spread(weights[o]) for o in range(outputs)]
+                    pixels = staged + (channel * size + run * vectors * lanes + k.index(distances[tap], 0))
+                    for v in range(vectors):
+                        pixel = pixels[v * lanes + k.lane]
+                        for total, factor in zip(totals[v * outputs :], factors, strict=False):
+                            total.set(k.fma(pixel, factor, total))
+                for _ in k.where(k.less(0, first)):
+                    for at, total in zip(places, totals, strict=True):
+                        total += sums[at]
+                for at, total in zip(places, totals, strict=True):
+                    sums[at] = total
+        for o, *row in nest(k, (outputs, *counts[:-1])):
+            for column in k.vectors(counts[-1]):
+                pixel_place = [i + start for i, start in zip((*row, column), corner, strict=True)]
+                y.store((n, group * outputs + o, *pixel_place), sums[o * room + dims.dot((*row, column), by_pixel)])
+
+
+def _stage(k: Builder, x: Stored, line: Shape, start: Dim, stride: int, count: Dim, to: Pointer) -> None:
+    """Copies `count` pixels of one row, with zeros for padding. It may write up to a vector more, of zeros."""
+    for i in k.loop(0, count, k.target.lanes):
+        to[i + k.lane] = 0
+    for _ in k.where(k.all_of(*map(k.within, line[2:], x.shape[2:]))):
+        low = dims.minimum(dims.maximum(dims.ceildiv(-start, stride), 0), count)
+        high = dims.maximum(dims.minimum(dims.ceildiv(x.shape[-1] - start, stride), count), low)
+        for i in k.vectors(low, high):
+            pixels = k.or_else(k.spread(x.load((*line, start + i * stride))), 0)
+            with k.unmasked():
+                to[i] = pixels

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import gearline
+from tests.cpu.kernels.comparing import compare, floats
+from tests.support import one_node, with_weights
+
+
+@pytest.mark.parametrize(
+    ("weights", "groups", "attributes"),
+    [
+        ((3, 21, 3, 3), 1, "pads = [1, 1, 1, 1]"),
+        ((10, 1, 3, 4), 5, "pads = [1, 0, 2, 3], strides = [2, 3]"),
+        ((12, 4, 2, 3), 3, "dilations = [2, 3], pads = [0, 5, 0, 0], strides = [1, 2]"),
+        ((1, 17, 7), 1, "pads = [6, 9]"),
+        ((2, 3, 2, 3, 2), 1, "pads = [1, 1, 0, 0, 1, 1], strides = [2, 1, 1]"),
+    ],
+)
+def test_any_image_size(tiles, weights, groups, attributes):
+    rank, channels = len(weights) - 2, groups * weights[1]
+    text = f"""g (float[n, {channels}, {", ".join("abc"[:rank])}] x) => (y) {{
+        c = Conv <group = {groups}, {attributes}> (x, w, s)  y = Relu(c) }}"""
+    images = {1: [(1,), (4100,)], 2: [(3, 2), (37, 301)], 3: [(1, 1, 1), (4, 19, 35)]}[rank]
+    feeds = [{"x": floats(n, channels, *image)} for n, image in zip((1, 2, 0), [*images, images[1]], strict=True)]
+    model = with_weights(text, w=floats(*weights), s=floats(weights[0]))
+    compare(model, *feeds, kinds={"planar"})
+    assert len(gearline.compile(model).program.tasks) == 1
+
+
+def test_a_nan_stays_in_its_windows(tiles):
+    x = floats(1, 6, 9, 21)
+    x[0, 5, 3, 20], x[0, 1, 8, 0] = np.nan, np.inf
+    compare(*one_node("Conv", x, floats(6, 2, 3, 3), constants=[1], group=3, pads=[1, 1, 1, 1]), kinds={"planar"})
+
+
+def test_the_last_layer_of_a_network_with_few_outputs():
+    text = "g (float[1, 8, 20, 24] x) => (y) { a = Conv(x, u)  r = Relu(a)  y = Conv(r, w) }"
+    compare(
+        with_weights(text, u=floats(32, 8, 1, 1), w=floats(3, 32, 3, 3)), {"x": floats(1, 8, 20, 24)}, kinds={"planar"}
+    )
