@@ -76,7 +76,7 @@ def test_only_attention_touches_the_past():
         return any(symbol.name == "p" for view in views for symbol in dims.symbols_of(*view.type.shape))
 
     jobs = jobs_of(parse(ATTENTION, 23), KV_NAMES)
-    assert [job.anchor and job.anchor.op.kind for job in jobs if touches_past(job)] == ["attention"]
+    assert [job.anchor and job.anchor.op.kind for job in jobs if touches_past(job)] == ["attention", "join_attention"]
 
 
 def grouped_step(new, last, total):

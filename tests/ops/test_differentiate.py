@@ -28,7 +28,8 @@ from tests.support import imported, parse
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
-    "kernel forms come later": "Attention ExpandDepthwise _Unpacked WinogradInput WinogradProduct _Packed",
+    "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
+    "kernel forms come later": "ExpandDepthwise _Unpacked WinogradInput WinogradProduct _Packed",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "Couple Forest",

@@ -17,8 +17,9 @@ from gearline.cpu.kernels.non_max_suppression import non_max_suppression
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
 from gearline.cpu.kernels.sort import argsort
+from gearline.cpu.kernels.visible_keys import visible_keys
 from gearline.cpu.ops.packed import KernelForm
-from gearline.ops.attention import Attention
+from gearline.ops.attention import Attention, VisibleKeys
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.compact import Compact
 from gearline.ops.couple import Couple
@@ -51,7 +52,7 @@ def _multi_output(op: MultiOutput, k: Builder, inputs: Sequence[Source], outputs
 
 LOWERINGS: Lowerings = {
     Argsort: argsort,
-    Attention: lambda op, k, x, y: attention(k, x[0], x[1], x[2], y[0], op.chain.kernel(x[3:]), guarded=op.guarded),
+    Attention: attention,
     BlockTranspose: block_transpose,
     Compact: compact,
     Couple: couple,
@@ -69,4 +70,5 @@ LOWERINGS: Lowerings = {
     Scatter: scatter,
     Softmax: lambda op, k, x, y: rows.softmax(k, x[0], y[0], log=op.log),
     SoftmaxGradient: lambda op, k, x, y: rows.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
+    VisibleKeys: visible_keys,
 }

@@ -8,6 +8,7 @@ from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
 from gearline.cpu.passes.planar import planar
 from gearline.cpu.passes.select_kernels import select_kernels
+from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
@@ -22,6 +23,7 @@ from gearline.passes.rewrite import Pass, dead_code
 
 _SELECT: tuple[Pass, ...] = (
     attention,
+    split_keys,
     merge_products,
     fold_constants,  # joins their weights
     lower_precision,

@@ -10,12 +10,15 @@ import numpy as np
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, Array
+from gearline.graph.dtypes import F32, I64, Array
 from gearline.ops.base import Access, Anchor
 from gearline.ops.chain import Chain
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.products import MatMul
 from gearline.ops.reduce import Softmax
+
+LEAST_GAP = 1024  # below a row's largest score, from which on a mask counts as hiding a key
+WIDEST_MARGIN = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,16 @@ class Attention(Anchor):
     """`softmax(chain(q @ k')) @ v` in float32, for `q` [..., queries, d], `k` [..., keys, d] and `v` [..., keys, e].
 
     Further inputs are the chain's extras. With `guarded`, a row of the softmax that is NaN counts as zeros.
+
+    The rest only saves work. Each `group` of neighbours along the last of the leading axes has equal keys and values.
+    If there is a `gain`, the chain magnifies a change of a score by no more than that, and a last input is the chain's
+    `VisibleKeys`.
     """
 
     chain: Chain
     guarded: bool
+    group: int = 1
+    gain: float | None = None
 
     def access(self, position: int) -> Access:
         return Access.ONCE if position < 3 else Access.OFTEN
@@ -41,3 +50,35 @@ class Attention(Anchor):
 
     def flops(self, q: Value, k: Value, v: Value, *extras: Value) -> Dim:
         return 2 * dims.product(self.infer(q, k, v)[0].shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+
+
+@dataclass(frozen=True)
+class VisibleKeys(Anchor):
+    """Finds the keys that the masks in a chain leave to each query, by taking scores of 0 through it.
+
+    The inputs are the chain's extras, which broadcast to `[..., keys]`. A key is hidden if its result lies below the
+    row's largest by both `LEAST_GAP` and half of that one's size, so that no rounding comes near the gap. The result is
+    `[..., 3]`: the first visible key, one more than the last, and the *margin*, which is half of the smallest gap.
+    """
+
+    kind = "visible_keys"
+    takes_epilogue = False
+    chain: Chain
+
+    def access(self, position: int) -> Access:
+        return Access.OFTEN
+
+    def infer(self, *extras: Value) -> Sequence[Type]:
+        return [Type(I64, (*broadcast_shapes(*(x.shape for x in extras))[:-1], 3))]
+
+    def evaluate(self, *extras: Array) -> Sequence[Array]:
+        bias = self.chain.evaluate(np.zeros((), F32), extras)
+        keys, top = np.arange(bias.shape[-1]), np.fmax.reduce(bias, -1, keepdims=True, initial=-np.inf)
+        with np.errstate(all="ignore"):
+            hidden = bias < top - np.maximum(abs(top) / 2, LEAST_GAP)
+            margin = np.fmin((top[..., 0] - bias.max(-1, initial=-np.inf, where=hidden)) / 2, WIDEST_MARGIN)
+        first, stop = np.where(hidden, len(keys), keys), np.where(hidden, 0, keys + 1)
+        return [np.stack([first.min(-1, initial=len(keys)), stop.max(-1, initial=0), margin.astype(I64)], -1)]
+
+    def flops(self, *extras: Value) -> Dim:
+        return dims.product(broadcast_shapes(*(x.shape for x in extras)))

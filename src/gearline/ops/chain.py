@@ -25,7 +25,8 @@ class Chain:
     def extras(self) -> int:
         return sum(count for _, _, count in self.steps)
 
-    def _apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+    def apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+        """Takes `x` through the steps, in whatever arithmetic `compute` does."""
         remaining = iter(extras)
         for op, position, count in self.steps:
             others = list(itertools.islice(remaining, count))
@@ -33,8 +34,8 @@ class Chain:
         return x
 
     def evaluate(self, x: Array, extras: Sequence[Array]) -> Array:
-        return self._apply(x, extras, lambda op, args: op.evaluate(*args)[0])
+        return self.apply(x, extras, lambda op, args: op.evaluate(*args)[0])
 
     def kernel(self, extras: Sequence[Source]) -> Callable[[Index, Val], Val]:
         """A function that takes the element at an index through the steps."""
-        return lambda index, x: self._apply(x, [e.load(broadcast_index(index, e.shape)) for e in extras], Map.apply)
+        return lambda index, x: self.apply(x, [e.load(broadcast_index(index, e.shape)) for e in extras], Map.apply)

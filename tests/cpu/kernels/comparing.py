@@ -12,6 +12,10 @@ def floats(*shape):
     return RNG.standard_normal(shape, np.float32)
 
 
+def assert_same_bits(got, want):
+    np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), want.view(f"u{want.itemsize}"))
+
+
 def compare(model, *all_feeds, kinds, bound=2e-6, **options):
     with gearline.compile(model, engines=["native"], **options) as compiled:
         assert kinds <= {task.kind for task in compiled.program.tasks}

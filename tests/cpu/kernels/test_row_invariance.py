@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gearline
+from tests.cpu.kernels.comparing import assert_same_bits
 from tests.support import with_weights
 
 PRECISIONS = [{}, {"precision": "bf16"}, {"precision": "int8"}, {"weights": "int8"}, {"weights": "int4"}]
@@ -33,10 +34,6 @@ LAYERS = {
         None,
     ),
 }
-
-
-def assert_same_bits(got, want):
-    np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), want.view(f"u{want.itemsize}"))
 
 
 def check_rows(compiled, x, rng):

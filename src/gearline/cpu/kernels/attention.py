@@ -1,270 +1,269 @@
-"""Fused attention with an online softmax, as in FlashAttention: the matrix of scores is never stored.
+"""Fused attention, as in FlashAttention: the matrix of scores is never stored.
 
-A chunk is one head and a block of queries. It packs a block of keys and values as panels, and then takes a strip of
-queries at a time through scores, softmax and the weighted sum. When a later block has a larger score, the sums so far
-are scaled down to match. Where there are too few queries to repay packing, as in decoding, it reads keys and values in
-place.
+Keys are taken in *blocks* of `KEYS`, counted from the first. For each query a block gives a *peak* (its largest score),
+a *total* (of the weights, relative to that peak) and the weighted sums of its values. These are joined in the blocks'
+order. A masked key adds zeros, and a masked block joins with a factor of 0. So a query's bits depend neither on the
+other queries, nor on masked keys at the end, nor on whether masked keys are skipped, nor on which thread took a block.
+
+A chunk has the keys of one head, or one block of them, and a run of *rows*: the queries of all heads that share those
+keys. It takes a *strip* of rows at a time through a block.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gearline.codegen import maths
 from gearline.codegen.builder import THREADS, Builder
-from gearline.codegen.tensors import Index, Sink, Source, broadcast_index
-from gearline.codegen.values import Pointer, Val
-from gearline.cpu.kernels.gemm import panel_columns
-from gearline.cpu.kernels.microkernel import Rows, RowTiles, Tile, call_microkernel
+from gearline.codegen.tensors import Sink, Source, Stored, broadcast_index
+from gearline.codegen.values import Pointer, Val, Variable
+from gearline.cpu.kernels.attention_products import Head, InPlace, Matrix, Packed, Span
+from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.rows import exponentials, fold_row
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import F32, I64
+from gearline.graph.dtypes import F32, I32, I64
+from gearline.ops.attention import WIDEST_MARGIN, Attention
 
-_STRIP = 4  # register tiles of queries
-_KEYS = 256
+KEYS = 256
+_STRIP = 4  # register tiles of rows
 _CHUNKS_A_THREAD = 4
-_LOWEST = float(np.finfo(F32).min)
-_FEW_QUERIES = 2
+_LOWEST = float(np.finfo(F32).min)  # the peak of no keys. It is finite, so that a block of masked keys makes no NaN
+_VANISHING = 256  # a score this far below the peak leaves no trace, whatever its value
 
 
-def attention(
-    k: Builder, q: Source, keys: Source, v: Source, y: Sink, adjust: Callable[[Index, Val], Val], *, guarded: bool
-) -> None:
-    *batch, queries, _ = y.shape
-    tile = Tile.choose(k.target, k.target.panel)
-    tiles = RowTiles(queries, tile.rows)
-    tile_bytes = tile.rows * dims.typical(q.shape[-1] + v.shape[-1]) * F32.itemsize
-    tallest = max(k.target.l2_bytes // 3 // max(tile_bytes, 1), _STRIP)
-    wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(dims.product(batch), 1))
-    blocks = dims.maximum(dims.ceildiv(tiles.count, tallest), dims.minimum(wanted, tiles.count // _STRIP))
-    *index, block = k.chunk(*batch, blocks)
-    head = _Head(k, tuple(index), q, keys, v, y, adjust, guarded)
-    # Only a model whose keys are not just its queries' can be decoding.
-    few = k.less(queries, _FEW_QUERIES + 1 if queries != head.length else 0)
-    for _ in k.where(few):
-        _in_place(head)
-    for _ in k.where(k.negated(few)):
-        _packed(head, tile, tiles, *k.part(tiles.count, blocks, block), dims.minimum(tiles.count, tallest) * tile.rows)
+def attention(op: Attention, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
+    (y,) = outputs
+    for row, _, sums, _, total in _Chunk(op, k, inputs, y.shape[:-1], 1).results():
+        _store_normalised(k, y, row, sums, total, guarded=op.guarded)
 
 
-@dataclass(frozen=True)
-class _Head:
-    k: Builder
-    index: Shape
-    q: Source
-    keys: Source
-    v: Source
-    y: Sink
-    adjust: Callable[[Index, Val], Val]
-    guarded: bool
+def attention_parts(op: Attention, k: Builder, inputs: Sequence[Source], y: Sink, statistics: Sink) -> None:
+    for row, part, sums, peak, total in _Chunk(op, k, inputs, y.shape[:-2], y.shape[-2]).results():
+        statistics.store((*row, part, 0), peak)
+        statistics.store((*row, part, 1), total)
+        for c in k.vectors(y.shape[-1], unroll=4):
+            y.store((*row, part, c), sums[c])
 
-    @property
-    def length(self) -> Dim:
-        return self.keys.shape[-2]
 
-    @property
-    def keys_are_columns(self) -> bool:
-        """Whether neighbouring keys lie side by side in memory, and not the elements of one key."""
-        rank = len(self.keys.shape)
-        return 1 not in self.keys.shape[-2:] and self.keys.merges(rank - 1, rank - 2)
+def join_parts(k: Builder, x: Stored, statistics: Stored, y: Sink, *, guarded: bool) -> None:
+    *rows, parts, width = x.shape
+    sums = k.scratch(F32, width)
+    for row in k.grid(rows, parts * (width // 2 + 40)):
+        peak, total = (k.variable(statistics.load((*row, 0, n))) for n in range(2))
+        for c in k.vectors(width, unroll=4):
+            sums[c] = x.load((*row, 0, c))
+        for part in k.loop(1, parts):
+            join = _Join.of(peak.get(), total.get(), *(statistics.load((*row, part, n)) for n in range(2)))
+            peak.set(join.peak)
+            total.set(join.total)
+            _join_sums(k, sums, join.old, x.at((*row, part, 0)), join.new, width)
+        _store_normalised(k, y, row, sums, total.get(), guarded=guarded)
 
-    def read(self, x: Source, row: Dim, column: Dim) -> Val:
-        return self.k.spread(x.load(broadcast_index((*self.index, row, column), x.shape)))
 
-    def peak(self, row: Pointer, query: Dim, first_key: Dim, count: Dim) -> Val:
-        """Adjusts a row of scores in place, and gives the largest."""
-        k = self.k
+class _Join(NamedTuple):
+    """The peak and total of the keys so far and one more block, and the factors that the sums of each then take."""
+
+    peak: Val
+    total: Val
+    old: Val
+    new: Val
+
+    @classmethod
+    def of(cls, old_peak: Val, old_total: Val, new_peak: Val, new_total: Val) -> _Join:
+        peak = old_peak.k.larger(new_peak, old_peak)
+        old, new = (maths.exp_nonpositive(each - peak) for each in (old_peak, new_peak))
+        return cls(peak, peak.k.fma(old_total, old, new_total * new), old, new)
+
+
+def _join_sums(k: Builder, sums: Pointer, old: Val, more: Pointer, new: Val, width: Dim) -> None:
+    for c in k.vectors(width, unroll=4):
+        sums[c] = k.fma(sums[c], old, more[c] * new)
+
+
+def _store_normalised(k: Builder, y: Sink, row: Shape, sums: Pointer, total: Val, *, guarded: bool) -> None:
+    """If all keys are masked the total is 0, which makes NaN unless `guarded`."""
+    scale = k.select(total > 0, 1 / total, 0) if guarded else 1 / total
+    for c in k.vectors(y.shape[-1], unroll=4):
+        y.store((*row, c), sums[c] * scale + 0)  # the addition gives all zeros one sign
+
+
+class _Chunk:
+    """One thread's piece of an attention whose queries have this `shape`. There is one part, or one for each block."""
+
+    def __init__(self, op: Attention, k: Builder, inputs: Sequence[Source], shape: Shape, parts: Dim) -> None:
+        self._q, keys, values, *extras = inputs
+        self._op, self._k, self._adjust, self._parts = op, k, op.chain.kernel(extras), parts
+        self._visible = extras[-1] if op.gain is not None else None
+        *batch, queries = shape
+        batch[-1:] = [heads // op.group for heads in batch[-1:]]
+        tile, rows = Tile.choose(k.target, k.target.panel), queries * op.group
+        self._strip, self._panel, tiles = _STRIP * tile.rows, tile.panel, dims.ceildiv(rows, tile.rows)
+        tile_bytes = tile.rows * dims.typical(keys.shape[-1] + values.shape[-1]) * F32.itemsize
+        tallest = max(k.target.l2_bytes // 4 // max(tile_bytes, 1), _STRIP)
+        wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(dims.product(batch) * parts, 1))
+        runs = dims.maximum(dims.ceildiv(tiles, tallest), dims.minimum(wanted, tiles // _STRIP))
+        *index, self._part, run = k.chunk(*batch, parts, runs)
+        index[-1:] = [group * op.group for group in index[-1:]]
+        # Under a causal mask later queries take longer, and long chunks should not be the last.
+        first, stop = (dims.minimum(t * tile.rows, rows) for t in k.part(tiles, runs, runs - 1 - run))
+        self._rows = Span(self._held(first), self._held(stop - first))
+
+        self._head = head = Head(k, tuple(index), keys, values)
+        self._packed = Packed(head, tile, self._strip, dims.minimum(head.length, KEYS))
+        self._in_place = InPlace(head, op.group)
+        # Only a model whose keys are not just its queries' can be decoding.
+        self._few = k.less(rows, 2 * self._in_place.height + 1 if queries != head.length else 0)
+        most, lanes = dims.minimum(tiles, tallest) * tile.rows, k.target.lanes
+        self._queries, self._sums = self._matrix(most, dims.round_up(head.depth, lanes)), self._matrix(most, head.width)
+        self._peaks, self._totals = k.scratch(F32, most), k.scratch(F32, most)
+
+    def results(self) -> Iterator[tuple[Shape, Dim, Pointer, Val, Val]]:
+        """Computes the chunk, and then loops over its rows. Gives each one's index, part, sums, peak and total."""
+        k, head, rows = self._k, self._head, self._rows.length
+        self._begin()
+        skips = self._may_skip()
+        first, stop = self._keys_of(Span(0, rows), skips)
+        if self._parts != 1:
+            first, stop = first + self._part * KEYS, dims.select(-self._parts + 1, stop, (self._part + 1) * KEYS)
+        for number in k.loop(first // KEYS, dims.ceildiv(stop := self._held(dims.minimum(stop, head.length)), KEYS)):
+            block = self._overlap(Span(number * KEYS, KEYS), first, stop)
+            for _ in k.where(k.negated(self._few)):
+                self._packed.pack(block)
+            for top in k.loop(0, rows, self._strip):
+                strip = Span(top, self._held(dims.minimum(rows - top, self._strip)))
+                keys = self._overlap(block, *self._keys_of(strip, skips)) if self._visible else block
+                for _ in k.where(k.less(0, keys.length)):
+                    self._attend(strip, block, keys)
+        for r in k.loop(rows):
+            yield self._index(r), self._part, self._sums.row(r), self._peaks[r], self._totals[r]
+
+    def _held(self, dim: Dim) -> Dim:
+        """A length or position as one symbol, which keeps the algebra of the indices that use it small."""
+        return dim if dims.is_static(dim) else self._k.index(self._k.integer(dim), 0)
+
+    def _overlap(self, keys: Span, first: Dim, stop: Dim) -> Span:
+        first, stop = self._held(dims.maximum(keys.first, first)), dims.minimum(keys.first + keys.length, stop)
+        return Span(first, self._held(dims.maximum(stop - first, 0)))
+
+    def _matrix(self, rows: Dim, stride: Dim) -> Matrix:
+        return Matrix(self._k.scratch(F32, rows * stride), stride)
+
+    def _index(self, row: Dim) -> Shape:
+        """The leading axes and the query of one of the chunk's rows."""
+        row, index, group = self._rows.first + row, self._head.index, self._op.group
+        return *index[:-1], *(first + row % group for first in index[-1:]), row // group
+
+    def _begin(self) -> None:
+        k, head = self._k, self._head
+        for r in k.loop(self._rows.length):
+            self._peaks[r] = _LOWEST
+            self._totals[r] = k.less(head.length, 1).to(F32)  # no keys at all give zeros
+            for c in k.vectors(head.width, unroll=4):
+                self._sums.row(r)[c] = 0
+            for d in k.vectors(head.depth, unroll=4):
+                value = k.or_else(k.spread(self._q.load(broadcast_index((*self._index(r), d), self._q.shape))), 0)
+                with k.unmasked():
+                    self._queries.row(r)[d] = value
+
+    def _attend(self, strip: Span, block: Span, keys: Span) -> None:
+        """Joins these keys of a block to what a strip has so far. Each stage is a loop, so that its rows overlap."""
+        k, head, few, (top, rows) = self._k, self._head, self._few, strip
+        scores, sums = self._matrix(self._strip, KEYS + 16), self._matrix(self._strip, self._packed.padded_width)
+        peaks, totals, old, new = (k.local(F32, self._strip) for _ in range(4))
+        queries = self._queries._replace(start=self._queries.row(top))
+        for _ in k.where(few):
+            self._in_place.score(queries, rows, keys, scores)
+        for _ in k.where(k.negated(few)):
+            self._packed.score(queries, rows, block, keys, scores)
+        for r in k.loop(rows):
+            peaks[r] = self._adjusted_peak(scores.row(r), self._index(top + r), keys)
+        for r in k.loop(rows):
+            totals[r] = total = k.across(exponentials(k, scores.row(r), keys.length, peaks[r]), Val.__add__)
+            for _ in k.where(total.ne(total)) if self._op.guarded else ():  # zeros, which still show an infinite value
+                peaks[r] = _LOWEST
+                for key in k.vectors(KEYS):
+                    scores.row(r)[key] = 0
+        for r in k.vectors(rows):
+            join = _Join.of(self._peaks[top + r], self._totals[top + r], peaks[r], totals[r])
+            self._peaks[top + r], self._totals[top + r], old[r], new[r] = join
+        for _ in k.where(few):
+            self._in_place.weigh(scores, rows, keys, sums)
+        for _ in k.where(k.negated(few)):
+            self._packed.weigh(scores, rows, block, keys, sums)
+        for r in k.loop(rows):
+            _join_sums(k, self._sums.row(top + r), old[r], sums.row(r), new[r], head.width)
+
+    def _adjusted_peak(self, scores: Pointer, row: Shape, keys: Span) -> Val:
+        """Takes a row of scores through the chain in place, and gives the largest."""
+        k = self._k
 
         def adjusted(i: Dim) -> Val:
-            score = self.adjust((*self.index, query, first_key + i), raw := row[i])
+            score = self._adjust((*row, keys.first + i), raw := scores[i])
             if score is not raw:
                 with k.unmasked():
-                    row[i] = score
+                    scores[i] = score
             return score
 
-        return fold_row(k, count, F32, _LOWEST, k.larger, adjusted)
+        return fold_row(k, keys.length, F32, _LOWEST, k.larger, adjusted)
 
-    def scale(self, total: Val) -> Val:
-        """The factor that normalises numerators with this sum. If all keys are masked it is infinite, making NaN."""
-        return self.k.select(~(total > 0) if self.guarded else self.k.less(self.length, 1), 0, 1 / total)
+    def _visible_keys(self, row: Dim, field: int) -> Val:
+        assert self._visible
+        return self._visible.load(broadcast_index((*self._index(row), field), self._visible.shape))
 
+    def _keys_of(self, rows: Span, skips: Val) -> tuple[Dim, Dim]:
+        """The start, at a panel, and the end of the keys that these rows need."""
+        k, length = self._k, self._head.length
+        if not self._visible:
+            return 0, length
+        first, stop = (k.variable(k.select(skips, k.integer(a), k.integer(b))) for a, b in ((length, 0), (0, length)))
+        with k.when(skips):
+            for r in k.loop(rows.first, rows.first + rows.length):
+                first.set(k.smaller(first, self._visible_keys(r, 0)))
+                stop.set(k.larger(stop, self._visible_keys(r, 1)))
+        return k.index(first.get(), 0) // self._panel * self._panel, k.index(stop.get(), 0)
 
-def _score(head: _Head, query: Pointer, row: Pointer) -> None:
-    """Multiplies one query by all keys, in the order in which those lie in memory."""
-    k, depth = head.k, head.q.shape[-1]
-    if head.keys_are_columns:
-        for key in k.vectors(head.length):
-            row[key] = 0
-        for d in k.loop(depth):
-            factor = query[d]
-            for key in k.vectors(head.length):
-                row[key] = k.fma(factor, head.read(head.keys, key, d), row[key])
-        return
-    for key in k.loop(head.length):
-        total = k.variable(k.spread(k.constant(0, F32)))
-        for d in k.vectors(depth, unroll=8):
-            total += k.or_else(query[d] * head.read(head.keys, key, d), 0)
-        row[key] = k.across(total.get(), Val.__add__)
+    def _may_skip(self) -> Val:
+        """Whether some keys are hidden, and leaving them out is sure to change nothing.
 
-
-def _in_place(head: _Head) -> None:
-    k, depth, lanes = head.k, head.q.shape[-1], head.k.target.lanes
-    query, row = k.scratch(F32, depth), k.scratch(F32, dims.round_up(head.length, lanes))
-    zero = k.spread(k.constant(0, F32))
-    for i in k.loop(head.q.shape[-2]):
-        for d in k.vectors(depth):
-            query[d] = head.read(head.q, i, d)
-        _score(head, query, row)
-        whole = k.across(exponentials(k, row, head.length, head.peak(row, i, 0, head.length)), Val.__add__)
-        for _ in k.where(whole.ne(whole)) if head.guarded else ():
-            for key in k.vectors(dims.round_up(head.length, lanes)):
-                row[key] = 0
-        scale, width = head.scale(whole), head.v.shape[-1]
-        group = next((n for n in (8, 4, 2) if width % (n * lanes) == 0), 1)  # vectors that are summed side by side
-        for start in k.vectors(width) if group == 1 else (c + k.lane for c in k.loop(0, width, group * lanes)):
-            totals = [k.variable(zero) for _ in range(group)]
-            for key in k.loop(head.length):
-                for n, total in enumerate(totals):
-                    total.set(k.fma(row[key], head.read(head.v, key, start + n * lanes), total))
-            for n, total in enumerate(totals):
-                head.y.store((*head.index, i, start + n * lanes), total.get() * scale)
-
-
-def _pack_keys(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Dim) -> None:
-    """Packs keys as panels, transposing a square of vectors at a time. Scores of the padding are not read."""
-    k, lanes, depth = head.k, tile.lanes, head.q.shape[-1]
-    if head.keys_are_columns:
-        for d in k.loop(depth):
-            for number in k.loop(dims.ceildiv(count, tile.panel)):
-                for key in panel_columns(k, tile, number, count):
-                    value = head.read(head.keys, first + number * tile.panel + key, d)
-                    packed[(number * depth + d) * tile.panel + key] = value
-        return
-    square = k.local(F32, lanes * lanes)
-    for number in k.loop(dims.ceildiv(count, tile.panel)):
-        for d in k.vectors(depth):
-            for v in k.loop(dims.minimum(dims.ceildiv(count, lanes) - number * tile.vectors, tile.vectors)):
-                for r in k.loop(lanes):
-                    key = first + dims.minimum(number * tile.panel + v * lanes + r, count - 1)
-                    value = head.read(head.keys, key, d)
-                    with k.unmasked():
-                        square[r * lanes + k.lane] = value
-                with k.unmasked():  # what a last part vector writes too much, the next panel overwrites
-                    for r, column in enumerate(k.transpose([square[r * lanes + k.lane] for r in range(lanes)])):
-                        packed[(number * depth + d - k.lane + r) * tile.panel + v * lanes + k.lane] = column
-
-
-def _pack_values(head: _Head, tile: Tile, packed: Pointer, first: Dim, count: Dim) -> None:
-    k, width = head.k, head.v.shape[-1]
-    for key in k.loop(count):
-        for number in k.loop(dims.ceildiv(width, tile.panel)):
-            for column in panel_columns(k, tile, number, width):
-                value = head.read(head.v, first + key, number * tile.panel + column)
-                packed[(number * count + key) * tile.panel + column] = value
-
-
-class _OnlineSoftmax:
-    """Each query's running state over the keys so far: its largest score, and each lane's sum of numerators."""
-
-    def __init__(self, head: _Head, queries: Dim, strip: int) -> None:
-        self._head, k = head, head.k
-        self._peaks = k.scratch(F32, queries + k.target.lanes)
-        self._totals = k.scratch(F32, queries * k.target.lanes)
-        self._new_peaks, self._factors = (k.local(F32, strip + k.target.lanes) for _ in range(2))
-
-    def begin(self, i: Dim) -> None:
-        k = self._head.k
-        self._peaks[i] = _LOWEST  # finite, so that a block of masked keys makes no NaN
-        self._totals[i * k.target.lanes + k.lane] = 0
-
-    def update(self, scores: Pointer, stride: Dim, first: Dim, rows: Dim, corner: Shape, keys: Dim) -> Pointer:
-        """Turns rows of scores into numerators. It gives the factors by which the earlier ones have shrunk.
-
-        Each stage is a loop of its own, so that the processor can overlap the rows.
+        It would if one of them or of their values were not finite, or if a score could make up for a finite mask. A
+        score is at most `sum |query| * max |key|`. That takes a look at all keys, which only many queries repay.
         """
-        head, k = self._head, self._head.k
-        for r in k.loop(rows):
-            self._new_peaks[r] = head.peak(scores + r * stride, corner[0] + r, corner[1], keys)
-        for r in k.vectors(rows):
-            peak = k.larger(self._new_peaks[r], old := self._peaks[first + r])
-            self._peaks[first + r], self._factors[r] = peak, maths.exp_nonpositive(old - peak)
-        for r in k.loop(rows):
-            totals = self._totals + (first + r) * k.target.lanes
-            added = exponentials(k, scores + r * stride, keys, self._peaks[first + r])
-            totals[k.lane] = k.fma(totals[k.lane], self._factors[r], added)
-        return self._factors
+        k, head, lanes = self._k, self._head, self._k.target.lanes
+        skips = k.variable(k.less(0, 0))
+        if not self._visible or self._op.gain is None:
+            return skips.get()
 
-    def total(self, i: Dim) -> Val:
-        k = self._head.k
-        return k.across(self._totals[i * k.target.lanes + k.lane], Val.__add__)
+        def larger_size(most: Variable, x: Val) -> None:
+            most.set(k.larger(most, k.or_else(x.view(I32) & 0x7FFFFFFF, 0)))  # as bits, NaN is the largest
 
+        def largest(most: Variable) -> Val:
+            return k.across(most.get(), k.larger).view(F32)
 
-def _packed(head: _Head, tile: Tile, tiles: RowTiles, first_tile: Dim, last_tile: Dim, most_queries: Dim) -> None:
-    k, depth, width, strip = head.k, head.q.shape[-1], head.v.shape[-1], _STRIP * tile.rows
-    value_tile = Tile.choose(k.target, width)
-    value_tile = replace(value_tile, rows=tile.rows) if value_tile.rows >= tile.rows else tile
-    padded_width, most_keys = dims.round_up(width, value_tile.panel), dims.minimum(head.length, _KEYS)
-    stride = dims.round_up(_KEYS, tile.panel) + 16
-    keys = k.scratch(F32, dims.round_up(most_keys, tile.panel) * depth + tile.lanes * tile.panel)
-    values, scores = k.scratch(F32, most_keys * padded_width), k.scratch(F32, strip * stride)
-    queries, sums = k.scratch(F32, most_queries * depth), k.scratch(F32, most_queries * padded_width)
-    query_rows, score_rows = k.scratch(I64, most_queries), k.local(I64, strip)
-    softmax = _OnlineSoftmax(head, most_queries, strip)
-
-    def place(t: Dim) -> Dim:
-        return k.index(k.integer(tiles.start(t) - first), 0)
-
-    first = k.index(k.integer(tiles.start(first_tile)), 0)
-    for r in k.loop(strip):
-        score_rows[r] = k.address(scores + r * stride)
-    for i in k.loop(place(last_tile)):
-        query_rows[i] = k.address(queries + i * depth)
-        softmax.begin(i)
-        for d in k.vectors(depth, unroll=4):
-            queries[i * depth + d] = head.read(head.q, first + i, d)
-
-    for block in k.loop(dims.maximum(dims.ceildiv(head.length, _KEYS), 1)):
-        first_key, count = block * _KEYS, dims.minimum(head.length - block * _KEYS, _KEYS)
-        _pack_keys(head, tile, keys, first_key, count)
-        _pack_values(head, value_tile, values, first_key, count)
-        for start in k.loop(first_tile, last_tile, _STRIP):
-            end = dims.minimum(start + _STRIP, last_tile)
-            top, rows = place(start), k.index(k.integer(tiles.start(end) - tiles.start(start)), 0)
-            for number in k.loop(dims.ceildiv(count, tile.panel)):
-                for t in k.loop(start, end):
-                    at, panel = place(t), keys + number * depth * tile.panel
-                    out = scores + ((at - top) * stride + number * tile.panel)
-                    call_microkernel(k, tile, Rows(tiles.height(t), query_rows + at, depth), panel, out, stride)
-            factors = softmax.update(scores, stride, top, rows, (first + top, first_key), count)
-            for _ in k.where(k.less(0, block)):
-                for r in k.loop(rows):
-                    row, factor = sums + (top + r) * padded_width, factors[r]
-                    for c in k.vectors(padded_width, unroll=4):
-                        row[c] = row[c] * factor
-            for number in k.loop(padded_width // value_tile.panel):
-                for t in k.loop(start, end):
-                    at, panel = place(t), values + number * count * value_tile.panel
-                    out = sums + (at * padded_width + number * value_tile.panel)
-                    weights = Rows(tiles.height(t), score_rows + (at - top), count)
-                    call_microkernel(k, value_tile, weights, panel, out, padded_width, onto=block)
-
-    for i in k.loop(place(last_tile)):
-        row, total = sums + i * padded_width, softmax.total(i)
-        for _ in k.where(total.ne(total)) if head.guarded else ():
-            _weigh_by_zeros(head, row)
-        scale = head.scale(total)
-        for c in k.vectors(width, unroll=4):
-            head.y.store((*head.index, first + i, c), row[c] * scale)
-
-
-def _weigh_by_zeros(head: _Head, row: Pointer) -> None:
-    """The sums for a row of the softmax that counts as zeros. They are NaN where a value is not finite."""
-    k = head.k
-    for c in k.vectors(head.v.shape[-1]):
-        row[c] = 0
-        for key in k.loop(head.length):
-            row[c] = k.fma(head.read(head.v, key, c), 0, row[c])
+        narrowest, margin = k.variable(k.integer(head.length)), k.variable(k.constant(WIDEST_MARGIN, I64))
+        for r in k.loop(self._rows.length):
+            narrowest.set(k.smaller(narrowest, self._visible_keys(r, 1) - self._visible_keys(r, 0)))
+            margin.set(k.smaller(margin, self._visible_keys(r, 2)))
+        worthwhile = narrowest.get() <= k.integer(head.length - self._panel)
+        for _ in k.where(k.all_of(k.negated(self._few), k.less(self._parts, 2), worthwhile)):
+            queries, keys, values = (k.variable(k.constant(0, I32, lanes)) for _ in range(3))
+            for r in k.loop(self._rows.length):
+                row = self._queries.row(r)
+                size = fold_row(k, head.depth, F32, 0, Val.__add__, lambda d: k.intrinsic("fabs", row[d]))
+                larger_size(queries, size)
+            if head.keys_are_columns:
+                for d in k.loop(head.depth):
+                    for key in k.vectors(head.length):
+                        larger_size(keys, head.read(head.keys, key, d))
+            for key in k.loop(head.length):
+                for d in () if head.keys_are_columns else k.vectors(head.depth):
+                    larger_size(keys, head.read(head.keys, key, d))
+                for c in k.vectors(head.width):
+                    larger_size(values, head.read(head.values, key, c))
+            reach = largest(queries) * largest(keys) * (2 * self._op.gain)
+            skips.set((reach + _VANISHING < margin.get().to(F32)) & (largest(values) < math.inf))
+        return skips.get()

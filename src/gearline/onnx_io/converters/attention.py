@@ -102,8 +102,9 @@ def attend(
     if sinks is None:
         weights = b.emit(Softmax(), biased)
     else:
+        # The sink comes first, where the number of keys does not change its place in the sum.
         sinks = b.expand(b.unsqueeze(b.cast(sinks, q.dtype), -1, -2), (batch, heads, queries, 1))
-        weights = b.slice(b.emit(Softmax(), b.concat([biased, sinks], 3)), 3, 0, keys)
+        weights = b.slice(b.emit(Softmax(), b.concat([sinks, biased], 3)), 3, 1, keys)
     output = b.matmul(weights, v)
     if may_be_blind and masks:
         # This comes after the second product, so that the form which the pass knows stays whole.
