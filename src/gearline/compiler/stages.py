@@ -23,6 +23,7 @@ from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.source import Source, read_model
+from gearline.passes.independent_rows import has_independent_rows
 from gearline.passes.pipeline import optimise
 from gearline.passes.rewrite import Settings
 from gearline.plan.backend import Backend
@@ -48,6 +49,7 @@ class Unit:
     state: StatePlan
     layers: Sequence[Layer]
     gear_graphs: Iterable[Graph] | None = None
+    independent_rows: bool = False
 
 
 @contextmanager
@@ -59,7 +61,9 @@ def _stage(name: Stage) -> Iterator[None]:
 def build(given: Given, options: Options, backend: Backend | None = None) -> Program:
     """Compiles a model, by default with the backend that the options name."""
     backend = backend or options.backend
-    return generate(_optimised(read(given, options), backend), backend)
+    unit = read(given, options)
+    independent = not unit.state.variables and has_independent_rows(unit.imported.graph)
+    return generate(_optimised(replace(unit, independent_rows=independent), backend), backend)
 
 
 @_stage("import")
@@ -171,6 +175,7 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
         tasks=emitter.tasks,
         stages=emitter.stages,
         pooled_bytes=emitter.pooled_bytes,
+        independent_rows=unit.independent_rows,
         image=image,
         context=emitter.asm.context.tobytes(),
         plan=emitter.asm.steps.tobytes(),

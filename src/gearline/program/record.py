@@ -183,6 +183,7 @@ class Program:
     output_layouts: dict[str, str] = field(default_factory=dict)
     source: KeptSource | None = None
     pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool
+    independent_rows: bool = False  # proved: the batch is every input's and output's first axis, and rows never meet
     origin: Origin = field(default_factory=Origin, compare=False)
 
     @property
