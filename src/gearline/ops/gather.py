@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def _position(k: Builder, indices: Source, at: Index, axis: int, x: Source) -> Dim:
     """A checked index. Neighbouring vectors that read the same one share the check."""
     length = x.shape[axis]
-    key = indices, tuple(at), length, k.mask
+    key = id(indices), tuple(at), length, k.mask
     checked = k.remember(key, lambda: k.integer(checked_index(k, indices.load(at), axis, length)))
     return k.index(checked, 0, below=length)
 

@@ -115,3 +115,12 @@ def test_arg_max_reads_its_input_once(dtype, operator, last):
     find = getattr(np, operator.lower())
     check(model, feeds, [3 - find(x[:, ::-1], 1) if last else find(x, 1)])
     assert kinds(model) == ["reduce"]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(49, 32, 49), (1, 3000, 5), (9, 7, 48)])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_many_small_products_pack_their_operands_as_they_go(rows, depth, columns, symbolic):
+    x, w = floats(2, 3, rows, depth), floats(2, 3, depth, columns)
+    model, feeds = one_node("MatMul", x, w, symbolic=symbolic)
+    assert kinds(model) == ["matmul"]
+    compare(model, feeds, kinds=set())

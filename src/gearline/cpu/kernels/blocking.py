@@ -25,6 +25,7 @@ _TALLEST_RESIDENT_BLOCK = 40  # tiles
 _TALLEST_BLOCK = 128
 _LOWEST_BLOCK = 16
 _FEWEST_TILES = 4
+_SHORTEST_RESIDENT_RUN = 8  # panels
 _SLICE_UNIT = 128  # steps. Blocks of weights divide it.
 LONGEST_SLICED_RUN = 4  # panels
 
@@ -95,9 +96,14 @@ class Blocking:
         tile, length, sliced = slices.tile, slices.taps * slices.depth, slices.count != 1
         tile_work = length * tile.rows * tile.vectors + 32
         small = dims.typical(panels * tile.bytes(length)) <= cache_bytes * _RESIDENT_WEIGHTS
+        fitting_panels = int(cache_bytes * _RESIDENT_WEIGHTS) // max(dims.typical(tile.bytes(length)), 1)
+        narrow_panels = fitting_panels >= _SHORTEST_RESIDENT_RUN and dims.typical(tiles) >= _LOWEST_BLOCK
         if resident := small and not sliced and tile.widened == tile:
             block = min(max(_CHUNK_WORK // max(dims.typical(tile_work * panels), 1), 1), _TALLEST_RESIDENT_BLOCK)
             runs: Dim = 1
+        elif resident := narrow_panels and not sliced and tile.widened == tile:
+            # Short sums spend their time on storing the results, which goes fastest along the rows.
+            block, runs = _TALLEST_RESIDENT_BLOCK, dims.ceildiv(panels, fitting_panels)
         else:
             fitting = int(cache_bytes * _ROWS) // max(dims.typical(slices.most_depth) * tile.rows * 4, 1)
             block = min(max(fitting, _LOWEST_BLOCK), _TALLEST_BLOCK)

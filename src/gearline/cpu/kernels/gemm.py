@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gearline.codegen.builder import Builder
-from gearline.codegen.tensors import Index, Sink
+from gearline.codegen.tensors import Index, Sink, Stored
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.blocking import LONGEST_SLICED_RUN, Blocking, Slices
 from gearline.cpu.kernels.microkernel import (
@@ -40,9 +40,10 @@ class Gemm:
     taps: int
     depth: Dim
     addresses: Callable[[Shape, Dim], Iterator[tuple[Dim, Val]]]  # each tap of a row, and where its elements are
-    weights: Callable[[Shape], Pointer]  # the first panel
+    weights: Callable[[Shape, Shape], Pointer]  # the first panel of a batch, of which a range will be read
     result: Sink
     place: Callable[[Shape, Dim, Dim], Index]  # of a batch's row and column, in the result
+    zeros: Pointer | None = None  # a tile skips the taps at which all its rows read these
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
@@ -53,7 +54,7 @@ def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: 
         count = dims.minimum(columns // tile.lanes - number * tile.vectors, tile.vectors) * tile.lanes
     else:
         count = dims.minimum(columns - number * tile.panel, tile.panel)
-    return k.vectors(count, unroll=tile.vectors if unroll else 1)
+    return k.vectors(count, unroll=tile.vectors, abreast=min(k.abreast, tile.vectors)) if unroll else k.vectors(count)
 
 
 def stored_results(
@@ -75,13 +76,30 @@ def inlined_results(
     """
     whole = k.less(tile.rows - 1, rows.height) if columns % tile.panel == 0 else k.less(0, 0)
     for _ in k.where(whole):
-        for r, totals in enumerate(microkernel(k, tile, rows._replace(height=tile.rows), [panel], prefetch)):
-            for v, total in enumerate(totals):
-                yield r, v * tile.lanes + k.lane, total
+        rows_sums = microkernel(k, tile, rows._replace(height=tile.rows), [panel], prefetch)
+        results = [(r, v * tile.lanes + k.lane, x) for r, totals in enumerate(rows_sums) for v, x in enumerate(totals)]
+        for first in range(0, len(results), k.abreast):
+            yield from k.interleaved(results[first : first + k.abreast])
     for _ in k.where(k.negated(whole)):
         sums = k.local(tile.operands.sums, tile.rows * tile.panel)
         call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, flush=False)
         yield from stored_results(k, tile, rows.height, sums, number, columns)
+
+
+def pack_panels(k: Builder, tile: Tile, w: Stored, leading: Shape, panels: Shape) -> Pointer:
+    """Packs a range of the panels of one matrix into scratch memory, and gives where its first panel would be."""
+    depth, columns = w.shape[-2:]
+    packed = k.scratch(w.dtype, depth * dims.round_up(columns, tile.panel))
+    for step in k.loop(depth):
+        for number in k.loop(*panels):
+            row = packed + (number * depth + step) * tile.panel
+            for column in k.vectors(tile.panel, unroll=tile.vectors) if columns % tile.panel != 0 else ():
+                row[column] = 0
+            for column in panel_columns(k, tile, number, columns):
+                value = k.or_else(k.spread(w.load((*leading, step, number * tile.panel + column))), 0)
+                with k.unmasked():
+                    row[column] = value
+    return packed
 
 
 def gemm(k: Builder, p: Gemm) -> None:
@@ -111,7 +129,7 @@ class _Chunk:
         self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if tile.paired_rows and panels != 1 else 0
         units = dims.select(-self._paired, panels, dims.ceildiv(panels, 2))
         *batch, block, run = k.chunk(*p.batch, cut.blocks, runs := dims.minimum(cut.runs, units))
-        self._batch, self._weights, self.resident = tuple(batch), p.weights(tuple(batch)), cut.resident
+        self._batch, self.resident = tuple(batch), cut.resident
         self.tiles, self.panels = k.part(tiles.count, cut.blocks, block), k.part(units, runs, run)
         if self._paired != 0:
             first, last = (k.index(k.integer(dims.minimum(n * (1 + self._paired), panels)), 0) for n in self.panels)
@@ -123,6 +141,9 @@ class _Chunk:
         for row in k.loop(self._first_row, last_row):
             for tap, address in p.addresses(self._batch, row):
                 self._table[(row - self._first_row) * p.taps + tap] = address
+
+        if p.zeros:
+            self._skip_zeros(p.zeros)
 
         self._sliced, narrow = self.slices.count != 1, tile.widened != tile
         short = dims.at_most(p.taps * p.depth, SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
@@ -137,6 +158,17 @@ class _Chunk:
             self._widens = k.less(_WORTH_WIDENING - 1, tiles.count) if narrow else k.constant(False, BOOL)
         wide_steps = 0 if self._widens.number == 0 else self.slices.most_taps * self.slices.most_depth
         self._wide = k.scratch(tile.widened.operands.word, wide_steps * tile.panel)
+        self._weights = p.weights(self._batch, self.panels)
+
+    def _skip_zeros(self, zeros: Pointer) -> None:
+        k, taps = self._k, self._p.taps
+        for t in k.loop(*self.tiles):
+            table = self._table + (self._start(t) - self._first_row) * taps
+            for tap in k.loop(taps):
+                live = k.variable(k.constant(False, BOOL))
+                for row in k.loop(self._all.height(t)):
+                    live.set(live.get() | table[row * taps + tap].ne(k.address(zeros)))
+                table[tap] = k.select(live.get(), table[tap], 0)
 
     def _start(self, t: Dim) -> Dim:
         return self._k.index(self._k.integer(self._all.start(t)), 0)

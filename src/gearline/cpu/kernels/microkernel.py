@@ -112,7 +112,10 @@ class Tile:
 
 
 class Rows(NamedTuple):
-    """The left operand. Tap `t` of row `r` has `depth` steps, from `start` steps after `table[r * stride + t]`."""
+    """The left operand. Tap `t` of row `r` has `depth` steps, from `start` steps after `table[r * stride + t]`.
+
+    A tap whose address in the first row is 0 is skipped for all rows.
+    """
 
     height: Dim
     table: Pointer
@@ -175,6 +178,12 @@ def _issue_prefetches(k: Memory, tile: Tile, prefetch: Prefetch | None, step: Di
             k.prefetch(prefetch.start + step * prefetch.pace + line * CACHE_LINE, level=2)
 
 
+def _live_taps(k: Memory, rows: Rows) -> Iterator[Dim]:
+    for tap in k.loop(rows.taps):
+        for _ in k.where(rows.table[tap].ne(0)):
+            yield tap
+
+
 def microkernel(
     k: Memory, tile: Tile, rows: Rows, panels: Sequence[Pointer], prefetch: Prefetch | None
 ) -> list[list[Val]]:
@@ -182,7 +191,7 @@ def microkernel(
     height, operands = dims.static(rows.height), tile.operands
     zero = k.spread(k.constant(0, operands.sums))
     sums = [[k.variable(zero) for _ in range(len(panels) * tile.vectors)] for _ in range(height)]
-    for tap in k.loop(rows.taps):
+    for tap in _live_taps(k, rows):
         starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
         for i, place, weights in _steps(
             k, tile, [panel + tap * tile.words(rows.depth) for panel in panels], rows.depth

@@ -10,7 +10,7 @@ import math
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
-from gearline.codegen.values import Pointer
+from gearline.codegen.values import Pointer, Variable
 from gearline.cpu.kernels.loops import nest
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
@@ -56,7 +56,7 @@ def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
             length if count == 1 else dims.minimum(length - start, side)
             for length, start, side, count in zip(image, corner, sides, boxes, strict=True)
         ]
-        runs = dims.ceildiv(dims.dot([count - 1 for count in counts], by_pixel) + 1, vectors * lanes)
+        length = dims.dot([count - 1 for count in counts], by_pixel) + 1
         for first in k.loop(0, depth, most):
             channels = most if depth % most == 0 else dims.minimum(depth - first, most)
             for channel, *phase in nest(k, (channels, *conv.strides)):
@@ -69,28 +69,36 @@ def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
                     source = [start + i * s for start, i, s in zip(origin, row, conv.strides, strict=False)]
                     line = n, group * depth + first + channel, *source
                     _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to)
-            for run in k.loop(runs):
-                places = [
-                    o * room + (run * vectors + v) * lanes + k.lane for v in range(vectors) for o in range(outputs)
-                ]
-                totals = [k.variable(k.constant(0, F32, lanes)) for _ in places]
-                for channel, tap in ((c, t) for c in k.loop(channels) for t in k.loop(taps)):
-                    weights = w.pointer + ((group * depth + first + channel) * taps + tap) * outputs
-                    factors = [k.spread(weights[o]) for o in range(outputs)]
-                    pixels = staged + (channel * size + run * vectors * lanes + k.index(distances[tap], 0))
-                    for v in range(vectors):
-                        pixel = pixels[v * lanes + k.lane]
-                        for total, factor in zip(totals[v * outputs :], factors, strict=False):
-                            total.set(k.fma(pixel, factor, total))
+            weights = w.pointer + (group * depth + first) * taps * outputs
+            for start in k.loop(0, length, vectors * lanes):
+                totals = _sum(k, staged + start, (channels, size), (distances, taps), weights, vectors, outputs)
+                places = [o * room + start + v * lanes + k.lane for v in range(vectors) for o in range(outputs)]
                 for _ in k.where(k.less(0, first)):
                     for at, total in zip(places, totals, strict=True):
                         total += sums[at]
                 for at, total in zip(places, totals, strict=True):
                     sums[at] = total
-        for o, *row in nest(k, (outputs, *counts[:-1])):
+        for o, *outer in nest(k, (outputs, *counts[:-1])):
             for column in k.vectors(counts[-1]):
-                pixel_place = [i + start for i, start in zip((*row, column), corner, strict=True)]
-                y.store((n, group * outputs + o, *pixel_place), sums[o * room + dims.dot((*row, column), by_pixel)])
+                pixel = [i + start for i, start in zip((*outer, column), corner, strict=True)]
+                y.store((n, group * outputs + o, *pixel), sums[o * room + dims.dot((*outer, column), by_pixel)])
+
+
+def _sum(
+    k: Builder, staged: Pointer, channels: tuple[Dim, int], taps: tuple[Pointer, int], weights: Pointer, vectors: int,
+    outputs: int,
+) -> list[Variable]:  # fmt: skip
+    """Sums vectors of pixels for each output, over `channels` (count and size) and `taps` (distances and count)."""
+    (depth, size), (distances, count), lanes = channels, taps, k.target.lanes
+    totals = [k.variable(k.constant(0, F32, lanes)) for _ in range(vectors * outputs)]
+    for channel, tap in nest(k, (depth, count)):
+        factors = [k.spread(weights[(channel * count + tap) * outputs + o]) for o in range(outputs)]
+        pixels = staged + (channel * size + k.index(distances[tap], 0))
+        for v in range(vectors):
+            pixel = pixels[v * lanes + k.lane]
+            for total, factor in zip(totals[v * outputs :], factors, strict=False):
+                total.set(k.fma(pixel, factor, total))
+    return totals
 
 
 def _stage(k: Builder, x: Stored, line: Shape, start: Dim, stride: int, count: Dim, to: Pointer) -> None:

@@ -72,7 +72,7 @@ class ExpandDepthwise(KernelForm):
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         given, first = self._named(inputs), self.first
         shape, taps = first.infer(given.x)[0].shape, dims.static(dims.product(first.kernel))
-        addresses, after = first.addresses(k, given.x), self.chain.kernel(given.first_extras)
+        addresses, after = first.addresses(k, given.x, first.padding(k, given.x)), self.chain.kernel(given.first_extras)
         expansion = Expansion(first.tile, given.expanding.pointer, shape, taps, given.x.shape[3], addresses, after)
         projection = None
         if self.last and self.last_chain:

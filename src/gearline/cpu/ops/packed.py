@@ -13,7 +13,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.depthwise import Window, depthwise
-from gearline.cpu.kernels.gemm import Gemm, gemm
+from gearline.cpu.kernels.gemm import Gemm, gemm, pack_panels
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.planar import planar
@@ -28,9 +28,24 @@ from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import Pad
 from gearline.ops.products import Conv, MatMul
 
+_TILE_ROWS = 4
+
 
 def unpadded(conv: Conv) -> Conv:
     return replace(conv, before=(0,) * len(conv.before), after=(0,) * len(conv.after))
+
+
+def live_share(conv: Conv, image: Shape, kernel: Shape) -> float:
+    """About the share of a convolution's products that are left when tiles skip the taps that read only padding."""
+    share = 1.0
+    for axis, results in enumerate(map(dims.typical, conv.lengths(image, kernel))):
+        size, length, stride = dims.typical(kernel[axis]), dims.typical(image[axis]), conv.strides[axis]
+        mixed = _TILE_ROWS * (axis == len(image) - 1)  # a tile that reads one pixel computes all
+        starts = [tap * conv.dilations[axis] - dims.typical(conv.before[axis]) for tap in range(min(size, 64))]
+        outside = [max(-start, 0) + max(start + (results - 1) * stride + 1 - length, 0) for start in starts]
+        dead = sum(min(max(pixels // stride - mixed, 0), results) for pixels in outside)
+        share *= 1 - dead / max(len(starts) * results, 1)
+    return share
 
 
 def _product(op: MatMul | Conv, x: Array, w: Array) -> Sequence[Array]:
@@ -59,7 +74,7 @@ class _Packed(KernelForm):
         """The leading axes of the weights."""
         return tuple(w.shape[:-4])
 
-    def _first_panel(self, w: Stored, leading: Shape) -> Pointer:
+    def _first_panel(self, k: Builder, w: Stored, leading: Shape, panels: Shape) -> Pointer:
         return w.at((*leading, 0, 0, 0, 0)).view(self.tile.operands.word)
 
 
@@ -91,11 +106,28 @@ class PackedMatMul(_Packed):
         def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
             yield 0, k.address(a.at(broadcast_index(place(index, row), a.shape)))
 
-        def weights(index: Shape) -> Pointer:
-            return self._first_panel(w, broadcast_index(place(index, 0)[:-2], own))
+        def weights(index: Shape, panels: Shape) -> Pointer:
+            return self._first_panel(k, w, broadcast_index(place(index, 0)[:-2], own), panels)
 
         depth = a.shape[-1] // self.tile.operands.group
         gemm(k, Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
+
+
+@dataclass(frozen=True)
+class PackingMatMul(PackedMatMul):
+    """A product of floats that packs its second operand as it goes, so that the panels never leave the cache."""
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def evaluate(self, a: Array, w: Array) -> Sequence[Array]:
+        return _product(MatMul(), a, w)
+
+    def _batch(self, w: Any) -> Shape:
+        return tuple(w.shape[:-2])
+
+    def _first_panel(self, k: Builder, w: Stored, leading: Shape, panels: Shape) -> Pointer:
+        return pack_panels(k, self.tile, w, leading, panels)
 
 
 @dataclass(frozen=True)
@@ -108,6 +140,7 @@ class PackedConv(_Packed):
     kind = "conv"
     conv: Conv
     kernel: tuple[int, ...]
+    skips_padding: bool = False  # which takes finite weights
 
     def infer(self, x: Value, *_: Value) -> Sequence[Type]:
         image = self.conv.lengths(x.shape[1:-1], self.kernel)
@@ -121,14 +154,20 @@ class PackedConv(_Packed):
     def flops(self, x: Value, *_: Value) -> Dim:
         return 2 * dims.product((*self.infer(x)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
 
-    def addresses(self, k: Builder, x: Stored, fill: Source | None = None) -> Callable[..., Iterator[tuple[Dim, Val]]]:
+    def padding(self, k: Builder, x: Stored, fill: Source | None = None) -> Pointer:
+        """The pixel that taps outside the image read."""
+        margin = (
+            0 if self.conv == unpadded(self.conv) else dims.round_up(x.shape[-1] // self.conv.groups, k.target.lanes)
+        )
+        pixel = k.scratch(x.dtype, margin)
+        for i in k.vectors(margin):
+            pixel[i] = fill.load(()) if fill else 0
+        return pixel
+
+    def addresses(self, k: Builder, x: Stored, zeros: Pointer) -> Callable[..., Iterator[tuple[Dim, Val]]]:
         """A function that loops over the taps of a result's pixel, each with the address of a group's channels."""
         conv, channels = self.conv, x.shape[-1] // self.conv.groups
         padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
-        margin = dims.round_up(channels, k.target.lanes) if any(padded) else 0
-        zeros = k.scratch(x.dtype, margin)
-        for i in k.vectors(margin):
-            zeros[i] = fill.load(()) if fill else 0
 
         def taps(pixel: Index, group: Dim = 0) -> Iterator[tuple[Dim, Val]]:
             for tap in nest(k, self.kernel):
@@ -144,7 +183,8 @@ class PackedConv(_Packed):
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         (x, w, *fill), (y,), conv = inputs, outputs, self.conv
-        channels, pixels, taps_of = x.shape[-1] // conv.groups, y.shape[:-1], self.addresses(k, x, *fill)
+        channels, pixels, zeros = x.shape[-1] // conv.groups, y.shape[:-1], self.padding(k, x, *fill)
+        taps_of, skipped = self.addresses(k, x, zeros), zeros if self.skips_padding else None
 
         def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
             return taps_of(dims.unravel(row, pixels), group[0])
@@ -153,8 +193,8 @@ class PackedConv(_Packed):
             return *dims.unravel(row, pixels), group[0] * self.columns + column
 
         taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
-        depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, w)
-        gemm(k, Gemm(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place))
+        depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, k, w)
+        gemm(k, Gemm(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place, skipped))
 
 
 @dataclass(frozen=True)

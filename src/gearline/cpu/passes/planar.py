@@ -23,7 +23,7 @@ _MOST_WASTE = 2  # pixels of a plane for each result
 
 def planar(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
-        if not isinstance(op := node.op, Conv) or not _suits(b, op, *node.inputs, node.output):
+        if not isinstance(op := node.op, Conv) or not _suits(b, op, node):
             return None
         x, w = node.inputs
         w = b.reshape(flushed(b, w, settings), (*w.shape[:-1], op.groups, w.shape[-1] // op.groups))
@@ -36,7 +36,8 @@ def planar(graph: Graph, settings: Settings) -> None:
         movements(graph, settings)
 
 
-def _suits(b: Rewriter, op: Conv, x: Value, w: Value, y: Value) -> bool:
+def _suits(b: Rewriter, op: Conv, node: Node) -> bool:
+    (x, w), y = node.inputs, node.output
     if not x.dtype == w.dtype == F32 or not dims.is_static(*w.shape) or w.size == 0:
         return False
     *kernel, _, outputs = numbers(w.shape)

@@ -11,7 +11,15 @@ from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.operands import Operands
 from gearline.cpu.kernels.small_groups import Box
-from gearline.cpu.ops.packed import Depthwise, PackedConv, PackedMatMul, SmallGroups, unpadded
+from gearline.cpu.ops.packed import (
+    Depthwise,
+    PackedConv,
+    PackedMatMul,
+    PackingMatMul,
+    SmallGroups,
+    live_share,
+    unpadded,
+)
 from gearline.cpu.ops.panels import pack, padded
 from gearline.cpu.passes.denormals import flushed
 from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
@@ -35,6 +43,8 @@ _LONG_ROW = 128
 _LARGE_INPUT = 1 << 17
 _LARGE_WEIGHTS = 1 << 12
 _PIECE = 1024
+_SMALL_MATRIX = 1 << 16
+_WORTH_SKIPPING = 0.93
 
 
 @dataclass(frozen=True)
@@ -114,6 +124,14 @@ def _in_pieces(b: Rewriter, op: Reduce, x: Value) -> Value:
 def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
     columns = f.w.shape[-1]
     tile = Tile.for_matrices(site.settings.target, f.operands) or site.tile(columns, f.operands)
+    many_small = dims.product(f.w.shape[:-2]) != 1 and dims.typical(f.w.shape[-2] * columns) <= _SMALL_MATRIX
+    if (
+        many_small
+        and f.w.data is None
+        and f.w.dtype == f.operands.sums == f.x.dtype
+        and not f.w.made_by(BlockTranspose)
+    ):
+        return b.emit(PackingMatMul(tile, columns), f.x, f.w)
     x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)
     return b.emit(PackedMatMul(tile, columns), x, pack(b, w, tile))
 
@@ -195,7 +213,10 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
     columns = outputs // op.groups
     tile = site.tile(columns, f.operands)
     by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
-    return b.emit(PackedConv(tile, columns, op, numbers(kernel)), x, pack(b, by_group, tile), *[fill] if fill else [])
+    skips = not fill and live_share(op, x.shape[1:-1], w.shape[:-2]) < _WORTH_SKIPPING and _is_finite(w)
+    return b.emit(
+        PackedConv(tile, columns, op, numbers(kernel), skips), x, pack(b, by_group, tile), *[fill] if fill else []
+    )
 
 
 def _windows(b: Rewriter, op: Conv, x: Value, kernel: Sequence[Dim], fill: Value | None = None) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.winograd import Patches
+from gearline.cpu.ops.packed import live_share
 from gearline.cpu.ops.panels import pack
 from gearline.cpu.ops.winograd import WinogradInput, WinogradProduct, suitable, transformed_weights
 from gearline.cpu.passes.denormals import has_denormals
@@ -40,6 +41,8 @@ def winograd(graph: Graph, settings: Settings) -> None:
         (channels, outputs), planes = w.data.shape[-2:], math.prod(w.data.shape[:-4])
         tile, reading = Tile.choose(settings.target, outputs), _READING_A_WEIGHT * settings.target.lanes
 
+        live = live_share(op, x.shape[1:-1], w.shape[:-2])
+
         def cut(size: int) -> Patches:
             return Patches(size, op.before, y.shape[1:-1], op.dilations[-2:], planes)
 
@@ -49,7 +52,7 @@ def winograd(graph: Graph, settings: Settings) -> None:
         def time(size: int) -> float:
             transforms = 0 if size == 1 else patches(size) * (channels + outputs) * _TRANSFORMING_A_POINT
             work = max(patches(size), reading) * planes * channels * dims.static(dims.round_up(outputs, tile.panel))
-            return 9 * work * _SAFE_GAIN if size == 1 else cut(size).rows * (work + transforms)
+            return float(9 * work * live * _SAFE_GAIN if size == 1 else cut(size).rows * (work + transforms))
 
         size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
         taps = np.moveaxis(w.data.reshape(planes, 3, 3, channels, outputs), 0, 2).reshape(3, 3, -1, outputs)
