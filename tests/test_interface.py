@@ -11,6 +11,8 @@ from pathlib import Path
 import typer
 
 import gearline
+import gearline.server
+import gearline.text
 from gearline.api import create
 from gearline.api.check import Report
 from gearline.cli import app
@@ -24,11 +26,13 @@ from tests.support import parse
 
 LISTING = Path(__file__).with_name("interface.txt")
 MODULES = [gearline, gearline.compat, gearline.diagnostics, gearline.layouts, gearline.train]
+MODULES += [gearline.server, gearline.text]
 # Users get these from calls, and never make them.
 RETURNED = [Report, Placement, Profile, Row, Peaks, DumpedTensor, Comparison, Difference, MissedFusion]
 NEVER_MADE = {gearline.Model, gearline.ModelInfo, gearline.ValueInfo, gearline.backend, *RETURNED}
 # For Gearline's own packages.
 NOT_PROMISED = {"Model.program", "Profile.cells"}
+NOT_PROMISED |= {"Session.program", "Embedder.rows", "Embedder.rows_of_ids", "Reranker.rows"}
 NOT_PROMISED |= {f"{kind}.{key}" for kind in ("SGD", "Adam", "AdamW") for key in ("factors", "slots", "update")}
 
 

@@ -1,9 +1,10 @@
-"""Lets a package import its public names on first use."""
+"""Lets a package import its public names on first use, and say which extra it needs."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -19,3 +20,13 @@ def export_lazily(namespace: dict[str, Any], modules: Mapping[str, str]) -> None
         return value
 
     namespace.update(__getattr__=find, __dir__=lambda: sorted({*namespace, *namespace["__all__"]}))
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports: if another project's package is missing, the error says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"This needs the package {error.name}. Install Gearline with the extra {extra!r}."
+        raise ModuleNotFoundError(message, name=error.name) from error

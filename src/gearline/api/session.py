@@ -93,6 +93,11 @@ class Session:
         with self._using(self._graph(name)):
             pass
 
+    def program(self, name: str) -> Program:
+        """A graph's compiled record, for Gearline's own server. It is no part of the interface."""
+        with self._using(self._graph(name)) as model:
+            return model.program
+
     def run(self, name: str, feeds: Feeds, **options: Any) -> Outputs:
         """As `Model.run`. `timeout` counts the wait for an instance, but not the graph's compiling or loading."""
         graph = self._graph(name)

@@ -126,7 +126,7 @@ class CompileFlags(GraphFlags):
             name: vars(self)[name]
             for name in ("target", "seed", "cache", "streams", "precision", "weights", "tolerance")
         }
-        single["weight_pool"] = None if self.weight_pool is None else _size("--weight-pool", self.weight_pool)
+        single["weight_pool"] = None if self.weight_pool is None else byte_size("--weight-pool", self.weight_pool)
         given = {name: value for name, value in single.items() if value is not None}
         return super().options() | given | {name: value for name, value in several.items() if value}
 
@@ -204,7 +204,7 @@ def _names(given: list[str] | None) -> list[str]:
     return [name for text in given or () for name in text.split(",")]
 
 
-def _size(flag: str, text: str) -> int:
+def byte_size(flag: str, text: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,18})([KMG]?)", text.strip().upper())):
         raise InvalidOption(
             f"{flag} takes a number of bytes, which may end in K, M or G, not {text!r}.", option=flag, given=text

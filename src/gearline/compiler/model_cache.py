@@ -113,7 +113,11 @@ def _contents_digest(source: Any) -> str | None:
         return None
     from google.protobuf.message import EncodeError, Message
 
+    from gearline.onnx_io.source import Source
+
     with suppress(EncodeError, ValueError):  # a proto of over 2 GB has no bytes
+        if isinstance(source, Source):
+            return source.digest()
         if isinstance(source, Message):
             return hashlib.sha256(source.SerializeToString(deterministic=True)).hexdigest()
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from collections.abc import Iterable
@@ -67,6 +68,12 @@ class Source:
         """The model's own file, and those that these tensors refer to."""
         return self._files.paths(_locations(tensors))
 
+    def digest(self) -> str:
+        """A hash of the model as it is now, and of the file that it was read from. External data is not covered."""
+        digest = hashlib.sha256(self.model.SerializeToString(deterministic=True))
+        digest.update(self._files.contents(OWN_BYTES))
+        return digest.hexdigest()
+
     def drop_pages(self) -> None:
         """Takes what has been read of mapped files out of this process's resident memory. Arrays stay valid."""
         self._files.drop_pages()
@@ -109,11 +116,13 @@ class Source:
         return data[offset : offset + length]
 
 
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto, *, copy: bool = False) -> Source:
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto | Source, *, copy: bool = False) -> Source:
     """Reads a path, an address such as "hf://owner/repo[@revision]/path.onnx", serialised bytes, or a proto.
 
     Files are mapped. With `copy` they are read into memory, for a source that is kept while they may be overwritten.
     """
+    if isinstance(source, Source):
+        return source
     if isinstance(source, onnx.ModelProto):
         return Source(_with_graph(source, "The model"), ModelFiles(memoryview(b"")))
     if isinstance(source, bytes | bytearray | memoryview):
