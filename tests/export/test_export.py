@@ -180,10 +180,8 @@ def test_two_models_with_awkward_names_in_one_program():
 
 
 def test_what_needs_python_is_refused_with_the_reason():
-    counter = parse("g (float[1] x, float[1] total) => (next) { next = Add(x, total) }")
     cases = {
         "runs on the host engine": gearline.compile(with_host_node()),
-        "variables, such as 'total'": gearline.compile(counter, state={"total": "next"}),
         "compiled on first use": gearline.compile(
             parse("g (float[2, 3] x, int64[k] a) => (y) { y = ReduceSum <keepdims = 0> (x, a) }")
         ),

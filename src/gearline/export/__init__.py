@@ -63,6 +63,4 @@ def _obstacles(program: Program) -> list[str]:
         found += [
             f"{role} {slot.name!r} is not a numeric tensor of known rank." for slot in slots if slot.extents is None
         ]
-    if variables := program.state.variables:
-        found.append(f"It has variables, such as {variables[0].name!r}. Compile it without state, and feed them.")
     return list(dict.fromkeys(found))

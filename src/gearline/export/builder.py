@@ -8,13 +8,14 @@ from collections.abc import Iterable
 
 from gearline.codegen.values import Operand, Pointer, Val
 from gearline.cpu.primitives import System
-from gearline.export.interface import Code
+from gearline.export.interface import Cell, Code, Tensor
 from gearline.graph.dtypes import I32, I64, U8
 from gearline.program.abi import ALIGNMENT, WORD, WorkerSlot
 from gearline.program.record import Program
 from gearline.target import find_target
 
 DATA = "data"
+LARGEST = 1 << 60  # more memory than any machine has, with room to add to it
 
 _LEAST_MESSAGE = 1024
 _DIGITS = 20
@@ -30,7 +31,11 @@ def encoded(text: str) -> bytes:
 
 
 class Common:
-    """Lays out an open model, which is one allocation. From `busy` to `slots`, attributes are offsets in words."""
+    """Lays out an open model, which is one allocation. From `busy` to `slots`, attributes are offsets in words.
+
+    A model with variables has three cells for each: its value, a run's draft of that, and a spare buffer for the next
+    value. It also has a tensor for each input and output, hidden ones included.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -44,15 +49,19 @@ class Common:
         lengths = (sum(len(encoded(str(part))) + _DIGITS for part in fault.message) for fault in program.faults)
         self.message_bytes = max(_LEAST_MESSAGE, *lengths)
         self.busy, self.seed = 0, 1
+        cells = len(program.state.variables) * Cell.WORDS
         sizes = (
             2,
             -(-self.message_bytes // WORD),
             2 * self.span_count,  # the start and the end of each piece of the caller's memory in a run
             2 * len(self.capacities),  # the address and the size of each region's own memory
+            *[cells] * 3,
+            *(len(slots) * Tensor.WORDS if cells else 0 for slots in (program.inputs, program.outputs)),
             len(program.context) // WORD,
         )
-        starts = itertools.accumulate(size + -size % WorkerSlot.WORDS for size in sizes)
-        self.message, self.spans, self.blocks, self.context, self.slots = starts  # the pool and its threads follow
+        starts = list(itertools.accumulate(size + -size % WorkerSlot.WORDS for size in sizes))
+        self.message, self.spans, self.blocks, self.values, self.drafts, self.spares = starts[:6]
+        self.inputs, self.outputs, self.context, self.slots = starts[6:]  # the pool and its threads follow
 
     def store(self, contents: bytes, alignment: int = ALIGNMENT) -> int:
         """Adds bytes to the constant data, which starts with the image, and gives their offset."""
@@ -74,6 +83,20 @@ class Runtime(System):
         self.common, self.program = common, common.program
         self.parameters = [Val(self, f"%{name}", I64) for name in parameters]
         self.data = Pointer(self, f"@{DATA}", U8)
+        self._claimed: Pointer | None = None
+
+    def claim_model(self) -> Pointer:
+        """Gives the model that is the first parameter, and keeps other threads from it until the function returns."""
+        self.leave_if(self.parameters[0].eq(0), Code.INVALID_ARGUMENT)
+        model = self.words(self.parameters[0])
+        self.leave_if(self.exchange(model + self.common.busy, 1).ne(0), Code.BUSY)
+        model[self.common.message], self._claimed = 0, model
+        return model
+
+    def leave(self, result: Val | int | None = None) -> None:
+        if self._claimed:
+            self.release(self._claimed + self.common.busy, 0)
+        super().leave(result)
 
     def stored(self, contents: bytes) -> Val:
         return self.address(self.data + self.common.store(contents))
@@ -104,6 +127,11 @@ class Runtime(System):
 
     def leave_if(self, test: Val, code: Code) -> None:
         with self.when(test):
+            self.leave(code)
+
+    def pass_on(self, code: Val) -> None:
+        """Returns another function's result, if that is an error."""
+        with self.when(code.ne(Code.OK)):
             self.leave(code)
 
     def module(self, function: str) -> str:

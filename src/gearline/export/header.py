@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from gearline.export.interface import Code
 from gearline.graph.core import MAX_RANK
 from gearline.program.record import Program, Slot
+from gearline.program.variables import Variable
 
 _HEADER = """\
 // A model compiled by Gearline for {target}. Link {name}.o with -lm -pthread.
@@ -59,7 +60,7 @@ int {name}_plan({name}_model *model, const gearline_tensor *inputs, gearline_ten
 int {name}_run({name}_model *model, const gearline_tensor *inputs, gearline_tensor *outputs,
     void *workspace, size_t workspace_bytes);
 
-// Why the last plan or run failed. The text lasts until the next one.
+{variables}// Why the last call failed. The text lasts until the next one.
 const char *{name}_error(const {name}_model *model);
 
 // Ends the model's threads and frees its memory. No run may be in progress. NULL is allowed.
@@ -71,11 +72,29 @@ void {name}_close({name}_model *model);
 #endif
 """
 
+_VARIABLES = """\
+// The variables belong to the open model. Each run gives them their next values, unless it fails.
+{positions}
+// Gives all variables their first values, and frees their memory.
+int {name}_reset({name}_model *model);
+
+// Cuts every growing axis to this length.
+int {name}_truncate({name}_model *model, int64_t length);
+
+// Sets the tensor's shape and bytes, and copies the value to its data. If that lacks room: GEARLINE_SMALL_OUTPUT.
+int {name}_get_variable({name}_model *model, int variable, gearline_tensor *tensor);
+
+// Copies a value in.
+int {name}_set_variable({name}_model *model, int variable, const gearline_tensor *tensor);
+
+"""
+
 
 def header(program: Program, name: str, weight_bytes: int) -> str:
-    gears = program.gears
+    gears, state = program.gears, program.state
     inputs = [f"// Gears: {_quoted(str(gears))}"] if gears.bindings else []
-    inputs += _positions(f"{name.upper()}_INPUT", program.inputs, program)
+    inputs += _positions(f"{name.upper()}_INPUT", state.fed(program.inputs), program.defaults)
+    variables = "\n".join(_positions(f"{name.upper()}_VARIABLE", state.variables))
     return _HEADER.format(
         name=name,
         upper=name.upper(),
@@ -83,7 +102,8 @@ def header(program: Program, name: str, weight_bytes: int) -> str:
         rank=MAX_RANK,
         codes=",\n".join(f"    GEARLINE_{code.name} = {code}" for code in Code),
         inputs="\n".join(inputs),
-        outputs="\n".join(_positions(f"{name.upper()}_OUTPUT", program.outputs, program)),
+        outputs="\n".join(_positions(f"{name.upper()}_OUTPUT", state.returned(program.outputs))),
+        variables=_VARIABLES.format(name=name, positions=variables) if state.variables else "",
         weight_bytes=weight_bytes,
     )
 
@@ -97,7 +117,7 @@ def _quoted(text: object) -> str:
     return json.dumps(text).replace("??", "?\\u003f")
 
 
-def _positions(prefix: str, slots: Sequence[Slot], program: Program) -> Iterator[str]:
+def _positions(prefix: str, slots: Sequence[Slot | Variable], defaults: Collection[str] = ()) -> Iterator[str]:
     """Constants for the place of each tensor in its array, and for its rank."""
     yield "enum {"
     taken: set[str] = set()
@@ -106,7 +126,7 @@ def _positions(prefix: str, slots: Sequence[Slot], program: Program) -> Iterator
         while constant in taken:
             constant += f"_{number}"
         taken.add(constant)
-        default = ", with a default if data is NULL" * (slots is program.inputs and slot.name in program.defaults)
+        default = ", with a default if data is NULL" * (slot.name in defaults)
         yield f"    {constant} = {number}, // {_quoted(slot.name)}: {slot.dtype} {_quoted(slot.shape)}{default}"
     yield f"    {prefix}S = {len(slots)}"
     yield "};"

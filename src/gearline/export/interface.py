@@ -7,8 +7,10 @@ from enum import IntEnum
 from gearline.graph.core import MAX_RANK
 
 FUNCTIONS = ("open", "plan", "run", "error", "close")
+VARIABLE_FUNCTIONS = ("reset", "truncate", "get_variable", "set_variable")
 MOST_THREADS = 1024
 UNKNOWN = -1  # a length or a size that depends on the inputs' values
+NO_ROOM_CODE = -1  # the run loop's result if variables must grow, which callers never see
 
 
 class Code(IntEnum):
@@ -32,3 +34,14 @@ class Tensor(IntEnum):
     SHAPE = 2
     BYTES = SHAPE + MAX_RANK
     WORDS = BYTES + 1
+
+
+class Cell(IntEnum):
+    """The words that describe a variable's memory. They are private to the object file."""
+
+    DATA = 0  # 0 for zeros
+    BLOCK = 1  # the allocation that holds the data; 0 while that is a first value
+    ROOM = 2  # the bytes at DATA, if there is a block
+    ROWS = 3  # the buffer's length on the axis that grows in place, or 1 without one
+    SHAPE = 4  # the value's
+    WORDS = SHAPE + MAX_RANK

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gearline.codegen.values import Pointer, Val
-from gearline.export import checksum
-from gearline.export.builder import Common, Runtime
+from gearline.export import cells, checksum
+from gearline.export.builder import Common, Runtime, symbol
 from gearline.export.interface import MOST_THREADS, Code
 from gearline.export.processor import require_processor
 from gearline.graph.dims import Dim
@@ -53,6 +53,8 @@ def _open(common: Common, stamp: bytes) -> str:
         pool = _pool(k, model)
         context[Context.POOL], context[Context.INVITE] = k.address(pool), image + program.image.symbols[abi.INVITE]
         _start_threads(k, model, count - 1, image + program.image.symbols[abi.WORKER])
+    if program.state.variables:
+        k.c(symbol("reset"), address)
     k.words(result)[0] = address
     return k.module("open")
 
@@ -104,5 +106,6 @@ def _close(common: Common) -> str:
         k.c("sem_destroy", k.address(_worker(k, model, number)[0] + WorkerState.SEMAPHORE))
     for number in k.loop(len(common.capacities)):
         k.c("free", model[common.blocks + 2 * number])
+    cells.free_all(k, model)
     k.c("free", address)
     return k.module("close")

@@ -6,18 +6,19 @@ from array import array
 
 from gearline.codegen.values import Pointer, Val
 from gearline.errors import OutOfMemory
-from gearline.export.builder import Common, Runtime, encoded, symbol
-from gearline.export.interface import Code
+from gearline.export.builder import LARGEST, Common, Runtime, encoded, symbol
+from gearline.export.interface import NO_ROOM_CODE, Code
 from gearline.export.tensors import Tensors
 from gearline.graph.dtypes import I64, U64
 from gearline.program import abi
 from gearline.program.abi import ALIGNMENT, Context, Status
+from gearline.program.variables import NO_ROOM
 from gearline.system.memory import HUGE_PAGE
 
 _MADV_HUGEPAGE = 14
 _MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407  # Knuth's, for a sequence of seeds
 _END = -1  # in place of a register, after the last text of a message
-_LARGEST = 1 << 60  # more memory than any machine has, with room to add to it
+_CODES = {OutOfMemory.code: Code.OUT_OF_MEMORY, NO_ROOM: NO_ROOM_CODE}  # of faults; others are INVALID_INPUT
 
 
 def modules(common: Common) -> list[str]:
@@ -38,13 +39,8 @@ def _run(common: Common) -> str:
 
 
 def _drive_alone(k: Runtime, *arguments: Val | int) -> None:
-    model = k.parameters[0]
-    k.leave_if(model.eq(0), Code.INVALID_ARGUMENT)
-    busy = k.words(model) + k.common.busy
-    k.leave_if(k.exchange(busy, 1).ne(0), Code.BUSY)
-    code = k.c(symbol("drive"), *arguments)
-    k.release(busy, 0)
-    k.leave(code)
+    k.claim_model()
+    k.leave(k.c(symbol("step" if k.program.state.variables else "drive"), *arguments))
 
 
 def _drive(common: Common) -> str:
@@ -80,7 +76,7 @@ def _drive(common: Common) -> str:
             )
             row = k.table(number for row in rows for number in row) + 5 * k.index(detail)
             asked, start, capacity = (context + k.index(row[column]) for column in range(3))
-            too_much = (asked[0] > _LARGEST) | (used.get() > _LARGEST)
+            too_much = (asked[0] > LARGEST) | (used.get() > LARGEST)
             k.refuse_if(too_much, model, Code.OUT_OF_MEMORY, "The run needs more memory than can be addressed.")
             size = asked[0] + (ALIGNMENT - 1) & -ALIGNMENT
             with k.when(lent.get()):
@@ -127,7 +123,7 @@ def _report_fault(k: Runtime, model: Pointer, number: Val) -> None:
     common, starts, records = k.common, [], array("q")
     for fault in k.program.faults:
         starts.append(len(records))
-        records.append(Code.OUT_OF_MEMORY if fault.code == OutOfMemory.code else Code.INVALID_INPUT)
+        records.append(_CODES.get(fault.code, Code.INVALID_INPUT))
         text = ""
         for part in (*fault.message, _END):
             if isinstance(part, str):

@@ -29,7 +29,7 @@ class Tensors:
     def bind_inputs(self) -> None:
         k, first_use = self._k, dict[int, str]()
         for number, slot in enumerate(k.program.inputs):
-            tensor, subject = self._inputs + number * Tensor.WORDS, f"Input {slot.name!r}"
+            tensor, subject = self._inputs + number * Tensor.WORDS, self._subject(slot)
             data, capacity = tensor[Tensor.DATA], tensor[Tensor.CAPACITY]
             lengths = [tensor[Tensor.SHAPE + axis] for axis in range(len(slot.shape or ()))]
             if default := k.program.defaults.get(slot.name):
@@ -45,9 +45,12 @@ class Tensors:
                 for i in k.loop(k.index(size)) if slot.dtype == "bool" else ():
                     self._refuse_if(k.pointer(data, U8)[i] > 1, subject, " must hold only the bytes 0 and 1.")
 
+    def _subject(self, slot: Slot) -> str:
+        return f"{'Input' if self._k.program.state.fed([slot]) else 'Variable'} {slot.name!r}"
+
     def _bind_lengths(self, slot: Slot, lengths: Sequence[Val], first_use: dict[int, str]) -> None:
         for axis, (dim, register, length) in enumerate(zip(slot.shape or (), slot.extents or (), lengths, strict=True)):
-            found = f"Input {slot.name!r} has length ", length, f" on axis {axis}"
+            found = f"{self._subject(slot)} has length ", length, f" on axis {axis}"
             if isinstance(dim, int):
                 self._refuse_if(length.ne(dim), *found, f", and must have {dim}.")
             elif register in first_use:
