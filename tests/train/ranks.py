@@ -120,6 +120,36 @@ def operators_overlap_other_work():
         comm.recv(source=0)
 
 
+def groups_overlap_each_other():
+    """Rank 1 starts group "a" only once it has the results of "b", which rank 0 starts after "a"."""
+    a = "[a1] a = gearline.mpi.AllReduce(x) [a2] c = gearline.mpi.AllGather(x)"
+    b = "[b1] b = gearline.mpi.AllReduce(x) [b2] d = gearline.mpi.Broadcast(x)"
+    late = "zero = Sub(b, b) none = Mul(zero, d) late = Add(x, none) " + a.replace("(x)", "(late)")
+    text = f"g (float[n] x) => (b, d, a, c) {{ {f'{b} {late}' if rank else f'{a} {b}'} }}"
+    marks = {name: {"group": name[0]} for name in ("a1", "a2", "b1", "b2")}
+    model = gearline.compile(parse(text, gearline_mpi=1), threads=1, marks=marks)
+    for x in 1.0, 2.0:
+        results = model.run({"x": [x + 10 * rank]})
+        assert [y.tolist() for y in results.values()] == [[2 * x + 10], [x], [2 * x + 10], [x, x + 10]]
+        with pytest.raises(gearline.Error, match="must do the same things"):  # when only rank 0 has started "a"
+            model.run({"x": [100.0] * (1 + rank)})
+
+    members = ["[b1] b = gearline.mpi.AllReduce(x)", "[b2] d = gearline.mpi.AllReduce(minus)"][:: -1 if rank else 1]
+    text = f"g (float[n] x) => (b, d) {{ minus = Neg(x) {' '.join(members)} }}"
+    model = gearline.compile(parse(text, gearline_mpi=1), threads=1, marks={x: marks[x] for x in ("b1", "b2")})
+    with pytest.raises(gearline.Error, match=r"rank 0 runs 'b1'.* rank 1 runs 'b2'"):
+        model.run({"x": [1.0]})
+
+
+def summaries_have_the_gradient_of_all_ranks():
+    trainer, alone = trainer_of("mlp", comm=comm, summaries=["*.grad"]), trainer_of("mlp", summaries=["*.grad"])
+    trainer.fit(shares("mlp", 3, 1))
+    alone.fit(batches_of("mlp", 3))
+    assert len(alone.summaries) == len(alone.trainable)
+    for name, x in alone.summaries.items():
+        np.testing.assert_allclose(trainer.summaries[name], x, rtol=0, atol=1e-5)
+
+
 def work(folder):
     buckets.BUCKET_BYTES = 500
     halves_match_the_whole("cnn", 3, batch_statistics=False)
@@ -128,6 +158,8 @@ def work(folder):
     failures_stop_all_ranks(folder)
     operators()
     operators_overlap_other_work()
+    groups_overlap_each_other()
+    summaries_have_the_gradient_of_all_ranks()
 
     model = model_of("g (float[n, 3] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=normal(3, 2, seed=rank))
     trainer = Trainer(model, loss="y", optimizer=SGD(0.1), comm=comm)

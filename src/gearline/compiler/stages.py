@@ -20,6 +20,7 @@ from gearline.graph.core import Graph
 from gearline.images import to_records
 from gearline.onnx_io.boundary import declared_shape
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
+from gearline.onnx_io.lanes import assign_lanes
 from gearline.onnx_io.marks import read_marks
 from gearline.onnx_io.order import node_name, walk
 from gearline.onnx_io.source import Source, read_model
@@ -107,6 +108,7 @@ def _declared(source: Source, options: Options, settings: Settings, wanted: Impo
     """Imports a model and declares its variables. That precedes the passes, which could transpose a cache."""
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(wanted, source.model, pairs))
+    assign_lanes(imported.graph, settings.marks)
     return declare_variables(imported, pairs, options.outputs or (), settings)
 
 

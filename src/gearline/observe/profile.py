@@ -20,7 +20,7 @@ from gearline.system.writing import saving
 
 P = TypeVar("P", bound="Profile")
 
-_HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised", "collective": "collective"}
+_HOST_KINDS = {"reference": "host", "interpret": "host", "specialise": "specialised"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Profile:
     def __init__(self, program: Program) -> None:
         self.runs: list[RunTrace] = []
         self._labels = [(task.kind, task.nodes, task.kernel) for task in program.tasks]
-        self._labels += [(_HOST_KINDS[call.mode], call.nodes, "") for call in program.host_calls]
+        self._labels += [(_HOST_KINDS.get(call.mode, call.mode), call.nodes, "") for call in program.host_calls]
 
     @property
     def seconds(self) -> float:

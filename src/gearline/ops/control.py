@@ -72,7 +72,7 @@ class Host(Control):
     Each length of an output that is a plain tensor is a number, or a symbol of `binds`.
     """
 
-    mode: Literal["reference", "interpret", "specialise", "collective"]
+    mode: Literal["reference", "interpret", "specialise", "collective", "summary"]
     model: bytes
     constants: tuple[str, ...] = ()
     waits: bool = False  # for work that an earlier call has begun, so it is best done late

@@ -84,7 +84,7 @@ class HostCall:
     operators, and "specialise" compiles it for the ranks at hand and for the values of the inputs in `constants`.
     """
 
-    mode: Literal["reference", "interpret", "specialise", "collective"]  # the last only in a trainer's own program
+    mode: Literal["reference", "interpret", "specialise", "collective", "summary"]  # the last two only in training
     model: int  # index into `Program.attachments`
     nodes: tuple[str, ...]
     inputs: tuple[Slot, ...]

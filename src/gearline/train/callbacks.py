@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
+from gearline.casting import astype
 from gearline.errors import InvalidOption
-from gearline.graph.dtypes import Array
+from gearline.graph.dtypes import F64, Array
 from gearline.system.writing import PathLike, checked_path, writing
-from gearline.validation import checked_count, optional_count
+from gearline.validation import check_flags, checked_count, optional_count
 
 if TYPE_CHECKING:
+    from gearline.train.tensorboard import EventFile
     from gearline.train.trainer import Trainer
 
 COLUMNS = ("step", "loss", "gradient_norm", "learning_rate")
@@ -66,16 +69,49 @@ class Progress:
 
 
 class Summary:
-    """Appends a line of JSON for each step to a file. `every` says how often that is done."""
+    """Appends a line of JSON for each step to a file. Every so many steps it does that, and adds `Trainer.summaries`.
 
-    def __init__(self, path: PathLike, every: int = 100) -> None:
-        self.every, self._path = checked_count("every", every), checked_path(path)
+    With `tensorboard`, the path is a folder, which gets an event file of scalars and histograms.
+    """
+
+    def __init__(self, path: PathLike, every: int = 100, *, tensorboard: bool = False) -> None:
+        check_flags(tensorboard=tensorboard)
+        if tensorboard and not importlib.util.find_spec("tensorboardX"):
+            message = 'TensorBoard\'s format needs tensorboardX: pip install "gearline[tensorboard]".'
+            raise InvalidOption(message, option="tensorboard")
+        self.every, self._path, self._tensorboard = checked_count("every", every), checked_path(path), tensorboard
+        self._events: EventFile | None = None
 
     def __call__(self, trainer: Trainer, history: History) -> None:
         if trainer.rank == 0:
-            rows = zip(*(column.tolist() for column in history.values()), strict=True)
-            with writing(self._path), self._path.open("a") as file:
-                file.writelines(json.dumps(dict(zip(history, row, strict=True))) + "\n" for row in rows)
+            columns = (column.tolist() for column in history.values())
+            rows = [dict(zip(history, row, strict=True)) for row in zip(*columns, strict=True)]
+            tensors = {name: astype(x, F64) for name, x in trainer.summaries.items()}
+            with writing(self._path), np.errstate(all="ignore"):
+                (self._write_events if self._tensorboard else self._write_lines)(rows, tensors)
+
+    def _write_lines(self, rows: list[dict[str, Any]], tensors: dict[str, Array]) -> None:
+        if tensors:
+            rows[-1]["summaries"] = {name: _statistics(x) for name, x in tensors.items()}
+        with self._path.open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def _write_events(self, rows: list[dict[str, Any]], tensors: dict[str, Array]) -> None:
+        from gearline.train.tensorboard import EventFile
+
+        self._events = self._events or EventFile(self._path)
+        for name, x in tensors.items():
+            rows[-1][f"summaries/{name}"] = x.item() if x.size == 1 else x[np.isfinite(x)]
+        for row in rows:
+            self._events.write(row.pop("step"), row)
+        self._events.flush()
+
+
+def _statistics(x: Array) -> dict[str, Any]:
+    """Describes a tensor's finite elements. JSON has no others."""
+    finite = x[np.isfinite(x)]
+    figures = {name: float(getattr(finite, name)()) for name in ("min", "mean", "max", "std") if finite.size}
+    return {"shape": x.shape, "not_finite": x.size - finite.size, **figures}
 
 
 class Checkpoint:

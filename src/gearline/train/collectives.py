@@ -1,7 +1,7 @@
 """MPI's collectives as operators, for graphs that run on several ranks at once.
 
-Each starts where its node stands, on the group's thread, and the run waits only before the first node that needs its
-result. That one thread takes them in the graph's order, which is all that a parallel group asks for.
+Each starts where its node stands, on another thread, and the run waits only before the first node that needs its
+result. Each lane (see `onnx_io/lanes.py`) has a thread and a communicator, and takes its own in the graph's order.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from gearline.api.operators import register_op
 from gearline.graph.core import Type
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.custom import HOST_OPERATORS, HostOperator
-from gearline.train.group import DEFAULT_TIMEOUT, Group
+from gearline.onnx_io.lanes import LANES
+from gearline.train.group import DEFAULT_TIMEOUT, Group, all_together
 
 DOMAIN = "gearline.mpi"
 
@@ -38,10 +39,12 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
         comm: The mpi4py communicator on which they work. All its ranks must call this, and then run the same graphs.
         timeout: Seconds for which a rank waits for the others.
     """
-    group = Group(comm, timeout)
+    lanes = [Group(comm, timeout)]
     from mpi4py import MPI
 
-    size, in_flight = group.size, _InFlight()
+    if MPI.Query_thread() == MPI.THREAD_MULTIPLE:  # or only one thread at a time may call MPI
+        lanes += [Group(comm, timeout) for _ in range(LANES - 1)]
+    size, in_flight = lanes[0].size, _InFlight()
 
     def reduced(x: Type, reduction: str = "sum") -> tuple[Any, Any]:
         if reduction not in _REDUCTIONS:
@@ -79,7 +82,7 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
         comm.Reduce_scatter_block(x, y, getattr(MPI, reduction.upper()))
 
     def register(op_type: str, rule: Callable[..., tuple[Any, Any]], collective: Callable[..., None]) -> None:
-        def begin(node: str, given: Array, **attributes: Any) -> Future[Array]:
+        def begin(group: Group, node: str, given: Array, **attributes: Any) -> Future[Array]:
             x = np.asarray(given, order="C")
             y = np.empty(rule(Type(x.dtype, x.shape), **attributes)[1], x.dtype)
 
@@ -90,12 +93,14 @@ def register_collectives(comm: Any, *, timeout: float = DEFAULT_TIMEOUT) -> None
             # With the node's name, so that ranks which disagree on the order cannot mix up two of the same type.
             return group.start(f"runs {node!r}, {op_type}{attributes or ''} on {x.dtype}{list(x.shape)}", run)
 
-        def function(*inputs: Array, node: str = "", ticket: int | None = None, **attributes: Any) -> list[Array]:
+        def function(
+            *inputs: Array, node: str = "", ticket: int | None = None, lane: int = 0, **attributes: Any
+        ) -> list[Array]:
             if inputs:
-                in_flight.by_ticket[ticket] = begin(node, *inputs, **attributes)
+                in_flight.by_ticket[ticket] = begin(lanes[lane % len(lanes)], node, *inputs, **attributes)
                 if ticket is not None:  # inside a node that runs wholly on the host, the call is not split
                     return []
-            with group.together():
+            with all_together(lanes):
                 return [in_flight.by_ticket.pop(ticket).result()]
 
         register_op(op_type, domain=DOMAIN, shapes=rule, function=function)

@@ -17,8 +17,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -67,9 +67,22 @@ class _Link:
         with self.lock:
             self._agree(state, text, code)
 
+    def drain(self, text: str, code: str) -> None:
+        """Says that this rank has failed, until all have. It thus answers the collectives that only others started."""
+        with self.lock:
+            self.stopped = None
+            while not self.broken and not self._vote(_FAILED, text, code)[0]:
+                pass
+
     def _agree(self, state: int, text: str, code: str) -> None:
         if known := self.broken or self.stopped:
             raise type(known)(*known.args)
+        if discord := self._vote(state, text, code)[1]:
+            self.stopped = discord
+            raise discord
+
+    def _vote(self, state: int, text: str, code: str) -> tuple[bool, Exception | None]:
+        """Whether all ranks are in this state, and the error if they have said different things."""
         request, _, votes = posted = self.post(state, text)
         if not _completes(request, self._timeout):
             _abandoned.append(posted)
@@ -78,9 +91,9 @@ class _Link:
         if left := np.flatnonzero(votes[:, 0] == _LEFT).tolist():
             self.broken = Error(f"Rank {left[0]} has exited or closed its trainer, while this one {text}.")
             raise self.broken
-        if (votes != votes[0]).any():
-            self.stopped = _discord(votes[:, 0].tolist(), self.comm.allgather((text, code)))
-            raise self.stopped
+        states = votes[:, 0].tolist()
+        discord = _discord(states, self.comm.allgather((text, code))) if (votes != votes[0]).any() else None
+        return set(states) == {state}, discord
 
     def leave(self, reason: str = "The trainer is closed.") -> None:
         with self.lock:
@@ -221,12 +234,34 @@ class Group:
         except _Stopped as stopped:
             raise stopped.args[0] from None
         except BaseException as error:
-            text, code = f"failed with {type(error).__name__}: {error}", error.code if isinstance(error, Error) else ""
-            self._thread.submit(self._link.agree, _FAILED, text, code).exception()
+            self._thread.submit(self._link.agree, _FAILED, *_failure(error)).exception()
             raise
         finally:
             if self._link.stopped:  # behind the collectives that are still queued, which must not start
                 self._thread.submit(setattr, self._link, "stopped", None).result()
+
+
+@contextmanager
+def all_together(groups: Sequence[Group]) -> Iterator[None]:
+    """As `Group.together`, for groups of the same ranks that work side by side.
+
+    When one of them fails, each rank may have started other collectives in the rest. So all are brought in step again.
+    """
+    try:
+        try:
+            yield
+        except _Stopped as stopped:
+            raise stopped.args[0] from None
+    except BaseException as error:
+        if silence := next((x._link.broken for x in groups if isinstance(x._link.broken, Timeout)), None):
+            for group in groups:  # or each would wait as long again
+                group._link.broken = silence
+        wait([group._thread.submit(group._link.drain, *_failure(error)) for group in groups])
+        raise
+
+
+def _failure(error: BaseException) -> tuple[str, str]:
+    return f"failed with {type(error).__name__}: {error}", error.code if isinstance(error, Error) else ""
 
 
 def _leave_soon(thread: ThreadPoolExecutor, link: _Link) -> None:

@@ -13,10 +13,10 @@ from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.onnx_io.converters.norms import batch_norm
 from gearline.onnx_io.converters.random import dropout
-from gearline.onnx_io.order import defined_in, needed_nodes, node_name, reads, unused_name, walk
+from gearline.onnx_io.order import defined_in, node_name, unused_name, walk
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.source import Source
-from gearline.train.protos import editable_copy, is_a, remove, used_in
+from gearline.train.protos import editable_copy, is_a, needed_by, remove, used_in
 
 # Older opsets cannot say "training", so such nodes move to a domain that has the meaning of a newer one.
 _TRAINING, _OPSET = "gearline.training", 15
@@ -76,21 +76,24 @@ def with_variables(source: Source, names: Collection[str]) -> Source:
 
 
 def for_training(
-    source: Source, result: str, held: Collection[str], *, drop: bool, batch_statistics: bool
+    source: Source, results: Sequence[str], held: Collection[str], *, drop: bool, batch_statistics: bool
 ) -> tuple[Source, Sequence[Statistic]]:
-    """A copy of the model with only what `result` needs. Its outputs are that, and then the batch's statistics."""
+    """A copy of the model with only what `results` need. Its outputs are those, and then the batch's statistics.
+
+    The loss reads the first result. Nodes that only the others need stay as they are for inference.
+    """
     source = editable_copy(source)
     graph, statistics = source.model.graph, list[Statistic]()
     taken, constants = defined_in(graph), {x.name for x in graph.initializer}.difference(held)
-    needed = {name for node in needed_nodes(graph.node, [result], taken) for name in node.output}
-    remove(graph.node, lambda node: needed.isdisjoint(filter(None, node.output)))
-    used = {result}.union(*map(reads, graph.node))
-    remove(graph.initializer, lambda x: x.name not in used)
-    for node in walk(graph.node) if drop else ():
+    needed, for_loss = needed_by(graph, results), needed_by(graph, results[:1])
+    remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    remove(graph.initializer, lambda x: x.name not in needed)
+    trained = [node for node in graph.node if not for_loss.isdisjoint(node.output)]
+    for node in walk(trained) if drop else ():
         if is_a(node, "Dropout") and len(node.input) < 3:
             node.domain = _TRAINING
             remove(node.attribute, lambda attribute: attribute.name != "ratio")  # a seed would repeat one mask
-    for node in graph.node if batch_statistics else ():
+    for node in trained if batch_statistics else ():
         if is_a(node, "BatchNormalization") and len(node.input) == 5 and constants.issuperset(node.input[3:]):
             momentum = next((attribute.f for attribute in node.attribute if attribute.name == "momentum"), 0.9)
             node.domain = _TRAINING
@@ -98,6 +101,6 @@ def for_training(
                 statistics.append(Statistic(name, unused_name(f"{name} (batch)", taken), momentum, node_name(node)))
                 node.output.append(statistics[-1].of_batch)
     del graph.output[:]
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in (result, *(x.of_batch for x in statistics)))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*results, *(x.of_batch for x in statistics)))
     source.model.opset_import.append(helper.make_opsetid(_TRAINING, _OPSET))
     return source, statistics

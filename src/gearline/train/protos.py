@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import onnx
 
-from gearline.onnx_io.order import domain_of, reads
+from gearline.onnx_io.order import defined_in, domain_of, needed_nodes, reads
 from gearline.onnx_io.source import Source
 
 STATISTICS = (3, 4)  # among the inputs of a BatchNormalization
@@ -28,6 +28,12 @@ def editable_copy(source: Source) -> Source:
     model = onnx.ModelProto()
     model.CopyFrom(source.model)
     return replace(source, model=model)
+
+
+def needed_by(graph: onnx.GraphProto, results: Sequence[str]) -> set[str]:
+    """These names, and all that are read or written by the nodes that they depend on."""
+    nodes = needed_nodes(graph.node, results, defined_in(graph))
+    return {*results}.union(*map(reads, nodes), *(filter(None, node.output) for node in nodes))
 
 
 def used_in(graph: onnx.GraphProto) -> set[str]:

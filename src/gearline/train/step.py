@@ -36,6 +36,7 @@ from gearline.train.buckets import as_stored, hastened, summed_over_ranks
 from gearline.train.losses import Loss
 from gearline.train.modes import Statistic
 from gearline.train.optimizers import Optimizer
+from gearline.train.summaries import GRADIENT, hand_over
 
 # The loop's own inputs. The last two have a row for each step, as the batches do.
 COUNTERS = "gearline/counters"  # the steps done, the seed and the rank
@@ -59,6 +60,8 @@ class Recipe:
     optimizer: Optimizer
     clip_norm: float | None
     ranks: int
+    summaries: Sequence[str]  # weights, their gradients, and those in `computed`
+    computed: Sequence[str]
 
 
 def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
@@ -69,7 +72,7 @@ def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
 
 
 def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:
-    """Builds the loop from a graph whose outputs are what the loss reads, and then the batch's statistics."""
+    """Builds the loop from a graph whose outputs are what the loss reads, `computed`, and the batch's statistics."""
     graph, index = imported.graph, Symbol("step in the loop")
     _check_boundary(graph, imported.output_names[0])
     optimise(graph, settings, BEFORE_GRADIENTS)
@@ -97,7 +100,8 @@ class _Step:
         variables = {x.name: x for x in graph.inputs}
         weights = [variables[name] for name in recipe.weights]
         running = [variables[x.name] for x in recipe.statistics]
-        (y, *observed), graph.outputs = graph.outputs, []
+        (y, *others), graph.outputs = graph.outputs, []
+        computed, observed = dict(zip(recipe.computed, others, strict=False)), others[len(recipe.computed) :]
 
         b.origin = ("loss",)
         total, count = recipe.loss(b, y if y.dtype == F64 else b.cast(y, F32))
@@ -119,6 +123,12 @@ class _Step:
         b.emit(
             Write(Strided(2 * index.dim, (1,), (2,))), history, b.concat([b.reshape(x, [1]) for x in (loss, norm)], 0)
         )
+        if recipe.summaries:
+            summed = {w.name + GRADIENT: x for w, x in zip(weights, sums, strict=True)}
+            known = variables | summed | computed
+            divisors = {name: count for name in recipe.summaries if name in summed and name not in computed}
+            hand_over(b, index.dim + 1 - self.rounds.dim, {name: known[name] for name in recipe.summaries}, divisors)
+            b.origin = ("loss" + UPDATE,)
         scale = self._scale(count, loss, norm)
         numbers = [b.reshape(x, ()) for x in b.split(factors, 0, [1] * len(recipe.optimizer.factors(0)))]
         for w, gradient in zip(weights, sums, strict=True):

@@ -43,7 +43,9 @@ from gearline.train.losses import choose_loss
 from gearline.train.modes import for_inference, for_training, with_variables
 from gearline.train.optimizers import Optimizer
 from gearline.train.profile import StepProfile
+from gearline.train.protos import needed_by
 from gearline.train.step import COUNTERS, FACTORS, HISTORY, Recipe, build_training, slot_name
+from gearline.train.summaries import choose_summaries
 from gearline.train.untangle import untangled
 from gearline.train.weights import choose_weights
 from gearline.validation import check_flags, checked_count, checked_real, optional_count
@@ -67,6 +69,8 @@ class Trainer:
         clip_norm: Gradients whose joint L2 norm is greater are scaled down to this.
         dropout: Whether Dropout nodes drop, whatever mode the file has them in.
         batch_statistics: Whether BatchNormalization uses those of the batch and updates its running ones.
+        summaries: Names or patterns of tensors for the property `summaries`: values of the graph, weights in
+            training, and their gradients as "NAME.grad".
         seed: Makes dropout and other random operators repeatable.
         comm: An mpi4py communicator, whose ranks train one model together, each on batches of its own.
         timeout: Seconds for which a rank waits for the others.
@@ -87,6 +91,7 @@ class Trainer:
         clip_norm: float | None = None,
         dropout: bool = True,
         batch_statistics: bool = True,
+        summaries: Sequence[str] = (),
         seed: int | None = None,
         comm: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -109,17 +114,21 @@ class Trainer:
 
             for_inference(self._source)
             chosen, held = choose_weights(self._source, trainable, frozen)
-            result, rule = choose_loss(self._source.model.graph, loss, output)
-            form, statistics = for_training(self._source, result, held, drop=dropout, batch_statistics=batch_statistics)
-            tensors = {x.name: x for x in form.model.graph.initializer}
-            self.trainable = tuple(name for name in tensors if name in chosen)
+            result, rule = choose_loss(graph := self._source.model.graph, loss, output)
+            chosen &= needed_by(graph, [result])
+            self.trainable = tuple(dict.fromkeys(x.name for x in graph.initializer if x.name in chosen))
             if not self.trainable:
                 raise InvalidOption(
                     f"There is nothing to train: {result!r} depends on no weight that is float and not frozen. "
                     "`trainable` can name any initializer."
                 )
+            shown, computed = choose_summaries(graph, summaries, self.trainable)
+            form, statistics = for_training(
+                self._source, [result, *computed], held, drop=dropout, batch_statistics=batch_statistics
+            )
+            tensors, ranks = {x.name: x for x in form.model.graph.initializer}, group.size if group else 1
             first = {name: form.array(tensors[name]) for name in (*self.trainable, *(x.name for x in statistics))}
-            recipe = Recipe(self.trainable, statistics, rule, optimizer, clip_norm, group.size if group else 1)
+            recipe = Recipe(self.trainable, statistics, rule, optimizer, clip_norm, ranks, shown, computed)
             program = build_training(with_variables(form, first), self._options, recipe)
 
             self._variables = holding(first)
@@ -139,8 +148,15 @@ class Trainer:
         self._buckets = exchange.buckets if exchange else {}
         self._batches = Batches(program, {*self._variables, *self._own, *self._buckets, FACTORS, HISTORY})
         self.inputs = [value_info(slot) for slot in self._batches.slots]
+        self._summaries = latest = dict[str, Array]()
+
+        def summarise(names: Sequence[str], values: list[Any]) -> list[object]:
+            latest.update(zip(names, values, strict=True))
+            return []
 
         def host(program: Program, call: HostCall) -> HostFunction:
+            if call.mode == "summary":
+                return functools.partial(summarise, call.constants)
             if exchange and call.mode == "collective":
                 return exchange.answer(call)
             return prepare(program, call, lambda part: Model(part, threads))
@@ -156,6 +172,11 @@ class Trainer:
     def global_step(self) -> int:
         """How many steps have been done."""
         return int(self._counters[0])
+
+    @property
+    def summaries(self) -> dict[str, Array]:
+        """The tensors that the option names, as they were in the latest step. It is empty after a failed run."""
+        return self._summaries.copy()
 
     @property
     def bytes_per_step(self) -> int:
@@ -231,6 +252,9 @@ class Trainer:
             feeds = {**stack, **variables, **self._own, **self._buckets, FACTORS: factors, HISTORY: history}
             try:
                 self._executor.run(feeds)
+            except BaseException:
+                self._summaries.clear()
+                raise
             finally:
                 rows[:, 0], rows[:, 1:3], rows[:, 3] = range(first + 1, first + count + 1), history, factors[:, 0]
                 loops.append(rows[: self.global_step - first])
@@ -277,6 +301,7 @@ class Trainer:
             for name, x in live.items():
                 x[...] = saved[name]
             self._counters[2] = self.rank
+            self._summaries.clear()
 
     @functools.cached_property
     def _facts(self) -> checkpoints.Facts:
