@@ -1,3 +1,4 @@
+import platform
 import signal
 import weakref
 
@@ -89,3 +90,51 @@ def test_code_stays_mapped_while_a_slot_is_taken(monkeypatch):
     block[taken] = 0
     context.RunContext(program, LoadedImage(program), 1)
     assert code() is None
+
+
+@needs_two_cpus
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
+@pytest.mark.parametrize("first", ["old", "new"])
+def test_a_file_of_the_first_release_and_a_new_one_run_at_once(first):
+    """Each has its own task loop, and the first to run gives the pool its workers' code."""
+    script = f"""
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, gearline
+from gearline.runtime import admission, executor
+from gearline.runtime.thread_pool import pool
+from tests.fixtures import models
+executor.usable_cpus = admission.usable_cpus = lambda: 8
+
+def loaded(age, threads):
+    if age == "old":
+        return gearline.load("tests/fixtures/stateful.gear", threads=threads)
+    source, options = models.sources()["stateful"]
+    return gearline.compile(source, threads=threads, **options)
+
+x = models.wave(100_000, 4)
+
+def run(model):
+    state = model.new_state()
+    return model.run(dict(x=x), state=state)["y"], state["past"]
+
+shared = dict()
+for age in "{first}", "old", "new":
+    if age not in shared:
+        run(shared.setdefault(age, loaded(age, 4)))
+assert pool._image is shared["{first}"]._executor._loaded.image
+wanted = dict((age, run(loaded(age, 1))[0]) for age in shared)
+
+def repeat(age):
+    for _ in range(25):
+        y, past = run(shared[age])
+        assert np.array_equal(y, wanted[age]) and np.array_equal(past, x)
+
+with ThreadPoolExecutor(4) as callers:
+    list(callers.map(repeat, ["old", "new"] * 2))
+for model in shared.values():
+    with model.profile() as profile:
+        while not any(trace.events[:, 1].any() for trace in profile.runs):  # until a worker has helped
+            run(model)
+print("done")
+"""
+    assert in_new_process(script) == "done"

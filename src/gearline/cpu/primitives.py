@@ -54,6 +54,9 @@ class System(Memory):
     def fetch_add(self, word: Pointer, value: Operand) -> Val:
         return self.emit(f"atomicrmw add {word}, {self.value(value, I64)} seq_cst", I64)
 
+    def clear(self, word: Pointer, bits: Val) -> None:
+        self.emit(f"atomicrmw and {word}, {~bits} seq_cst", I64)
+
     def lower(self, word: Pointer, value: Operand) -> None:
         """Stores `value` if the word holds more."""
         self.emit(f"atomicrmw min {word}, {self.value(value, I64)} seq_cst", I64)

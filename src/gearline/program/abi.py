@@ -68,6 +68,7 @@ class Pool(IntEnum):
     """The words of the thread pool: how many workers may be given slots, and then a `WorkerState` for each."""
 
     SIZE = 0
+    NEXT = 8  # where `invite` starts its next search
     WORKERS = 16
 
 
@@ -92,5 +93,6 @@ class Trace(IntEnum):
     PERMIT = 2  # unless 0, only this task may start: before any other, `run` returns SLICE_OVER
     WAITING = 3  # set to the task that lacked the permit
     FAILED = 4  # set to a task whose check fails
+    BY_CHUNK = 5  # unless 0, each chunk that a thread does without sharing its task is an event of its own
     EVENTS = 8
     EVENT_WORDS = 4

@@ -85,6 +85,7 @@ class StreamState(IntEnum):
     DONE = 32  # chunks of the current task
     RESUME = 33  # in a paused task: the next chunk, or -1 if the slots' ranges are frozen. Otherwise 0
     SLOTS = 34  # how many slots the current task has given ranges of chunks to
+    STOCKED = 40  # a bit for each of those slots whose range may have chunks left
     NEXT = 48  # the position of its next step, if it is open and no thread has claimed it; else 0
     SAVED = 49  # where it carries on when it is opened again; 0 if nowhere
     FAULT = 50

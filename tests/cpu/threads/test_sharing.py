@@ -1,11 +1,15 @@
-"""Runs that pause inside a task. A slice of 1 ns makes each pause overdue at once."""
+"""Sharing of chunks, and runs that pause inside a task. A slice of 1 ns makes each pause overdue at once."""
+
+import ctypes
 
 import numpy as np
 import pytest
 
 import gearline
-from gearline.program.abi import Context, Status
+from gearline.program.abi import INVITE, Context, Pool, Status, WorkerSlot, WorkerState
 from gearline.runtime import context, instance
+from gearline.runtime.image import LoadedImage
+from tests.runtime.toy import in_new_process
 from tests.support import parse
 
 ONE_TASK = "g (float[n] x) => (y) { y = Tanh(x) }"
@@ -85,3 +89,34 @@ def test_a_fault_in_an_early_chunk_is_not_lost_in_a_pause(threads):
     with pytest.raises(gearline.InvalidInput, match="7"):
         model.run({"x": X[:3], "i": indices})
     assert (model.run({"x": X[:8], "i": indices})["y"][1:] == X[0]).all()
+
+
+def test_each_chunk_runs_once_with_more_threads_than_ranges():
+    script = """
+import numpy as np, gearline
+from gearline.runtime import executor
+from tests.cpu.threads.test_sharing import BRANCHES, X, parse
+executor.usable_cpus = lambda: 70
+alone, shared = (gearline.compile(parse(BRANCHES), threads=count) for count in (1, 70))
+for rows in 4096, 70, 1000:
+    feeds = dict(x=X.reshape(-1, 64)[:rows])
+    np.testing.assert_array_equal(shared.run(feeds)["y"], alone.run(feeds)["y"])
+print(shared.info.threads)
+"""
+    assert in_new_process(script) == "70"
+
+
+def test_invitations_go_to_the_slots_own_worker_and_else_on_from_the_last_search():
+    workers, busy = 8, (1, 2, 3, 5)
+    image = LoadedImage(gearline.compile(parse(ONE_TASK)).program)
+    invite = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(image.function(INVITE))
+    pool, slots = (
+        np.zeros(Pool.WORKERS + workers * WorkerState.WORDS, np.int64),
+        np.zeros((7, WorkerSlot.WORDS), np.int64),
+    )
+    given = pool[Pool.WORKERS + WorkerState.SLOT :: WorkerState.WORDS]
+    pool[Pool.SIZE], given[list(busy)], slots[:, WorkerSlot.NUMBER] = workers, 1, range(7)
+    for number in 5, 2, 3, 4, 6:
+        invite(pool.ctypes.data, slots[number].ctypes.data)
+    assert [given[worker] for worker in (4, 6, 7, 0)] == [slots[number].ctypes.data for number in (5, 2, 3, 4)]
+    assert slots[:, WorkerSlot.TAKEN].tolist() == [0, 0, 1, 1, 1, 1, 0]

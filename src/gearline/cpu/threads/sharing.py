@@ -6,6 +6,10 @@ front of its own range, and then steals from the back of the others'. The task e
 did them, so one thread can finish alone. While a thread holds a chunk the task cannot end, which is why it may read the
 task's arguments without a lock.
 
+One word has a bit for each range that is not empty. An idle thread watches only that, and a thief finds the next range
+after its own in one step, so the work of handing out a task grows only linearly with the threads. Beyond 64 threads,
+several have the same range as their own.
+
 A run pauses between tasks, unless one is so long that the pause is overdue. Then the first thread to notice *freezes*
 the ranges: it swaps the ends of each, which makes it look empty, and counts its chunks as done. The task stops once the
 chunks in hand have ended. To carry on, the ends are swapped back.
@@ -20,7 +24,7 @@ from gearline.codegen.builder import Argument
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.primitives import System
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import I64
+from gearline.graph.dtypes import BOOL, I64
 from gearline.program.abi import Context, Pool, Trace, WorkerSlot
 from gearline.program.opcodes import RANGES, Private, StreamState, TaskField
 from gearline.target import Target
@@ -28,6 +32,7 @@ from gearline.target import Target
 TAKE = "gearline_take"
 _HALF = 1 << 32
 _FROZEN = -1
+_MOST_RANGES = 64  # the bits of a word
 _GRACE = 4  # slices for which a pause waits for the end of a task, since stopping inside one leaves threads idle
 
 
@@ -58,7 +63,7 @@ class Worker:
 
     def work(self, chunks: Val, worth_sharing: Callable[[], Val] | None = None) -> None:
         """Does the task's chunks, or those left at its last pause. Unless `is_paused` then, it has ended."""
-        k, start = self.k, self.traced_time()
+        k, start = self.k, self.k.variable(self.traced_time())
         chunk = k.variable(self.stream[StreamState.RESUME])
         self.stream[StreamState.RESUME] = 0
         with k.forever() as stop:
@@ -71,11 +76,15 @@ class Worker:
                 stop()
             self.do_chunk(first)
             chunk += 1
-            with k.when(first + 1 < chunks), k.when(self.is_overdue()):
-                self.stream[StreamState.RESUME] = first + 1
-                stop()
+            with k.when(first + 1 < chunks):
+                with k.when((trace := self.context[Context.TRACE]).ne(0)), k.when(k.words(trace)[Trace.BY_CHUNK].ne(0)):
+                    self.trace(start.get())
+                    start.set(k.now())
+                with k.when(self.is_overdue()):
+                    self.stream[StreamState.RESUME] = first + 1
+                    stop()
         with k.when((chunk.get() > 0) | (chunks < 1)):
-            self.trace(start)
+            self.trace(start.get())
 
     def is_paused(self) -> Val:
         return self.stream[StreamState.RESUME].ne(0)
@@ -89,7 +98,8 @@ class Worker:
         """Withdraws the chunks that nobody has taken, and gives their number."""
         k = self.k
         frozen = k.variable(k.constant(0, I64))
-        for number in k.loop(k.index(self.context[Context.THREADS])):
+        k.release(self.stream + StreamState.STOCKED, 0)
+        for number in k.loop(k.index(self.stream[StreamState.SLOTS])):
             with k.forever() as stop:
                 front, end = _ends(run := k.acquire(self.range_of(number)))
                 with k.when(front >= end):
@@ -134,7 +144,7 @@ class Worker:
         stream[StreamState.DONE] = 0
         with k.when(first.ne(_FROZEN)):
             left.set(count := chunks - first)
-            stream[StreamState.SLOTS] = slots = k.smaller(context[Context.THREADS], count)
+            stream[StreamState.SLOTS] = slots = k.smaller(k.smaller(context[Context.THREADS], count), _MOST_RANGES)
             for number in k.loop(k.index(slots)):
                 front, end = (first + k.integer(n) * count / slots for n in (number, number + 1))
                 k.release(self.range_of(number), front | end << 32)
@@ -143,7 +153,8 @@ class Worker:
                 end, front = _ends(k.acquire(self.range_of(number)))
                 left += end - front
                 k.release(self.range_of(number), front | end << 32)
-        invite(k, context, stream[StreamState.SLOTS])
+        k.release(stream + StreamState.STOCKED, ~(k.constant(-2, I64) << stream[StreamState.SLOTS] - 1))
+        invite(k, context, k.smaller(context[Context.THREADS], left))
         k.call(TAKE, I64, context, self.slot, self.stream, self.stream_number)
         spins = k.variable(k.constant(0, I64))
         with k.forever() as stop:
@@ -188,11 +199,17 @@ def has_pool(k: System, context: Pointer) -> Val:
 
 
 def invite(k: System, context: Pointer, slots: Val) -> None:
-    """Offers the vacant ones among the first `slots` worker slots to the thread pool."""
-    for number in k.loop(1, k.index(slots)):
-        slot = _slot(k, context, number)
+    """Offers the vacant ones among the first `slots` worker slots to the thread pool, until it has no idle worker."""
+    number = k.variable(k.constant(0, I64))
+    with k.forever() as stop:
+        number += 1
+        with k.when(number.get() >= slots):
+            stop()
+        slot = _slot(k, context, k.index(number.get()))
         with k.when(k.acquire(slot + WorkerSlot.TAKEN).eq(0)):
             k.call_address(context[Context.INVITE], [k.words(context[Context.POOL]), slot])
+            with k.when(k.acquire(slot + WorkerSlot.TAKEN).eq(0)):
+                stop()
 
 
 def _slot(k: System, context: Pointer, number: Dim) -> Pointer:
@@ -204,15 +221,23 @@ def take(target: Target) -> str:
     k = System(target)
     context, slot, stream = Pointer(k, "%context", I64), Val(k, "%slot", I64), Pointer(k, "%stream", I64)
     worker = Worker(k, context, slot, stream, Val(k, "%number", I64))
-    done, start, threads = k.variable(k.constant(0, I64)), k.variable(k.constant(0, I64)), context[Context.THREADS]
-    for distance in k.loop(k.index(threads)):
-        other, own = slot + k.integer(distance), k.integer(distance).eq(0)
-        word = worker.range_of(k.index(k.select(other < threads, other, other - threads)))
+    done, start, emptied = (k.variable(k.constant(0, I64)) for _ in range(3))
+    home = slot & (_MOST_RANGES - 1)
+    with k.forever() as finish:
+        stocked = k.acquire(stream + StreamState.STOCKED) & ~emptied.get()
+        with k.when(stocked.eq(0)):
+            finish()
+        distance = k.call("llvm.cttz.i64", I64, k.intrinsic("fshr", stocked, stocked, home), k.constant(True, BOOL))
+        number, own = home + distance & (_MOST_RANGES - 1), distance.eq(0)
+        word, bit = worker.range_of(k.index(number)), k.constant(1, I64) << number
+        emptied.set(emptied.get() | bit)
         with k.forever() as stop:
             front, end = _ends(run := k.acquire(word))
             with k.when(front >= end):
                 stop()
             with k.when(k.replace(word, run, k.select(own, run + 1, run - _HALF))):
+                with k.when((front + 1).eq(end)):
+                    k.clear(stream + StreamState.STOCKED, bit)
                 with k.when(done.get().eq(0)):
                     start.set(worker.traced_time())
                     worker.adopt_float_mode()

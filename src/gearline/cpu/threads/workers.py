@@ -47,15 +47,24 @@ def worker_loop(target: Target) -> str:
 
 
 def invite(target: Target) -> str:
-    """Assigns a vacant worker slot to the first idle worker, and wakes that worker if it sleeps."""
+    """Assigns a vacant worker slot to an idle worker, and wakes that worker if it sleeps.
+
+    It first asks the worker with the slot's number, whose cache may hold that slot's share of the weights. Then it
+    carries on where the last search ended, so that filling all slots takes one pass over the workers.
+    """
     k = System(target)
     pool, slot = Pointer(k, "%pool", I64), Pointer(k, "%slot", I64)
-    for i in k.loop(k.index(k.acquire(pool + Pool.SIZE))):
-        state = pool + (Pool.WORKERS + i * WorkerState.WORDS)
+    size, start = k.acquire(pool + Pool.SIZE), k.acquire(pool + Pool.NEXT)
+    with k.when(size < 1):
+        k.leave()
+    for i in k.loop(-1, k.index(size)):
+        number = k.select(k.less(i, 0), slot[WorkerSlot.NUMBER] - 1, start + k.integer(i)) % size
+        state = pool + (Pool.WORKERS + k.index(number) * WorkerState.WORDS)
         with k.when(k.acquire(state + WorkerState.SLOT).eq(0)):
             with k.when(~k.replace(slot + WorkerSlot.TAKEN, 0, 1)):  # threads on other streams may be inviting too
                 k.leave()
             with k.when(k.replace(state + WorkerState.SLOT, 0, k.address(slot))):
+                k.release(pool + Pool.NEXT, number + 1)
                 with k.when(k.exchange(state + WorkerState.ASLEEP, 0).ne(0)):
                     k.call("sem_post", I32, state + WorkerState.SEMAPHORE)
                 k.leave()
