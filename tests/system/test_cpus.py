@@ -7,7 +7,7 @@ import pytest
 from gearline.codegen import cache
 from gearline.system import cgroup, cpus
 from gearline.target import find_target
-from tests.runtime.toy import in_new_process
+from tests.runtime.toy import in_new_process, toy_executor
 
 
 @pytest.fixture
@@ -19,6 +19,53 @@ def eight_cpus(monkeypatch):
 def test_usable_cpus_counts_affinity_and_quota(eight_cpus, monkeypatch, quota, expected):
     monkeypatch.setattr(cgroup, "cpu_quota", lambda: quota)
     assert cpus.usable_cpus() == expected
+
+
+def siblings(pairs):
+    return {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": text for text, own in pairs.items() for cpu in own}
+
+
+def capacities(*each):
+    return {f"system/cpu/cpu{cpu}/cpu_capacity": str(capacity) for cpu, capacity in enumerate(each)}
+
+
+def hybrid(fast, efficient):
+    """Intel numbers the two threads of each fast core first."""
+    pairs = {f"{2 * n}-{2 * n + 1}": (2 * n, 2 * n + 1) for n in range(fast)}
+    return siblings(pairs) | {"cpu_atom/cpus": f"{2 * fast}-{2 * fast + efficient - 1}"}
+
+
+SERVER = siblings({f"{n},{n + 32}": (n, n + 32) for n in range(32)})
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "quota", "expected"),
+    [
+        ({}, range(8), None, 8),
+        (SERVER, range(64), None, 32),
+        (SERVER, range(64), 5.5, 6),
+        (SERVER, range(32, 40), None, 8),
+        (SERVER, [0, 32, 1], None, 2),
+        (hybrid(8, 4), range(20), None, 8),
+        (hybrid(8, 16), range(32), None, 24),
+        (hybrid(2, 8), range(12), None, 10),
+        (hybrid(8, 4), range(16, 20), None, 4),
+        (capacities(*[414] * 4, *[1024] * 4), range(8), None, 4),
+        (capacities(*[300] * 4, 870, 870, 870, 1024), range(8), None, 4),
+        (capacities(*[1024] * 7, 990), range(8), None, 8),
+        (capacities("", "?") | {"cpu_atom/cpus": ""}, range(2), None, 2),
+    ],
+)
+def test_the_default_is_a_thread_for_each_useful_core(monkeypatch, tmp_path, files, allowed, quota, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cpus, "_DEVICES", tmp_path)
+    monkeypatch.setattr(cpus, "useful_cores", cpus.useful_cores.__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(allowed))
+    monkeypatch.setattr(cgroup, "cpu_quota", lambda: quota)
+    assert toy_executor(threads=None).threads == expected
+    assert toy_executor(threads=1000).threads == cpus.usable_cpus()
 
 
 def test_compiling_keeps_to_the_quota(eight_cpus, monkeypatch, tmp_path):

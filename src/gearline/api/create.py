@@ -58,7 +58,7 @@ def compile(
 
     Args:
         source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://[type/]owner/repo[@revision]/path.onnx".
-        threads: The most threads that one run uses. By default, the CPUs that this process may use.
+        threads: The most threads that one run uses. By default, one for each core that this process may use.
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
         gears: Lengths of dims that get code of their own: `[{"batch": 1}, {"batch": 8}]`. Other lengths are refused,
@@ -139,7 +139,7 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
 
     Args:
         source: A path, or a buffer with the file's bytes. It is read and verified, and may change afterwards.
-        threads: The most threads that one run uses. By default, the CPUs that this process may use.
+        threads: The most threads that one run uses. By default, one for each core that this process may use.
         mmap: Use the weights where they are, unverified, so that processes share them. The file or the buffer must
             then not be overwritten while the model is open.
     """

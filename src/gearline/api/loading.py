@@ -10,7 +10,7 @@ from gearline.program.record import Program
 from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage, check_processor
 from gearline.system import budget
-from gearline.system.cpus import usable_cpus
+from gearline.system.cpus import default_threads, usable_cpus
 from gearline.system.reading import PathOrBuffer
 from gearline.validation import optional_count
 
@@ -48,7 +48,6 @@ def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = No
     """
     if not isinstance(dims, Mapping | None):
         raise InvalidOption(f"dims maps the names of dims to lengths: pass a dict, not {type(dims).__name__}.")
-    cpus = usable_cpus()
-    threads = min(optional_count("threads", threads) or cpus, cpus)
+    threads = min(optional_count("threads", threads) or default_threads(), usable_cpus())
     program = file.load_without_weights(source)
     return arena_bytes(program, LoadedImage(program), threads, dims or {})

@@ -30,7 +30,7 @@ AnyModel = Annotated[
 ONNX_MODEL = "An ONNX file, or hf://owner/repo/path.onnx."
 OnnxModel = Annotated[str, typer.Argument(metavar="MODEL", help=ONNX_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Report in JSON.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="The most threads for a run. By default, all usable CPUs.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="The most threads for a run. By default, one for each core.")]
 
 
 def option(panel: str, name: str, metavar: str | None, text: str, *other_names: str) -> Any:

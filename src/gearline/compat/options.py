@@ -38,7 +38,7 @@ class ExecutionOrder(enum.IntEnum):
 # With slots, setting a misspelt option is an error, as it is in ONNX Runtime.
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    intra_op_num_threads: int = 0  # 0 or less for all usable CPUs
+    intra_op_num_threads: int = 0  # 0 or less for one on each core
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL

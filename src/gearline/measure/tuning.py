@@ -23,7 +23,7 @@ from gearline.passes.choices import Choices, Site
 from gearline.program.dtypes import dtype_named
 from gearline.program.record import Program
 from gearline.runtime.image import check_processor
-from gearline.system.cpus import processor_name, usable_cpus
+from gearline.system.cpus import default_threads, processor_name, usable_cpus
 from gearline.system.disk_cache import tuning_cache
 
 _SECONDS = 0.5  # for each comparison
@@ -39,8 +39,8 @@ def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | N
     best, sites = variant({})
     check_processor(best.program)
     feeds = sample or _plain_feeds(best.program)
-    cpus = usable_cpus()
-    conditions = f"{processor_name()} {min(threads or cpus, cpus)} {[np.shape(x) for x in feeds.values()]}"
+    used = min(threads or default_threads(), usable_cpus())
+    conditions = f"{processor_name()} {used} {[np.shape(x) for x in feeds.values()]}"
     picks: dict[str, int] = {}
     # A pass's picks decide which sites later passes meet, so the families are settled in the passes' order.
     while family := next((site.family for key, site in sites.items() if key not in picks), None):

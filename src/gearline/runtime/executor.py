@@ -20,7 +20,7 @@ from gearline.runtime.host_calls import Host, HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.instance import Instance, Loaded
 from gearline.runtime.weight_pool import resident_bytes
-from gearline.system.cpus import usable_cpus
+from gearline.system.cpus import default_threads, usable_cpus
 from gearline.system.fork import after_fork
 from gearline.validation import check_timeout
 
@@ -40,7 +40,7 @@ class Executor:
 
     def __init__(self, program: Program, host: Host, threads: int | None = None) -> None:
         self.cpus = cpus = usable_cpus()
-        self.threads = min(threads or cpus, cpus)  # more threads than CPUs would only wait for each other
+        self.threads = min(threads or default_threads(), cpus)  # more threads than CPUs would only wait for each other
         self._program: Program | None = program
         self._host = host
         self._resident_bytes = resident_bytes(program)

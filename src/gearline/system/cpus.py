@@ -15,7 +15,12 @@ from gearline.system import cgroup, proc
 
 _OPENMP_SETTINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _OPENMP_LIBRARY = r"/.*/lib(?:gomp|iomp5|omp)[^/]*"
-_L2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+_DEVICES = Path("/sys/devices")
+_L2_SIZE = _DEVICES / "system/cpu/cpu0/cache/index2/size"
+
+_ATOM_SPEED = 0.4  # of Intel's efficiency cores beside its others, in vector arithmetic
+_EFFICIENCY_SPEED = 0.75  # of the fastest core's, below which a core counts as an efficiency core
+_LEAST_GAIN = 0.5  # that such cores must add in all, since each task waits for its slowest chunk
 
 
 @functools.cache
@@ -41,6 +46,36 @@ def usable_cpus() -> int:
     """The CPUs that this process may run on, or fewer if its control group has not the time to fill them."""
     cpus = len(allowed_cpus())
     return max(1, min(cpus, math.ceil(cgroup.cpu_quota() or cpus)))
+
+
+def default_threads() -> int:
+    """The threads that one run uses unless told otherwise."""
+    return min(usable_cpus(), useful_cores(frozenset(allowed_cpus())))
+
+
+@functools.cache
+def useful_cores(cpus: frozenset[int]) -> int:
+    """The cores among these CPUs that make a run faster.
+
+    Siblings share a core's vector units and caches, and count once. Efficiency cores count only where they are a large
+    part of the machine. Where the system does not say, each CPU is a core, and all are equal.
+    """
+    atoms, speeds = _cpu_list(_DEVICES / "cpu_atom/cpus"), {}
+    for cpu in cpus:
+        folder = _DEVICES / f"system/cpu/cpu{cpu}"
+        core = min(_cpu_list(folder / "topology/thread_siblings_list"), default=cpu)
+        if atoms:
+            speeds[core] = _ATOM_SPEED if cpu in atoms else 1
+        else:
+            speeds[core] = int(capacity) if (capacity := proc.read(folder / "cpu_capacity")).isdecimal() else 1
+    fast = [speed for speed in speeds.values() if speed >= _EFFICIENCY_SPEED * max(speeds.values())]
+    return len(speeds) if sum(speeds.values()) >= (1 + _LEAST_GAIN) * sum(fast) else len(fast)
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Reads a list such as "0-3,8"."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", proc.read(path))
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def allowed_cpus() -> set[int]:

@@ -27,7 +27,7 @@ import numpy as np
 from gearline.errors import BY_CODE, Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
 from gearline.system import cgroup
-from gearline.system.cpus import allowed_cpus
+from gearline.system.cpus import allowed_cpus, useful_cores
 from gearline.validation import checked_real
 
 Result = TypeVar("Result")
@@ -210,11 +210,11 @@ class Group:
         return self.start(f"sums {x.size} {x.dtype} {text}", run)
 
     def cpus(self) -> int:
-        """This rank's share of its CPUs and of its control group's quota, which other ranks may have too."""
+        """This rank's share of its cores and of its control group's quota, which other ranks may have too."""
         host, allowed = socket.gethostname(), allowed_cpus()
         own = (host, allowed), (host, cgroup.membership())
         places, groups = zip(*self.start("starts", lambda comm: comm.allgather(own)).result(), strict=True)
-        share = len(allowed) // places.count(own[0])
+        share = useful_cores(frozenset(allowed)) // places.count(own[0])
         if quota := cgroup.cpu_quota():
             share = min(share, math.ceil(quota) // groups.count(own[1]))
         return max(share, 1)

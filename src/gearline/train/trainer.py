@@ -30,7 +30,7 @@ from gearline.program.record import HostCall, Program
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State, holding, lent
-from gearline.system.cpus import usable_cpus
+from gearline.system.cpus import default_threads
 from gearline.system.writing import PathLike
 from gearline.train import checkpoints, export
 from gearline.train.batches import Batches, Stack, prefetched
@@ -108,7 +108,7 @@ class Trainer:
             self._options = _compile_options(**options)
             clip_norm = None if clip_norm is None else checked_real("clip_norm", clip_norm, positive=True)
             seed = random.SystemRandom().randrange(_SEEDS) if seed is None else checked_count("seed", seed, 0) % _SEEDS
-            cpus = self._group.cpus() if self._group else usable_cpus()
+            cpus = self._group.cpus() if self._group else default_threads()
             self._threads = optional_count("threads", threads) or cpus
             self._optimizer, self._source = optimizer, untangled(read_model(source, copy=True))
 
