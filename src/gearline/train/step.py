@@ -124,6 +124,7 @@ class _Step:
             Write(Strided(2 * index.dim, (1,), (2,))), history, b.concat([b.reshape(x, [1]) for x in (loss, norm)], 0)
         )
         if recipe.summaries:
+            b.origin = ("summaries" + UPDATE,)
             summed = {w.name + GRADIENT: x for w, x in zip(weights, sums, strict=True)}
             known = variables | summed | computed
             divisors = {name: count for name in recipe.summaries if name in summed and name not in computed}

@@ -46,7 +46,7 @@ def hand_over(b: GraphBuilder, test: Dim, values: Mapping[str, Value], divisors:
     inputs = list(dict.fromkeys([*(x for x, _ in stored.values()), *divisors.values()]))
     then, otherwise = (Graph([Value(x.type) for x in inputs]) for _ in range(2))
     inside, inner, shown = dict(zip(inputs, then.inputs, strict=True)), GraphBuilder(then), []
-    inner.origin = b.origin = ("summaries",)
+    inner.origin = b.origin
     for name, (x, moves) in stored.items():
         y = functools.reduce(lambda y, move: inner.emit(move, y), moves, inside[x])
         shown.append(inner.div(y, inner.cast(inside[divisors[name]], y.dtype)) if name in divisors else y)
