@@ -1,6 +1,8 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -313,6 +315,23 @@ def test_neither_a_running_graph_nor_a_hopeless_request_evicts(machine, held):
         memory.allocate(1 << 30)
     assert loaded(machine) == {"a", "b"}
     assert machine.run("c", feeds(1))["y"] == 1
+
+
+def test_graphs_take_turns_under_a_real_ulimit(tmp_path):
+    gearline.Model(toy_program(weights=memoryview(bytes(32 << 20)))).save(tmp_path / "big.gear")
+    script = f"""
+import resource, gearline
+from gearline.system.budget import _sizes
+session = gearline.Session()
+for name in "abcde":
+    session.add(name, {str(tmp_path / "big.gear")!r}, threads=1)
+resource.setrlimit(resource.RLIMIT_AS, (_sizes("/proc/self/status", "VmSize")["VmSize"] + (130 << 20),) * 2)
+for name in "abcde" * 3:
+    session.build(name)
+print(*(name for name, size in session.graphs.items() if size))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "d e\n", done.stderr
 
 
 GROWTH = "g (float[n] x) => (y) { [grow] y = Exp(x) }"

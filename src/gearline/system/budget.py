@@ -147,16 +147,21 @@ def granted(size: int, allocate: Callable[[], Block]) -> Block:
         return block
 
 
-def require_addresses(size: int) -> None:
-    """Refuses a size that the process's limits leave no room to map."""
+def make_addresses(size: int) -> int:
+    """Unloads what is idle until the process's limits leave room to map `size` bytes. Gives how many it still lacks."""
 
     def missing() -> int:
         return 0 if (left := _addresses_left()) is None else size - left
 
     if missing() <= 0:
-        return
+        return 0
     _ledger.evict(missing, missing)
-    if (short := missing()) > 0:
+    return missing()
+
+
+def require_addresses(size: int) -> None:
+    """Refuses a size that the process's limits leave no room to map."""
+    if (short := make_addresses(size)) > 0:
         raise _shortage(size, size - short, "Raise the process's limit, which `ulimit -v` or `ulimit -d` has set.")
 
 

@@ -29,6 +29,7 @@ def map_read_only(descriptor: int, size: int) -> memoryview:
     if size < HUGE_PAGE:
         return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
     # Python's mmap cannot choose an address. So the file is laid over a reservation, whose end unmaps them both.
+    budget.make_addresses(size)
     view = _reserve(size, mmap.PROT_READ)
     address = buffer_address(view)
     native.check(_mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address)
