@@ -120,6 +120,7 @@ def reduce(
     count, dtype = dims.product(reduced), working(x.dtype)
     wide = F64 if sums and dtype == F32 and not dims.at_most(count, _LONG_SUM) else dtype
     long_axes = [axis for axis, length in enumerate(x.shape) if length != 1]
+    large = dims.typical(dims.product(x.shape)) >= 8 * _WORTH_UNROLLING
 
     def element(kept: Shape, along: Shape) -> Val:
         return x.load([i + j for i, j in zip(kept, along, strict=True)]).to(wide)
@@ -132,11 +133,11 @@ def reduce(
                 total.set(combine(total.get(), fold_lanes(
                     k, dims.product(reduced[run]), wide, neutral, combine,
                     lambda i: element(index, (*outer, *dims.unravel(i, reduced[run.start :]))),
+                    abreast=4 if large else 1,
                 )))  # fmt: skip
             y.store(index, k.across(total.get(), combine).to(dtype))
     else:
         unrolled = dims.is_static(*reduced) and dims.at_most(count, _FEW_TERMS)  # so that their tests leave the loop
-        large = dims.typical(dims.product(x.shape)) >= 8 * _WORTH_UNROLLING
         abreast = 1 if not large else 2 if unrolled and dims.at_most(5, count) else 4 if wide == dtype else 2
         for strip in strips(k, y.shape, [x, y], 4 * count + 4):
             for group in strip.groups(abreast):  # their sums overlap, and share what does not vary along the lanes

@@ -18,19 +18,25 @@ Combine = Callable[[Val, Val], Val]
 Term = Callable[[Dim], Val]  # the element at a varying index
 
 _CHAINS = 4  # sums that run side by side, so that none waits for its last addition
+_LONG_ROW = 64
 
 
 def fold_lanes(
-    k: Builder, length: Dim, dtype: DType, neutral: float, combine: Combine, term: Term, chains: int = _CHAINS
-) -> Val:
-    """Combines `term(i)` for all `i` in `range(length)`, each lane for itself."""
+    k: Builder, length: Dim, dtype: DType, neutral: float, combine: Combine, term: Term, chains: int = _CHAINS,
+    abreast: int = 1,
+) -> Val:  # fmt: skip
+    """Combines `term(i)` for all `i` in `range(length)`, each lane for itself.
+
+    `abreast` terms are computed side by side, which changes no bit.
+    """
     start = k.spread(k.constant(neutral, dtype))
     totals = [k.variable(start) for _ in range(chains)]
-    for i in k.vectors(length):
-        # The chains take turns by swapping registers, which spares unrolling `term`.
-        newest = combine(totals[0].get(), k.or_else(k.spread(term(i)), neutral))
-        for total, following in zip(totals, [*(total.get() for total in totals[1:]), newest], strict=True):
-            total.set(following)
+    for group in k.vector_groups(0, length, abreast):
+        terms, held = [k.or_else(k.spread(term(i)), neutral) for i in k.interleaved(group)], [t.get() for t in totals]
+        for value in terms:  # the chains take turns by swapping registers, so `term` need not be unrolled
+            held = [*held[1:], combine(held[0], value)]
+        for total, value in zip(totals, held, strict=True):
+            total.set(value)
     results = [total.get() for total in totals]
     while half := len(results) // 2:  # opposite chains, so that neutral terms at the end change no bit
         results = [*map(combine, results[:half], results[half:])]
@@ -61,6 +67,10 @@ def _rows(k: Builder, x: Source, cost: int) -> Iterator[tuple[Shape, Pointer, Te
         yield index, row, fetch
 
 
+def _abreast(length: Dim) -> int:
+    return 4 if dims.typical(length) >= _LONG_ROW else 1
+
+
 def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val, lift: int = 0) -> Val:
     """Replaces each element `e` of a padded row by `exp(e - peak) * 2**lift`, and gives their sum in each lane."""
 
@@ -69,18 +79,22 @@ def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val, lift: int = 0
             row[i] = value = maths.exp_nonpositive(row[i] - peak, lift)
         return value
 
-    return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1)
+    return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1, abreast=_abreast(length))
 
 
 def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
     """`log(sum(exp(row - peak)))`. The peak's own 1 is kept out of the sum, in which it would drown small terms."""
 
-    def lesser(i: Dim) -> Val:
-        gap = row[i] - peak
-        return k.select(gap.eq(0), 0, maths.exp_nonpositive(gap, maths.LIFT))
-
-    peaks = _sum(k, length, row.dtype, lambda i: row[i].eq(peak).to(row.dtype))
-    return maths.log1p(_sum(k, length, row.dtype, lesser) * 2.0**-maths.LIFT + (peaks - 1))
+    ties = k.variable(k.constant(0, row.dtype, k.target.lanes))
+    total = k.variable(ties.get())
+    for group in k.vector_groups(0, length, _abreast(length)):
+        gaps = [row[i] - peak for i in group]
+        powers = [k.select(gap.eq(0), 0, maths.exp_nonpositive(gap, maths.LIFT)) for gap in k.interleaved(gaps)]
+        for gap, power in zip(gaps, powers, strict=True):
+            total += k.or_else(power, 0)
+            ties += k.or_else(k.select(gap.eq(0), k.constant(1, row.dtype), 0), 0)
+    lesser, peaks = (k.across(each.get(), Val.__add__) for each in (total, ties))
+    return maths.log1p(lesser * 2.0**-maths.LIFT + (peaks - 1))
 
 
 def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:

@@ -29,6 +29,7 @@ from gearline.ops.movement import Pad
 from gearline.ops.products import Conv, MatMul
 
 _TILE_ROWS = 4
+_UNROLLED_TAPS = 7
 
 
 def unpadded(conv: Conv) -> Conv:
@@ -170,14 +171,28 @@ class PackedConv(_Packed):
         padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
 
         def taps(pixel: Index, group: Dim = 0) -> Iterator[tuple[Dim, Val]]:
-            for tap in nest(k, self.kernel):
-                axes = zip(pixel[1:], tap, conv.strides, conv.dilations, conv.before, strict=True)
-                source = [i * stride + t * dilation - before for i, t, stride, dilation, before in axes]
-                tests = [k.within(i, n) for i, n, pads in zip(source, x.shape[1:-1], padded, strict=True) if pads]
-                address = k.select(
-                    k.all_of(*tests), k.address(x.at((pixel[0], *source, group * channels))), k.address(zeros)
-                )
-                yield dims.dot(tap, dims.dense_strides(self.kernel)), address
+            corner = [
+                i * stride - before for i, stride, before in zip(pixel[1:], conv.strides, conv.before, strict=True)
+            ]
+            first = x.at((pixel[0], *corner, group * channels))
+
+            def inside(tap: Shape) -> Val:
+                axes = zip(corner, tap, conv.dilations, x.shape[1:-1], padded, strict=True)
+                return k.all_of(*(k.within(start + t * d, length) for start, t, d, length, pads in axes if pads))
+
+            def address(tap: Shape) -> tuple[Dim, Val]:
+                distance = dims.dot([t * d for t, d in zip(tap, conv.dilations, strict=True)], x.strides[1:-1])
+                return dims.dot(tap, dims.dense_strides(self.kernel)), k.address(first + distance)
+
+            *outer, size = self.kernel
+            whole = k.all_of(inside((0,) * len(self.kernel)), inside(tuple(n - 1 for n in self.kernel)))
+            for _ in k.where(whole):
+                for row in nest(k, outer):
+                    yield from (address((*row, t)) for t in (range(size) if size <= _UNROLLED_TAPS else k.loop(size)))
+            for _ in k.where(k.negated(whole)):
+                for tap in nest(k, self.kernel):
+                    number, place = address(tap)
+                    yield number, k.select(inside(tap), place, k.address(zeros))
 
         return taps
 
