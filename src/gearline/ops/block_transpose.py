@@ -33,7 +33,7 @@ class BlockTranspose(Anchor, Differentiable):
     kind = "mirror"
 
     def access(self, position: int) -> Access:
-        return Access.OFTEN
+        return Access.ROWS
 
     def infer(self, x: Value) -> Sequence[Type]:
         return [Type(x.dtype, (*x.shape[:-2], x.shape[-1], x.shape[-2]))]

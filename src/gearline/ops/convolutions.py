@@ -29,7 +29,7 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     No inserted zeros are multiplied.
     """
     rank, channels, groups, strides = len(image), w.shape[-2], op.groups, op.strides
-    if _suits_separate_phases(op, w.shape):
+    if _suits_separate_phases(op, w.shape, image):
         return _by_phases(b, op, y, w, image, bias)
     w = _phase_weights(b, op, w)
     dilations = tuple(dilation if stride == 1 else 1 for stride, dilation in zip(strides, op.dilations, strict=True))
@@ -55,11 +55,14 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     return x
 
 
-def _suits_separate_phases(op: Conv, weights: Shape) -> bool:
+def _suits_separate_phases(op: Conv, weights: Shape, image: Shape) -> bool:
     """Whether phases as channels would multiply zeros or split groups, and each phase alone has enough channels."""
     if not dims.is_static(*weights, *op.before) or max(op.dilations) > 1 or not 1 < prod(op.strides) <= _MOST_PHASES:
         return False
-    uneven = any(size % stride != 0 for size, stride in zip(weights, op.strides, strict=False))
+    axes = list(zip(weights, op.strides, image, strict=False))
+    if any(dims.at_most(size + 1, stride) and length % stride != 0 for size, stride, length in axes):
+        return False  # the result is mostly zeros, and would be written twice
+    uneven = any(size % stride != 0 for size, stride, _ in axes)
     return (uneven or op.groups > 1) and dims.at_most(_FEWEST_CHANNELS, weights[-2] * op.groups)
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gearline.codegen.builder import Builder
-from gearline.codegen.tensors import Sink, Source
+from gearline.codegen.tensors import Sink, Stored
 from gearline.graph import dims
 from gearline.ops.block_transpose import BlockTranspose
 
 _BLOCK = 128  # rows and columns: whole cache lines of both tensors, and few enough of them to stay in the cache
 
 
-def block_transpose(op: BlockTranspose, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
+def block_transpose(op: BlockTranspose, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
     (x,), (y,), lanes = inputs, outputs, k.target.lanes
     *batch, rows, columns = x.shape
     cost = 6 * dims.minimum(rows, _BLOCK) * dims.minimum(columns, _BLOCK) // lanes

@@ -106,6 +106,8 @@ def gemm(k: Builder, p: Gemm) -> None:
     chunk = _Chunk(k, p)
     if chunk.resident:
         for t in k.loop(*chunk.tiles):
+            if p.taps > 1 and dims.product(p.batch) != 1:  # a group reads pieces of pixels, which no processor foresees
+                chunk.prefetch_rows(t + 2)
             for number in k.loop(*chunk.panels):
                 chunk.compute(t, number)
         return
@@ -172,6 +174,12 @@ class _Chunk:
 
     def _start(self, t: Dim) -> Dim:
         return self._k.index(self._k.integer(self._all.start(t)), 0)
+
+    def prefetch_rows(self, t: Dim) -> None:
+        k, p = self._k, self._p
+        first, stop = ((self._start(dims.minimum(n, self.tiles[1])) - self._first_row) * p.taps for n in (t, t + 1))
+        for entry in k.loop(first, stop):
+            k.prefetch(k.pointer(self._table[entry], p.tile.operands.step))
 
     def following(self, number: Dim, part: Dim) -> Pointer:
         """The weights to prefetch: those that this thread will probably need next."""
