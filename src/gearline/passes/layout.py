@@ -14,10 +14,13 @@ from gearline.graph.dims import reshape_groups
 from gearline.ops.elementwise import Map
 from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
+from gearline.ops.products import MatMul
 from gearline.ops.reduce import Reduce
 from gearline.passes.rewrite import Rewriter, rule_pass
 
 Item = TypeVar("Item")
+
+_FURTHEST = 4  # maps between a product and a bias of its scores
 
 
 def _transposed(b: Rewriter, x: Value, order: Sequence[int]) -> Value:
@@ -32,6 +35,14 @@ def _layout_of(x: Value) -> Transpose | None:
     """The transpose that made `x`, if it moved the last axis. Others cost nothing, as views."""
     made = x.made_by(Transpose)
     return made[0] if made and made[0].order[-1] != x.rank - 1 else None
+
+
+def _are_scores(x: Value, room: int) -> bool:
+    """Whether `x` comes through maps from a product without weights, as attention's scores do."""
+    if product := x.made_by(MatMul):
+        return product[1][1].rank > 2
+    mapped = x.made_by(Map) if room else None
+    return bool(mapped and any(_are_scores(v, room - 1) for v in mapped[1] if v.shape == x.shape))
 
 
 @rule_pass
@@ -49,6 +60,8 @@ def layout(b: Rewriter, node: Node) -> Value | None:
     )
     if (outer := next(filter(None, map(_layout_of, deciding)), None)) is None:
         return None
+    if isinstance(op, Map) and any(_are_scores(v, _FURTHEST) for v in deciding):
+        return None  # as in adding a table of positions' biases. The softmax wants the layout that they have.
     if isinstance(op, Reshape):
         return _sink_reshape(b, outer, x, y)
     if len(outer.order) != y.rank:
