@@ -32,6 +32,7 @@ def compile(
     gears: Sequence[Mapping[str, int]] | None = None,
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    padding: str | None = None,
     precision: str = "f32",
     weights: str | None = None,
     keep_precision: Sequence[str] = (),
@@ -65,6 +66,7 @@ def compile(
             unless `dims` gives a range for them.
         outputs: Values at which to cut the graph, in place of its own outputs.
         state: Inputs that become variables, each with the output that is its next value: `{"past.*": "present.*"}`.
+        padding: The name of a mask of shape [batch, sequence]. Where it is 0, no work is done and results are zeros.
         precision: "f32" lowers nothing. "bf16", "f16" and "int8" lower the products that have constant weights.
         weights: "int8" or "int4" rounds the weights of matrix products, in blocks, and computes in float32.
         keep_precision: Names of nodes, or operator types, that are not to be lowered.

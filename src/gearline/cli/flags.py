@@ -80,6 +80,7 @@ class CompileFlags(GraphFlags):
     keep_source: Annotated[bool, _compiling("--keep-source", None, "Store the model too, for other CPUs.")] = False
     disable: Annotated[Repeated, _compiling("--disable", "PASS,...", "Turn passes or fusions off.")] = None
     state: Annotated[Repeated, _compiling("--state", "INPUT=OUTPUT", "Make variables; * is any text.")] = None
+    padding: Annotated[str | None, _compiling("--padding", "INPUT", "Do no work where this mask is 0.")] = None
     seed: Annotated[int | None, _compiling("--seed", "N", "Make random operators repeatable.")] = None
     tune: Annotated[bool, _compiling("--tune", None, "Time variants of heavy kernels, and keep the best.")] = False
     cache: Annotated[Path | None, _compiling("--cache", "FOLDER", "Keep compiled models here, and reuse them.")] = None
@@ -124,7 +125,7 @@ class CompileFlags(GraphFlags):
         }
         single = {
             name: vars(self)[name]
-            for name in ("target", "seed", "cache", "streams", "precision", "weights", "tolerance")
+            for name in ("target", "seed", "padding", "cache", "streams", "precision", "weights", "tolerance")
         }
         single["weight_pool"] = None if self.weight_pool is None else byte_size("--weight-pool", self.weight_pool)
         given = {name: value for name, value in single.items() if value is not None}

@@ -1,8 +1,9 @@
 """Runs an unedited ONNX Runtime program on Gearline.
 
-usage: python -m gearline.compat [-v] (-m MODULE | SCRIPT) [ARGUMENT ...]
+usage: python -m gearline.compat [-v] [--skip-padding] (-m MODULE | SCRIPT) [ARGUMENT ...]
 
-  -v, --verbose  say on standard error which models Gearline opens and runs
+  -v, --verbose   say on standard error which models Gearline opens and runs
+  --skip-padding  do no work where a model's attention_mask is 0, and give zeros there
 
 example: python -m gearline.compat -m piper --model voice.onnx --output-file hello.wav -- Hello.
 """
@@ -16,13 +17,15 @@ import sys
 from pathlib import Path
 
 from gearline.compat import install
+from gearline.compat.loading import skip_padding
 from gearline.compat.session import log
 
 
 def main(arguments: list[str]) -> None:
     # Read by hand: everything after the program's name is the program's, whatever it looks like.
-    if arguments[:1] in (["-v"], ["--verbose"]):
-        _report_to_stderr()
+    flags = {"-v": _report_to_stderr, "--verbose": _report_to_stderr, "--skip-padding": skip_padding}
+    while arguments and arguments[0] in flags:
+        flags[arguments[0]]()
         arguments = arguments[1:]
     match arguments:
         case ["-h" | "--help", *_]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from gearline.api.create import compile
 from gearline.api.model import Model
 from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
-from gearline.errors import Error, InvalidModel
+from gearline.errors import Error, InvalidModel, InvalidOption, Unsupported
 from gearline.system.disk_cache import model_cache
 
 if TYPE_CHECKING:
@@ -25,13 +27,21 @@ ModelSource = str | os.PathLike[str] | bytes
 Shapes = Mapping[str, Sequence[int | str]]
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_MASK = "attention_mask"
 _seed: int | None = None
+_skips_padding = False
 
 
 def set_seed(seed: int) -> None:
     """Makes the random operators of sessions that are opened from now on repeatable."""
     global _seed
     _seed = int(seed)
+
+
+def skip_padding() -> None:
+    """Makes the sessions that are opened from now on do no work where their input `attention_mask` is 0."""
+    global _skips_padding
+    _skips_padding = True
 
 
 class Loader:
@@ -48,6 +58,7 @@ class Loader:
         self._lengths = dict(options._lengths_by_name), dict(options._lengths_by_denotation)
         self._source = source if isinstance(source, bytes) else Path(source).absolute()
         self._folder = Path(options._entries[_DATA_FOLDER]).absolute() if _DATA_FOLDER in options._entries else None
+        self._skips_padding = _skips_padding
         self._opened = time.time_ns()
         if isinstance(self._source, Path):
             if not self._source.is_file():
@@ -104,7 +115,14 @@ class Loader:
         return assembled(source, self._data_folder, self._files, self._initializers)
 
     def _compile(self, source: Path | bytes | onnx.ModelProto, shapes: Shapes | None) -> Model:
-        model = compile(source, threads=self._threads, shapes=shapes, cache=model_cache().folder)
+        compiled = functools.partial(compile, source, threads=self._threads, shapes=shapes, cache=model_cache().folder)
+        try:
+            model = compiled(padding=_MASK if self._skips_padding and _has_mask(source) else None)
+        except (InvalidOption, Unsupported) as error:
+            if error.parameters.get("option") != "padding":
+                raise
+            warnings.warn(f"{error} The model runs with its padding.", RuntimeWarning, stacklevel=1)
+            model = compiled()
         if self._seed is None:
             return model
         return Model(dataclasses.replace(model.program, seed=self._seed), self._threads)  # one entry serves all seeds
@@ -117,6 +135,12 @@ class Loader:
             if isinstance(error, InvalidModel) and not _parses(self._source):
                 raise exceptions.InvalidProtobuf(str(error)) from error
             raise exceptions.translate(error) from error
+
+
+def _has_mask(source: Path | bytes | onnx.ModelProto) -> bool:
+    from gearline.onnx_io.source import read_model
+
+    return any(value.name == _MASK for value in read_model(source).model.graph.input)
 
 
 def _overridden_shapes(

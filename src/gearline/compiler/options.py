@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from gearline.compiler.gears import checked_gears
+from gearline.compiler.padding import check_padding
 from gearline.compiler.precision import check_precision
 from gearline.compiler.variables import check_patterns
 from gearline.cpu.backend import CpuBackend
@@ -39,6 +40,7 @@ class Options:
     gears: Sequence[Mapping[str, int]] | None = None
     outputs: Sequence[str] | None = None
     state: Mapping[str, str] | None = None
+    padding: str | None = None
     precision: str = "f32"
     weights: str | None = None
     keep_precision: Sequence[str] = ()
@@ -70,6 +72,7 @@ class Options:
         optional_count("streams", self.streams)
         optional_count("weight_pool", self.weight_pool)
         check_patterns(self.state)
+        check_padding(self.padding, self.disable)
         check_precision(self.precision, self.weights)
         _check_names("keep_precision", self.keep_precision, None, may_be_empty=True)
         _ = self.processor, self.for_import, self.checked_gears

@@ -12,6 +12,7 @@ import onnx
 
 from gearline.compiler.gears import Declared, GearedEmitter, for_all_gears, gear_graphs
 from gearline.compiler.options import Options
+from gearline.compiler.padding import declare_padding
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
@@ -100,7 +101,7 @@ def _settings(model: onnx.ModelProto, options: Options) -> Settings:
     kept = options.measured.kept | named_nodes("keep_precision", model, options.keep_precision)
     marks = read_marks(model, options.marks, streams=options.streams != 1)
     lowering = replace(options.lowering, kept=kept)
-    return Settings(options.processor, frozenset(options.disable), options.choices, lowering, marks=marks)
+    return Settings(options.processor, frozenset(options.disable), options.choices, lowering, marks, options.padding)
 
 
 @_stage("import")
@@ -108,6 +109,8 @@ def _declared(source: Source, options: Options, settings: Settings, wanted: Impo
     """Imports a model and declares its variables. That precedes the passes, which could transpose a cache."""
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(wanted, source.model, pairs))
+    if options.padding is not None:
+        declare_padding(imported.graph, options.padding)
     assign_lanes(imported.graph, settings.marks)
     return declare_variables(imported, pairs, options.outputs or (), settings)
 
@@ -162,6 +165,7 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
             weights=options.weights,
             kept=tuple(sorted(settings.precision.kept)),
             calibrated=options.calibrated,
+            padding=options.padding,
         ),
         gears=emitter.gears if isinstance(emitter, GearedEmitter) else options.checked_gears,
         input_layouts={name: outer for name, (outer, _) in boundary.inputs.layouts.items()},

@@ -14,6 +14,7 @@ from gearline.cpu.kernels.couple import couple
 from gearline.cpu.kernels.cumulate import cumulate
 from gearline.cpu.kernels.forest import forest
 from gearline.cpu.kernels.non_max_suppression import non_max_suppression
+from gearline.cpu.kernels.packed_tokens import number_tokens, packed_attention
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
 from gearline.cpu.kernels.sort import argsort
@@ -29,6 +30,7 @@ from gearline.ops.elementwise import FUNCTIONS
 from gearline.ops.forest import Forest
 from gearline.ops.multi_output import MultiOutput
 from gearline.ops.non_max_suppression import NonMaxSuppression
+from gearline.ops.packed_tokens import NumberTokens, PackedAttention
 from gearline.ops.preprocess import Preprocess
 from gearline.ops.quantise import QuantiseRows
 from gearline.ops.reduce import Norm, NormGradient, Reduce, Softmax, SoftmaxGradient, neutral
@@ -64,6 +66,8 @@ LOWERINGS: Lowerings = {
     NonMaxSuppression: non_max_suppression,
     Norm: lambda op, k, x, y: rows.normalise(k, x[0], y[0], op.epsilon, centred=op.centred),
     NormGradient: lambda op, k, x, y: rows.norm_gradient(k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred),
+    NumberTokens: number_tokens,
+    PackedAttention: packed_attention,
     Preprocess: lambda op, k, x, y: preprocess(k, op.form, x[0], op.settings(k, x[1:]), y[0]),
     QuantiseRows: lambda op, k, x, y: rows.quantise(k, x[0], *y),
     Reduce: _reduce,

@@ -12,17 +12,18 @@ from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
+from gearline.passes.broadcasts import broadcasts
 from gearline.passes.defer_waits import defer_waits
 from gearline.passes.float32_intermediates import float32_intermediates
 from gearline.passes.fold_constants import fold_constants
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
 from gearline.passes.movements import movements
+from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.pipeline import FINISH, SIMPLIFY
 from gearline.passes.rewrite import Pass, dead_code
 
 _SELECT: tuple[Pass, ...] = (
-    attention,
     split_keys,
     merge_products,
     fold_constants,  # joins their weights
@@ -42,12 +43,15 @@ PIPELINE: tuple[Pass, ...] = (
     quantised_products,
     float32_intermediates,  # before any folding, which would round
     *SIMPLIFY,
+    broadcasts,
+    attention,
+    pack_tokens,
     *_SELECT,
 )
 
 # Training differentiates between these two; `ops/differentiate.py` says why there. Rounding to codes has no gradient.
 BEFORE_GRADIENTS = dead_code, defer_waits, float32_intermediates, *SIMPLIFY
-AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, *_SELECT
+AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, attention, *_SELECT
 
 _ALWAYS = (lower_precision, select_kernels)
 OPTIONAL = (*dict.fromkeys(step.__name__ for step in PIPELINE if step not in _ALWAYS), "narrow_weights")

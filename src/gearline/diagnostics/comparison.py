@@ -215,6 +215,9 @@ class _Run(Probe):
         state.update({name: x for name, x in feeds.items() if name in state})
         with cls.observing(model._executor) as run:
             run._outputs = model.run({name: x for name, x in feeds.items() if name not in state}, state=state)
+        if (mask := model.program.options.padding) and mask in feeds:
+            skipped = np.asarray(from_dlpack(x) if hasattr(x := feeds[mask], "__dlpack__") else x) == 0
+            run._outputs = {name: _without_padding(y, skipped) for name, y in run._outputs.items()}
         return run
 
     def observer(self, *, again: bool) -> Observer:
@@ -241,10 +244,23 @@ class _Run(Probe):
         return found
 
 
+def _without_padding(y: Any, skipped: Array) -> Any:
+    """Masks the zeros that the option `padding` has put into an output."""
+    if not isinstance(y, np.ndarray) or y.shape[:2] != skipped.shape:
+        return y
+    return np.ma.masked_array(y, (y == 0) & np.expand_dims(skipped, tuple(range(2, y.ndim))))
+
+
 def _distance(got: Array, want: Array) -> tuple[float, float]:
-    """The relative error and the cosine of two arrays. NaN and infinity must be the same in both."""
+    """The relative error and the cosine of two arrays. NaN and infinity must be the same in both.
+
+    What is masked in `got` is padding that the run has skipped, and does not count.
+    """
     if got.shape != want.shape:
         return np.inf, 0
+    if np.ma.is_masked(got):
+        got, want = np.ma.compressed(got), want[~np.ma.getmaskarray(got)]
+    got = np.asarray(got)
     with np.errstate(all="ignore"):
         x, y = got.astype(float).ravel(), want.astype(float).ravel()
         finite = np.isfinite(x) & np.isfinite(y)
@@ -280,6 +296,8 @@ class _Search:
         return names[count - 1] if count else None
 
     def _fails(self, options: Mapping[str, Any]) -> bool:
+        if "pack_tokens" in options.get("disable", ()):
+            options = {**options, "padding": None}
         with compile(self.source, **options) as model:
             needed = {*(value.name for value in model.inputs), *model.variables}
             run = _Run.of(model, {name: x for name, x in self.feeds.items() if name in needed})

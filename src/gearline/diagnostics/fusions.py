@@ -25,7 +25,7 @@ _UNMATCHED = {
 
 @dataclass(frozen=True)
 class MissedFusion:
-    fusion: str  # "attention", "norms", "gelu", "expand_depthwise" or "epilogue"
+    fusion: str  # "attention", "norms", "gelu", "expand_depthwise", "pack_tokens" or "epilogue"
     node: str
     reason: str
 
@@ -62,6 +62,9 @@ class _Notes(Listener):
             self._reasons[fusion, node.origin] = reason
 
     def missed(self) -> Iterator[MissedFusion]:
+        for (step, origin), reason in self._reasons.items():
+            if step == "pack_tokens":  # which concerns the whole graph
+                yield MissedFusion(step, origin[-1] if origin else "", reason)
         for graph in self._graph.walk():
             mapped = {x.producer for node in graph.nodes if isinstance(node.op, Map) for x in node.inputs}
             for node in graph.nodes:

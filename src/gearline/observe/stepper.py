@@ -67,12 +67,21 @@ class Sight:
     reads: dict[int, Array]  # as they were before the step
     writes: dict[int, Array]
     lengths: Sequence[int]  # the value of each dim
+    window: Callable[[int, Sequence[int]], Array]  # onto any value, by its number
 
     def tensor(self, array: Array, held: Held) -> Array | None:
-        """The model's tensor `held`, cut from a value. None if lengths do not fit, which a later guard will find."""
+        """The model's tensor `held`, cut from a value. None if lengths do not fit, which a later guard will find.
+
+        Positions that the run has skipped as padding are masked, and hold zeros.
+        """
         for kind, *operands in held.moves:
             if kind == "transpose":
                 array = array.transpose(operands[0])
+                continue
+            if kind == "repad":
+                tokens, packed = self.window(operands[0], self.lengths), array[0]
+                array = np.ma.masked_array(np.zeros((*tokens.shape, *packed.shape[1:]), packed.dtype), True)
+                array[tokens >= 0] = packed
                 continue
             if kind == "decode":
                 array = np.asarray((array.astype(np.float32) - operands[1]) * operands[0])
@@ -211,7 +220,7 @@ class Stepper:
     def named_tensor(self, sight: Sight, number: int, array: Array) -> tuple[str, Array]:
         """The model's tensor that is all of a value, with its name; or else the value as the kernel has it."""
         for held in self.debug_info.values[number].holds:
-            if (tensor := sight.tensor(array, held)) is not None and tensor.size == array.size:
+            if (tensor := sight.tensor(array, held)) is not None and np.ma.count(tensor) == array.size:
                 return held.name, tensor
         return "", array
 
@@ -270,16 +279,18 @@ class _Walk:
             for number, array in reads.items():
                 if values[number].buffer >= 0 and any(np.may_share_memory(array, target) for target in targets):
                     reads[number] = array.copy()
-        return Sight(step, reads, {}, lengths)
+        return Sight(step, reads, {}, lengths, self._window)
 
     def _copied(self, sight: Sight) -> Sight:
         values = self._debug_info.values
         reads = {number: x if values[number].buffer < 0 else x.copy() for number, x in sight.reads.items()}
-        return Sight(sight.step, reads, {}, sight.lengths)
+        return Sight(sight.step, reads, {}, sight.lengths, self._window)
 
     def _report(self, before: Sight) -> None:
         step, lengths = before.step, self._current_lengths()
-        sight = Sight(step, before.reads, {n: self._window(n, lengths) for n in step.work.writes}, lengths)
+        sight = Sight(
+            step, before.reads, {n: self._window(n, lengths) for n in step.work.writes}, lengths, self._window
+        )
         earlier, self.suspect = self.suspect, sight
         for observer in self._observers:
             if observer.wants(step):

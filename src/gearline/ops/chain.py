@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
@@ -13,6 +13,7 @@ from gearline.graph.dtypes import Array
 from gearline.ops.elementwise import Map
 
 Item = TypeVar("Item")
+Term: TypeAlias = "int | tuple[Map, tuple[Term, ...]]"  # an extra, by its number, or a map of terms
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,23 @@ class Chain:
     def kernel(self, extras: Sequence[Source]) -> Callable[[Index, Val], Val]:
         """A function that takes the element at an index through the steps."""
         return lambda index, x: self.apply(x, [e.load(broadcast_index(index, e.shape)) for e in extras], Map.apply)
+
+
+@dataclass(frozen=True)
+class NestedChain(Chain):
+    """A chain that computes the other operands of its steps from its extras, so that they need not be stored."""
+
+    terms: tuple[Term, ...]
+
+    @property
+    def extras(self) -> int:
+        def count(term: Term) -> int:
+            return term + 1 if isinstance(term, int) else max(map(count, term[1]))
+
+        return max(map(count, self.terms), default=0)
+
+    def apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+        def value(term: Term) -> Item:
+            return extras[term] if isinstance(term, int) else compute(term[0], [*map(value, term[1])])
+
+        return super().apply(x, [*map(value, self.terms)], compute)

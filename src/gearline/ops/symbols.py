@@ -61,12 +61,16 @@ class Iota(Indexed):
 
 @dataclass(frozen=True)
 class Bind(Op):
-    """Gives symbols the values of an int64 tensor's elements, clamped to plus or minus `dims.LONGEST`."""
+    """Gives symbols the values of an int64 tensor's elements, clamped to plus or minus `dims.LONGEST`.
+
+    `most` may give a bound on each. Work memory for those is then asked for ahead, as if no data decided its size.
+    """
 
     pure = False
     effects = True
 
     symbols: tuple[Symbol, ...]
+    most: Shape = ()
 
     def infer(self, x: Value) -> Sequence[Type]:
         assert (x.dtype, x.size) == (I64, len(self.symbols))

@@ -25,7 +25,7 @@ from gearline.ops.forest import Forest
 from gearline.ops.gather import Gather, Pick
 from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose, Windows, replaced
 from gearline.ops.preprocess import Preprocess
-from gearline.ops.products import Conv
+from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Norm, Reduce, Softmax
 from gearline.ops.scatter import Scatter
 from gearline.ops.sort import Argsort
@@ -74,8 +74,10 @@ def carried(node: Node, position: int, axis: int) -> int | None:
             return aligned - (node.inputs[0].rank - len(node.inputs) + 1)
         case Pick():
             return aligned if axis >= len(node.inputs) - 1 else None
-        case _:  # a backend's form of a product has this kind too
-            return aligned if op.kind == "matmul" and axis != rank - 1 - position else None
+        case MatMul():
+            return aligned if axis != rank - 1 - position else None
+        case _:  # a backend's form of a product has that kind too, and weights in a layout of its own
+            return aligned if op.kind == "matmul" and position == 0 and axis != rank - 1 else None
     return axis if kept else None
 
 

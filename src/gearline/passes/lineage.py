@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gearline.graph.core import Alias, Graph, Node, Op, Value
@@ -17,6 +18,17 @@ class Decode(Op):
 
     scale: float
     zero: int
+
+
+@dataclass(frozen=True)
+class Repad(Op):
+    """Spreads packed tokens `[1, tokens, ...]` to `[batch, sequence, ...]`. It too occurs only among moves."""
+
+
+def hand_packed(x: Value, packed: Value, moves: Sequence[Op]) -> None:
+    """Notes that these moves make of `packed` what `x` holds, at the positions that a run has kept."""
+    if packed.data is None:
+        packed.holds += [Alias(alias.name, alias.layer, (*moves, *alias.moves)) for alias in x.holds]
 
 
 def hand_codes(x: Value, codes: Value, scale: float, zero: int) -> None:

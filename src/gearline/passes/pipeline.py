@@ -20,6 +20,7 @@ from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.movements import movements
 from gearline.passes.needed_rows import needed_rows
 from gearline.passes.norms import norms
+from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.rewrite import Pass, Settings
 
 # A backend's pipeline has these before it chooses kernels. Training differentiates straight after them.
@@ -50,7 +51,7 @@ FINISH: tuple[Pass, ...] = (
     loop_appends,  # last: other passes take a body's outputs for the next carried values
 )
 
-_RECURSIVE = (float32_intermediates,)  # these visit subgraphs themselves
+_OUTERMOST = (float32_intermediates, pack_tokens)  # these are not given the subgraphs
 
 
 def optimise(
@@ -65,7 +66,7 @@ def optimise(
     for step in passes:
         if step.__name__ not in settings.disabled:
             report(step.__name__)
-            for part in [graph] if step in _RECURSIVE else list(graph.walk()):
+            for part in [graph] if step in _OUTERMOST else list(graph.walk()):
                 step(part, settings)
             passed(step.__name__, graph)  # first, so that a graph which does not verify can be looked at
             verify(graph, step.__name__, sound)

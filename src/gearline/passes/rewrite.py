@@ -27,6 +27,7 @@ class Settings:
     choices: Choices = field(default_factory=Choices)
     precision: Precision = field(default_factory=Precision)
     marks: Marks = field(default_factory=Marks)
+    padding: str | None = None  # the input that says at which positions results are needed
 
 
 Pass = Callable[[Graph, Settings], None]

@@ -13,8 +13,9 @@ from gearline.graph.dims import Atom, Derived, Dim, Symbol
 from gearline.ops.base import Movement
 from gearline.ops.control import Host
 from gearline.ops.movement import Reshape, Slice, Transpose
+from gearline.ops.packed_tokens import NumberTokens
 from gearline.ops.symbols import Sizes
-from gearline.passes.lineage import Decode
+from gearline.passes.lineage import Decode, Repad
 from gearline.plan.assembler import Assembler
 from gearline.plan.memory import Layout
 from gearline.plan.overlap import Entry
@@ -76,10 +77,13 @@ class DebugInfoWriter:
         self._ends: list[Work] = []
         self._stops: list[int] = []
         self._blocks: list[Block] = []
+        self._tokens = -1  # the value that gives each position's packed token. It lasts for the whole run.
 
     def tasks(self, entries: Sequence[Entry], joined: Mapping[Value, View]) -> None:
         for entry in entries:
             job = entry.job
+            if job.anchor and isinstance(job.anchor.op, NumberTokens):
+                self._tokens = self._value(*job.results[2])
             literals = (
                 x.data.item() for node in job.nodes for x in node.inputs if is_literal(x) and x.data is not None
             )
@@ -140,6 +144,8 @@ class DebugInfoWriter:
     def _move(self, op: Op) -> Move:
         if isinstance(op, Decode):
             return "decode", op.scale, op.zero
+        if isinstance(op, Repad):
+            return "repad", self._tokens
         if isinstance(op, Transpose):
             return "transpose", op.order
         if isinstance(op, Reshape):

@@ -6,6 +6,7 @@ their segment lie in one region that all segments share. Those that outlive it l
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,13 +14,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
-from gearline.graph.dims import Symbol
-from gearline.ops.symbols import RUN_SEED, Require
+from gearline.graph.dims import Dim, Symbol
+from gearline.ops.symbols import RUN_SEED, Bind, Require
 from gearline.plan.assembler import Register
 from gearline.plan.backend import Backend
 from gearline.plan.control import ControlFlow
 from gearline.plan.debug_info import DebugInfoWriter
-from gearline.plan.memory import lay_out
+from gearline.plan.memory import Layout, lay_out
 from gearline.plan.overlap import Arrangement, Arranger, Overlap
 from gearline.plan.weights import Weights
 from gearline.program.abi import Context, Status
@@ -99,11 +100,15 @@ class Emitter:
         outputs = {view.buffer: (number, view) for number, view in enumerate(steps.outputs) if view and main}
         for buffer, (number, _) in outputs.items():
             places.put(buffer, self._output_addresses[number])
-        for number, segment in enumerate(segments(steps, outputs)):
+        parts, ahead = segments(steps, outputs), None
+        for number, segment in enumerate(parts):
             self._check_guards(segment)
-            arrangement = self._arranger.arrange(segment.jobs, segment.commit, tasks.stage, staged=main)
-            self._place_buffers(segment, arrangement)
-            batch = tasks.prepare(arrangement)
+            arrangement, layout = ahead or self._arranged(segment, staged=main)
+            bounds = _bounds(segment) if main and number == 0 else {}
+            ahead = self._arranged(parts[1], staged=main) if bounds else None
+            arena, scratch = self._most_memory(*ahead, bounds) if ahead else ([], [])
+            self._place_buffers(segment, layout, arena)
+            batch = tasks.prepare(arrangement, scratch)
             touched = (buffer for use in segment.uses for buffer in (*use.reads, *use.writes))
             wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
             self._ask_for_outputs(wanted, at_entry=main and number == 0)
@@ -123,16 +128,30 @@ class Emitter:
             name, causes = next(iter(node.origin), None), self._tasks.causes(node.op.test)
             self.asm.require(self.asm.dim(node.op.test), node.op.code, message, name, causes)
 
-    def _place_buffers(self, segment: Segment, arrangement: Arrangement) -> None:
+    def _arranged(self, segment: Segment, *, staged: bool) -> tuple[Arrangement, Layout]:
+        arrangement = self._arranger.arrange(segment.jobs, segment.commit, self._tasks.stage, staged=staged)
+        uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
+        return arrangement, lay_out(uses, segment.local if self._reuse_memory else (), arrangement.order)
+
+    def _most_memory(
+        self, arrangement: Arrangement, layout: Layout, bounds: Mapping[Symbol, Dim]
+    ) -> tuple[list[Register], list[Register]]:
+        """The sizes of a later segment's shared region and of its scratch memory, with symbols at their bounds."""
+        asm = self.asm
+        most = functools.cache(lambda size: asm.dim(dims.substitute(size, bounds)))
+        scratch = {self._tasks.scratch_bytes(entry.job): None for entry in arrangement.entries}
+        return [layout.offsets(most, asm.add, asm.largest)[1]], [most(size) for size in scratch if size != 0]
+
+    def _place_buffers(self, segment: Segment, layout: Layout, later: Sequence[Register]) -> None:
+        """The shared region also gets room for the `later` sizes."""
         asm = self.asm
         for buffer in segment.lasting if self._reuse_memory else (*segment.lasting, *segment.local):
             region = self._own_regions[next(self._region_numbers)]
-            self._places.put(buffer, asm.reserve(region, asm.dim(buffer.size)))
-        if self._reuse_memory and segment.local:
-            uses = [*(entry.use for entry in arrangement.entries), *segment.uses[len(segment.jobs) :]]
-            self.debug_info.layout(layout := lay_out(uses, segment.local, arrangement.order))
+            self._places.put(buffer, asm.reserve(region, asm.dim(buffer.padded)))
+        if self._reuse_memory and (segment.local or later):
+            self.debug_info.layout(layout)
             offsets, size = layout.offsets(asm.dim, asm.add, asm.largest)
-            base = asm.reserve(self._arena, size)
+            base = asm.reserve(self._arena, asm.largest([size, *later]))
             for buffer, offset in offsets.items():
                 self._places.put(buffer, base, offset)
 
@@ -144,6 +163,12 @@ class Emitter:
         if wanted or at_entry:
             self.results.append(Results(tuple(wanted), at_entry))
             self.asm.emit(Opcode.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
+
+
+def _bounds(segment: Segment) -> dict[Symbol, Dim]:
+    """The bounds that are given for the symbols which a segment ends by binding."""
+    op = segment.end and segment.end.node.op
+    return dict(zip(op.symbols, op.most, strict=False)) if isinstance(op, Bind) else {}
 
 
 def _input_symbols(graph: Graph) -> list[Symbol]:

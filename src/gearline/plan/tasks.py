@@ -111,8 +111,11 @@ class Tasks:
         symbols = dims.symbols_of(*about)
         return [symbol for symbol in self._input_symbols if symbol in symbols]
 
-    def prepare(self, arrangement: Arrangement) -> Batch:
-        """Computes the tasks' arguments, and asks for their scratch memory."""
+    def scratch_bytes(self, job: Job) -> Dim:
+        return self._kernel(job).scratch_bytes
+
+    def prepare(self, arrangement: Arrangement, later: Sequence[Register] = ()) -> Batch:
+        """Computes the tasks' arguments, and asks for their scratch memory, with room for the `later` sizes too."""
         asm, order, first, stride = self._asm, arrangement.order, len(self._records), None
         signalling, ready = set(itertools.chain(*order.waits)), []
         for n, entry in enumerate(arrangement.entries):
@@ -122,8 +125,9 @@ class Tasks:
             waits = tuple(first + other for other in order.waits[n])
             placement = order.streams[n], waits, n in signalling, entry.stage
             self._records.append(Task(kind, origins, ready[n].kernel.name, asm.fresh(), asm.fresh(), *placement))
-        if scratch := [asm.dim(task.kernel.scratch_bytes) for task in ready if task.kernel.scratch_bytes != 0]:
-            stride, size = asm.largest(scratch), asm.fresh()
+        scratch = [asm.dim(task.kernel.scratch_bytes) for task in ready if task.kernel.scratch_bytes != 0]
+        if scratch or later:
+            stride, size = asm.largest([*scratch, *later]), asm.fresh()
             asm.emit(Opcode.MUL, size, stride, Context.THREADS)
             asm.reserve(self._scratch, size)
         commit = next((n for n, entry in enumerate(arrangement.entries) if entry.commits), None)

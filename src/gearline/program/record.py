@@ -127,6 +127,7 @@ class CompiledWith:
     weights: str | None = None
     kept: tuple[str, ...] = ()  # the nodes that are exempt from both
     calibrated: bool = False
+    padding: str | None = None  # the mask whose zeros are skipped, and are zeros in the outputs
 
 
 @dataclass(frozen=True)

@@ -38,12 +38,12 @@ _VANISHING = 256  # a score this far below the peak leaves no trace, whatever it
 
 def attention(op: Attention, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
     (y,) = outputs
-    for row, _, sums, _, total in _Chunk(op, k, inputs, y.shape[:-1], 1).results():
-        _store_normalised(k, y, row, sums, total, guarded=op.guarded)
+    for row, _, sums, _, total in _chunk(op, k, inputs, y.shape[:-1], 1).results():
+        store_normalised(k, y, row, sums, total, guarded=op.guarded)
 
 
 def attention_parts(op: Attention, k: Builder, inputs: Sequence[Source], y: Sink, statistics: Sink) -> None:
-    for row, part, sums, peak, total in _Chunk(op, k, inputs, y.shape[:-2], y.shape[-2]).results():
+    for row, part, sums, peak, total in _chunk(op, k, inputs, y.shape[:-2], y.shape[-2]).results():
         statistics.store((*row, part, 0), peak)
         statistics.store((*row, part, 1), total)
         for c in k.vectors(y.shape[-1], unroll=4):
@@ -62,7 +62,7 @@ def join_parts(k: Builder, x: Stored, statistics: Stored, y: Sink, *, guarded: b
             peak.set(join.peak)
             total.set(join.total)
             _join_sums(k, sums, join.old, x.at((*row, part, 0)), join.new, width)
-        _store_normalised(k, y, row, sums, total.get(), guarded=guarded)
+        store_normalised(k, y, row, sums, total.get(), guarded=guarded)
 
 
 class _Join(NamedTuple):
@@ -85,40 +85,66 @@ def _join_sums(k: Builder, sums: Pointer, old: Val, more: Pointer, new: Val, wid
         sums[c] = k.fma(sums[c], old, more[c] * new)
 
 
-def _store_normalised(k: Builder, y: Sink, row: Shape, sums: Pointer, total: Val, *, guarded: bool) -> None:
+def store_normalised(k: Builder, y: Sink, row: Shape, sums: Pointer, total: Val, *, guarded: bool) -> None:
     """If all keys are masked the total is 0, which makes NaN unless `guarded`."""
     scale = k.select(total > 0, 1 / total, 0) if guarded else 1 / total
     for c in k.vectors(y.shape[-1], unroll=4):
         y.store((*row, c), sums[c] * scale + 0)  # the addition gives all zeros one sign
 
 
-class _Chunk:
-    """One thread's piece of an attention whose queries have this `shape`. There is one part, or one for each block."""
+class Share(NamedTuple):
+    """One thread's piece of an attention: some rows of a head, and one of the `parts` of its keys."""
 
-    def __init__(self, op: Attention, k: Builder, inputs: Sequence[Source], shape: Shape, parts: Dim) -> None:
-        self._q, keys, values, *extras = inputs
-        self._op, self._k, self._adjust, self._parts = op, k, op.chain.kernel(extras), parts
-        self._visible = extras[-1] if op.gain is not None else None
+    head: Shape
+    rows: Span
+    most_rows: Dim
+    part: Dim
+    parts: Dim  # one, or one for each block
+
+    @classmethod
+    def of(cls, op: Attention, k: Builder, shape: Shape, parts: Dim, row_length: Dim) -> Share:
+        """Cuts the kernel into chunks, for queries of this `shape`. A query and its sums take `row_length` floats."""
         *batch, queries = shape
         batch[-1:] = [heads // op.group for heads in batch[-1:]]
         tile, rows = Tile.choose(k.target, k.target.panel), queries * op.group
-        self._strip, self._panel, tiles = _STRIP * tile.rows, tile.panel, dims.ceildiv(rows, tile.rows)
-        tile_bytes = tile.rows * dims.typical(keys.shape[-1] + values.shape[-1]) * F32.itemsize
+        tiles, tile_bytes = dims.ceildiv(rows, tile.rows), tile.rows * dims.typical(row_length) * F32.itemsize
         tallest = max(k.target.l2_bytes // 4 // max(tile_bytes, 1), _STRIP)
         wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(dims.product(batch) * parts, 1))
         runs = dims.maximum(dims.ceildiv(tiles, tallest), dims.minimum(wanted, tiles // _STRIP))
-        *index, self._part, run = k.chunk(*batch, parts, runs)
+        *index, part, run = k.chunk(*batch, parts, runs)
         index[-1:] = [group * op.group for group in index[-1:]]
         # Under a causal mask later queries take longer, and long chunks should not be the last.
         first, stop = (dims.minimum(t * tile.rows, rows) for t in k.part(tiles, runs, runs - 1 - run))
-        self._rows = Span(self._held(first), self._held(stop - first))
+        own = Span(_held(k, first), _held(k, stop - first))
+        return cls(tuple(index), own, dims.minimum(tiles, tallest) * tile.rows, part, parts)
 
-        self._head = head = Head(k, tuple(index), keys, values)
-        self._packed = Packed(head, tile, self._strip, dims.minimum(head.length, KEYS))
+
+def _held(k: Builder, dim: Dim) -> Dim:
+    """A length or position as one symbol, which keeps the algebra of the indices that use it small."""
+    return dim if dims.is_static(dim) else k.index(k.integer(dim), 0)
+
+
+def _chunk(op: Attention, k: Builder, inputs: Sequence[Source], shape: Shape, parts: Dim) -> Chunk:
+    _, keys, values, *_ = inputs
+    return Chunk(op, k, inputs, Share.of(op, k, shape, parts, keys.shape[-1] + values.shape[-1]), keys.shape[-2])
+
+
+class Chunk:
+    """Computes a share of an attention. `most_keys` bounds their number, and is known before the kernel starts."""
+
+    def __init__(self, op: Attention, k: Builder, inputs: Sequence[Source], share: Share, most_keys: Dim) -> None:
+        self._q, keys, values, *extras = inputs
+        self._op, self._k, self._adjust = op, k, op.chain.kernel(extras)
+        self._rows, self._part, self._parts = share.rows, share.part, share.parts
+        self._visible = extras[-1] if op.gain is not None else None
+        tile, queries = Tile.choose(k.target, k.target.panel), self._q.shape[-2]
+        self._strip, self._panel = _STRIP * tile.rows, tile.panel
+        self._head = head = Head(k, share.head, keys, values)
+        self._packed = Packed(head, tile, self._strip, dims.minimum(most_keys, KEYS))
         self._in_place = InPlace(head, op.group)
         # Only a model whose keys are not just its queries' can be decoding.
-        self._few = k.less(rows, 2 * self._in_place.height + 1 if queries != head.length else 0)
-        most, lanes = dims.minimum(tiles, tallest) * tile.rows, k.target.lanes
+        self._few = k.less(queries * op.group, 2 * self._in_place.height + 1 if queries != head.length else 0)
+        most, lanes = share.most_rows, k.target.lanes
         self._queries, self._sums = self._matrix(most, dims.round_up(head.depth, lanes)), self._matrix(most, head.width)
         self._peaks, self._totals = k.scratch(F32, most), k.scratch(F32, most)
 
@@ -130,25 +156,21 @@ class _Chunk:
         first, stop = self._keys_of(Span(0, rows), skips)
         if self._parts != 1:
             first, stop = first + self._part * KEYS, dims.select(-self._parts + 1, stop, (self._part + 1) * KEYS)
-        for number in k.loop(first // KEYS, dims.ceildiv(stop := self._held(dims.minimum(stop, head.length)), KEYS)):
+        for number in k.loop(first // KEYS, dims.ceildiv(stop := _held(k, dims.minimum(stop, head.length)), KEYS)):
             block = self._overlap(Span(number * KEYS, KEYS), first, stop)
             for _ in k.where(k.negated(self._few)):
                 self._packed.pack(block)
             for top in k.loop(0, rows, self._strip):
-                strip = Span(top, self._held(dims.minimum(rows - top, self._strip)))
+                strip = Span(top, _held(k, dims.minimum(rows - top, self._strip)))
                 keys = self._overlap(block, *self._keys_of(strip, skips)) if self._visible else block
                 for _ in k.where(k.less(0, keys.length)):
                     self._attend(strip, block, keys)
         for r in k.loop(rows):
             yield self._index(r), self._part, self._sums.row(r), self._peaks[r], self._totals[r]
 
-    def _held(self, dim: Dim) -> Dim:
-        """A length or position as one symbol, which keeps the algebra of the indices that use it small."""
-        return dim if dims.is_static(dim) else self._k.index(self._k.integer(dim), 0)
-
     def _overlap(self, keys: Span, first: Dim, stop: Dim) -> Span:
-        first, stop = self._held(dims.maximum(keys.first, first)), dims.minimum(keys.first + keys.length, stop)
-        return Span(first, self._held(dims.maximum(stop - first, 0)))
+        first, stop = _held(self._k, dims.maximum(keys.first, first)), dims.minimum(keys.first + keys.length, stop)
+        return Span(first, _held(self._k, dims.maximum(stop - first, 0)))
 
     def _matrix(self, rows: Dim, stride: Dim) -> Matrix:
         return Matrix(self._k.scratch(F32, rows * stride), stride)
