@@ -29,7 +29,7 @@ from tests.support import imported, parse
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
     "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
-    "kernel forms come later": "ExpandDepthwise _Unpacked WinogradInput WinogradProduct _Packed",
+    "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "Couple Forest",

@@ -24,13 +24,16 @@ class Site:
 class Choices:
     picks: Mapping[str, int] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)  # those met so far
-    packings: dict[Hashable, Any] | None = None  # with gears: what the first chose for each layer with weights
+    packings: dict[Hashable, Any] | None = None  # with gears: what the first chose for each layer
 
     def agreed(self, family: str, node: Node, wanted: Variant) -> Variant:
         """Gives `wanted`, unless an earlier gear has chosen for this layer. So all gears pack its weights alike."""
-        if self.packings is None or (weights := node.inputs[1]).data is None:
-            return wanted
-        chosen: Variant = self.packings.setdefault((family, node.origin, weights.type), wanted)
+        weights = node.inputs[1]
+        return wanted if weights.data is None else self.alike_in_all_gears((family, node.origin, weights.type), wanted)
+
+    def alike_in_all_gears(self, key: Hashable, wanted: Variant) -> Variant:
+        """Gives what the first gear wanted under this key."""
+        chosen: Variant = wanted if self.packings is None else self.packings.setdefault(key, wanted)
         return chosen
 
     def pick(self, family: str, node: Node, variants: Sequence[Variant]) -> Variant:

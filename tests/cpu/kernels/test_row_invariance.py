@@ -16,6 +16,10 @@ LAYERS = {
     "softmax": ("t = Softmax(x)  y = LogSoftmax(t)", (1003,), {}, "softmax"),
     "mean of rows": ("y = ReduceMean(x, last)", (3, 5003), {}, "reduce"),
     "mean of columns": ("y = ReduceMean(x, middle)", (50, 19), {}, "reduce"),
+    "long sums": ("y = ReduceSum(x, middle)", (3001, 30), {}, "reduce"),
+    "long softmax": ("y = Softmax(x)", (70_001,), {}, "softmax"),
+    "pool": ("y = GlobalAveragePool(x)", (4, 40, 130), {}, "reduce"),
+    "deep product": ("y = MatMul(x, w)", (8209,), {"w": (8209, 10)}, "reduce"),
     "one column": ("y = MatMul(x, w)", (301,), {"w": (301, 1)}, "matmul"),
     "weights first": ("y = MatMul(w, x)", (40, 9), {"w": (2, 40)}, "matmul"),
     "convolution": ("y = Conv<strides = [2, 2]>(x, w)", (20, 3, 5), {"w": (50, 20, 3, 3)}, "conv"),
@@ -69,16 +73,29 @@ def test_short_sums_treat_denormals_alike_in_whole_tiles_and_in_the_rest():
     check_rows(gearline.compile(model), rng.random((7, 601, 16), np.float32) * np.float32(1e-38), rng)
 
 
+def layer(name, rng):
+    """The model, and nine rows."""
+    body, row, shapes, _ = LAYERS[name]
+    weights = {key: rng.standard_normal(shape, np.float32) / 4 for key, shape in shapes.items()}
+    model = with_weights(f"g (float[n, {str(list(row))[1:]} x) => (y) {{ {body} }}", **weights, last=[-1], middle=[1])
+    return model, rng.standard_normal((9, *row), np.float32)
+
+
 @pytest.mark.parametrize(
     ("name", "options"), [*((name, {}) for name in LAYERS), ("convolution", {"precision": "int8"})], ids=str
 )
 def test_a_layer(name, options):
-    (body, row, shapes, kind), rng = LAYERS[name], np.random.default_rng(4)
-    weights = {key: rng.standard_normal(shape, np.float32) / 4 for key, shape in shapes.items()}
-    model = with_weights(f"g (float[n, {str(list(row))[1:]} x) => (y) {{ {body} }}", **weights, last=[-1], middle=[1])
+    model, x = layer(name, rng := np.random.default_rng(4))
     with gearline.compile(model, **options) as compiled:
-        assert kind is None or kind in {task.kind for task in compiled.program.tasks}
-        check_rows(compiled, rng.standard_normal((9, *row), np.float32), rng)
+        assert LAYERS[name][-1] in {None, *(task.kind for task in compiled.program.tasks)}
+        check_rows(compiled, x, rng)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_gears_of_batch_sizes_agree(name):
+    model, x = layer(name, np.random.default_rng(4))
+    with gearline.compile(model, gears=[{"n": 1}, {"n": 9}]) as compiled:
+        assert_same_bits(compiled.run({"x": x[4:5]})["y"], compiled.run({"x": x})["y"][4:5])
 
 
 @pytest.mark.parametrize(

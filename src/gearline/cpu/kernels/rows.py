@@ -82,8 +82,8 @@ def exponentials(k: Builder, row: Pointer, length: Dim, peak: Val, lift: int = 0
     return fold_lanes(k, length, row.dtype, 0, Val.__add__, term, chains=1, abreast=_abreast(length))
 
 
-def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
-    """`log(sum(exp(row - peak)))`. The peak's own 1 is kept out of the sum, in which it would drown small terms."""
+def beyond_peak(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
+    """`sum(exp(row - peak)) - 1`. The peak's own 1 is kept out of the sum, in which it would drown small terms."""
 
     ties = k.variable(k.constant(0, row.dtype, k.target.lanes))
     total = k.variable(ties.get())
@@ -94,7 +94,7 @@ def _log_total(k: Builder, row: Pointer, length: Dim, peak: Val) -> Val:
             total += k.or_else(power, 0)
             ties += k.or_else(k.select(gap.eq(0), k.constant(1, row.dtype), 0), 0)
     lesser, peaks = (k.across(each.get(), Val.__add__) for each in (total, ties))
-    return maths.log1p(lesser * 2.0**-maths.LIFT + (peaks - 1))
+    return lesser * 2.0**-maths.LIFT + (peaks - 1)
 
 
 def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
@@ -102,7 +102,7 @@ def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
     for index, row, fetch in _rows(k, x, 24):
         peak = fold_row(k, length, row.dtype, -math.inf, k.larger, fetch)  # a NaN shows in the sum
         if log:
-            shift = _log_total(k, row, length, peak)
+            shift = maths.log1p(beyond_peak(k, row, length, peak))
         else:
             scale = 1 / k.across(exponentials(k, row, length, peak, maths.LIFT), Val.__add__)
         for i in k.vectors(length):

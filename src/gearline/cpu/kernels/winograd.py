@@ -193,7 +193,9 @@ def convolve(k: Builder, x: Stored, w: Stored, shared: Stored | None, y: Sink, c
     blocks = dims.ceildiv(tiles.count, most)
     wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(blocks, 1))
     slabs = dims.minimum(wanted, dims.ceildiv(depth, _THINNEST_SLAB))
-    runs = panels
+    # Lower blocks read the weights more often, so there are more of them only if threads would be idle.
+    busy = dims.ceildiv(2 * THREADS, dims.maximum(slabs * panels, 1))
+    blocks, runs = dims.maximum(blocks, dims.minimum(busy, tiles.count)), panels
     if not shared:  # each run transforms the block again, so blocks shrink first
         spread = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(slabs, 1))
         blocks = dims.maximum(blocks, dims.minimum(spread, tiles.count // 2))

@@ -21,6 +21,7 @@ from gearline.cpu.ops.packed import (
     unpadded,
 )
 from gearline.cpu.ops.panels import pack, padded
+from gearline.cpu.passes import long_sums
 from gearline.cpu.passes.denormals import flushed
 from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
 from gearline.graph import dims
@@ -30,7 +31,7 @@ from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32
 from gearline.ops.block_transpose import BlockTranspose, is_transposed_view
 from gearline.ops.movement import Windows, numbers
 from gearline.ops.products import Conv, MatMul
-from gearline.ops.reduce import Reduce
+from gearline.ops.reduce import Reduce, Softmax
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _TILED = (F32, F16, BF16, I16)
@@ -38,11 +39,7 @@ _MOST_DEPTHWISE_TAPS = 64  # in a row, since the kernel unrolls them
 _LONGEST_EXACT_SUM = 256  # in float32, of products of 9-bit integers, which is what quantised operators have
 _SMALL_GROUP = 8
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
-_FEW_RESULTS = 8
-_LONG_ROW = 128
-_LARGE_INPUT = 1 << 17
 _LARGE_WEIGHTS = 1 << 12
-_PIECE = 1024
 _SMALL_MATRIX = 1 << 16
 _WORTH_SKIPPING = 0.93
 
@@ -60,7 +57,9 @@ class _Site:
 def select_kernels(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Reduce):
-            return _in_stages(b, node.op, node.inputs[0], node.output)
+            return long_sums.reduction(b, node, node.op, settings)
+        if isinstance(node.op, Softmax):
+            return long_sums.softmax(b, node, node.op, settings)
         if not isinstance(node.op, MatMul | Conv):
             return None
         x, w = node.inputs
@@ -70,10 +69,12 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
+            x, w = (pieces := long_sums.deep_product(b, x, w, settings)) or (x, w)
             if is_transposed_view(w) and x.dtype == w.dtype in (F32, F64) and dims.typical(w.size) >= _LARGE_WEIGHTS:
                 w = b.emit(BlockTranspose(), b.move_axis(w, -1, -2))
             f = factors(b, x, w, settings.choices.agreed("rows", node, fewest_rows), settings)
             y = _centred(b, _matmul(b, f, _Site(node, settings)), f, (w.rank - 2,))
+            y = b.reduce("add", y, [0], keep=False) if pieces else y
         elif is_transposed_view(w):
             y = b.reduce("add", b.mul(b.unsqueeze(x, -2), b.unsqueeze(b.move_axis(w, -1, -2), -3)), [-1], keep=False)
         else:
@@ -95,30 +96,6 @@ def _may_not_flush(node: Node) -> bool:
     if isinstance(node.op, Conv) or x.dtype not in _TILED:
         return True
     return w.rank == 2 and dims.at_most(x.shape[-1], SHORT_SUM) and not w.made_by(BlockTranspose)
-
-
-def _in_stages(b: Rewriter, op: Reduce, x: Value, y: Value) -> Value | None:
-    """A reduction with too few results to share among threads reduces its rows first."""
-    *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
-    if x.dtype in (F16, BF16):
-        return None
-    if not outer:
-        few = last == x.rank - 1 and last in op.axes and dims.typical(y.size) < _FEW_RESULTS
-        return _in_pieces(b, op, x) if few and dims.at_most(_LARGE_INPUT, x.shape[last]) else None
-    if last != x.rank - 1:  # the lanes lie along the results, and each pass over a row should find it in the cache
-        if dims.typical(x.size) < _LARGE_INPUT or dims.typical(x.shape[last]) < _SHALLOW:
-            return None
-    elif dims.typical(y.size) >= _FEW_RESULTS or dims.typical(x.shape[last]) < _LONG_ROW:
-        return None
-    return b.reduce(op.function, b.reduce(op.function, x, [last]), outer)
-
-
-def _in_pieces(b: Rewriter, op: Reduce, x: Value) -> Value:
-    """Reduces very long rows a piece at a time."""
-    count, rest = x.shape[-1] // _PIECE, x.shape[-1] % _PIECE
-    pieces = b.reshape(b.slice(x, -1, 0, count * _PIECE), (*x.shape[:-1], count, _PIECE))
-    parts = b.reduce(op.function, pieces, [-1], keep=False), b.slice(x, -1, count * _PIECE, rest)
-    return b.reduce(op.function, b.concat([part for part in parts if part.shape[-1] != 0], -1), [-1])
 
 
 def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
