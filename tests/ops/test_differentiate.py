@@ -32,7 +32,7 @@ NO_GRADIENT = {
     "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
-    "classical models are not trained by gradients": "Couple Forest",
+    "classical models are not trained by gradients": "CountNgrams Couple Forest Tokenise",
     "it is in no graph": "Decode",
     "what it computes is not known": "Custom Host",
     "the values of its subgraphs are not kept": "If Loop",

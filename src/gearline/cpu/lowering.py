@@ -13,6 +13,7 @@ from gearline.cpu.kernels.compact import compact
 from gearline.cpu.kernels.couple import couple
 from gearline.cpu.kernels.cumulate import cumulate
 from gearline.cpu.kernels.forest import forest
+from gearline.cpu.kernels.ngrams import count_ngrams, tokenise
 from gearline.cpu.kernels.non_max_suppression import non_max_suppression
 from gearline.cpu.kernels.packed_tokens import number_tokens, packed_attention
 from gearline.cpu.kernels.preprocess import preprocess
@@ -29,6 +30,7 @@ from gearline.ops.custom import Custom
 from gearline.ops.elementwise import FUNCTIONS
 from gearline.ops.forest import Forest
 from gearline.ops.multi_output import MultiOutput
+from gearline.ops.ngrams import CountNgrams, Tokenise
 from gearline.ops.non_max_suppression import NonMaxSuppression
 from gearline.ops.packed_tokens import NumberTokens, PackedAttention
 from gearline.ops.preprocess import Preprocess
@@ -58,6 +60,7 @@ LOWERINGS: Lowerings = {
     BlockTranspose: block_transpose,
     Compact: compact,
     Couple: couple,
+    CountNgrams: count_ngrams,
     Cumulate: cumulate,
     Custom: Custom.write_kernel,
     Forest: forest,
@@ -74,5 +77,6 @@ LOWERINGS: Lowerings = {
     Scatter: scatter,
     Softmax: lambda op, k, x, y: rows.softmax(k, x[0], y[0], log=op.log),
     SoftmaxGradient: lambda op, k, x, y: rows.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
+    Tokenise: tokenise,
     VisibleKeys: visible_keys,
 }

@@ -16,6 +16,7 @@ from gearline.passes.broadcasts import broadcasts
 from gearline.passes.defer_waits import defer_waits
 from gearline.passes.float32_intermediates import float32_intermediates
 from gearline.passes.fold_constants import fold_constants
+from gearline.passes.gather_host_calls import gather_host_calls
 from gearline.passes.merge_equals import common_subexpressions, equal_constants
 from gearline.passes.merge_products import merge_products
 from gearline.passes.movements import movements
@@ -40,6 +41,7 @@ _SELECT: tuple[Pass, ...] = (
 PIPELINE: tuple[Pass, ...] = (
     dead_code,
     defer_waits,
+    gather_host_calls,
     quantised_products,
     float32_intermediates,  # before any folding, which would round
     *SIMPLIFY,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,65 +12,106 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gearline.errors import Error, InvalidInput, Unsupported
-from gearline.fallback.labels import LABEL_OPERATORS
+from gearline.errors import Error
+from gearline.fallback.labels import LABEL_OPERATORS, Coder
 from gearline.fallback.loops import HostLoop, HostScan
-from gearline.fallback.specialise import Compiler, Function
+from gearline.fallback.specialise import Compiler
+from gearline.fallback.steps import Step
+from gearline.graph.core import ShapeError
 from gearline.onnx_io.constants import attributes
 from gearline.onnx_io.custom import HOST_OPERATORS, as_results
 from gearline.onnx_io.fallback import prepared
 from gearline.onnx_io.functions import opsets_of
-from gearline.onnx_io.order import domain_of, node_name, reads
+from gearline.onnx_io.host_operators.table import ML
+from gearline.onnx_io.order import domain_of, reads
 from gearline.onnx_io.source import Source, read_model
+from gearline.string_codes import MARK
 
-_Step = Callable[[Mapping[str, Any]], Sequence[Any]]  # from the values so far, by name, to a node's outputs
+_Run = Callable[..., Any]  # from a node's inputs to its output, or to a tuple of several
+
+# Their results share no memory with anything else.
+_MAKE_NEW = {(ML, op_type) for op_type in ("CategoryMapper", "LabelEncoder", "ZipMap")}
 
 
-def evaluator(model: onnx.ModelProto, compiler: Compiler) -> Function:
-    """`compiler` is for the bodies of loops, which are models of their own."""
-    source, graph = read_model(model), model.graph
-    constants = {"": None} | {tensor.name: source.array(tensor) for tensor in graph.initializer}
-    steps = [(node, _step(source, node, compiler)) for node in graph.node]
-    inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+class Evaluator:
+    """Runs a model node by node. `compiler` is for the bodies of loops, which are models of their own.
 
-    def run(arguments: list[Any]) -> list[Any]:
-        values = constants | dict(zip(inputs, arguments, strict=True))
-        for node, step in steps:
+    Attributes:
+        codes: The tables by which its nodes give strings their codes.
+        tables: The same, if that is all it does: one for each input, which gives the output at that position.
+        new: The positions of the outputs that share no memory with anything else.
+    """
+
+    def __init__(self, model: onnx.ModelProto, compiler: Compiler) -> None:
+        source, graph = read_model(model), model.graph
+        inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
+        constants = {"": None} | {tensor.name: source.array(tensor) for tensor in graph.initializer}
+        steps = [_step(source, node, compiler) for node in graph.node]
+        written = [name for step in steps for name in step.outputs if name]
+        # All values lie in one list. Its last place takes the outputs that have no name.
+        places = {name: place for place, name in enumerate((*inputs, *constants, *written))}
+        self._rest: list[Any] = [*constants.values(), *[None] * (len(written) + 1)]
+        self._steps = [
+            (step, step.run, _picker([places[x] for x in step.inputs]), [places[y] if y else -1 for y in step.outputs])
+            for step in steps
+        ]
+        self._outputs = _picker([places[name] for name in outputs])
+
+        self.codes = [step.run.table for step in steps if isinstance(step.run, Coder)]
+        ports = [(list(step.inputs), list(step.outputs)) for step in steps if isinstance(step.run, Coder)]
+        only_codes = len(ports) == len(steps) and ports == [
+            ([x], [y]) for x, y in itertools.zip_longest(inputs, outputs)
+        ]
+        self.tables = self.codes if only_codes else []
+        read = {name for step in steps for name in step.inputs}
+        new = {node.output[0] for node in graph.node if (node.domain, node.op_type) in _MAKE_NEW} - read
+        self.new = [position for position, name in enumerate(outputs) if name in new]
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        values = arguments + self._rest
+        for step, run, pick, targets in self._steps:
             try:
-                with np.errstate(all="ignore"):
-                    results = list(step(values))
-                if len(results) < len(node.output) and any(node.output[len(results) :]):
-                    raise ValueError(f"it gave {len(results)} results for {len(node.output)} outputs")
+                results = run(*pick(values))
+                if type(results) is not tuple and len(targets) == 1:
+                    values[targets[0]] = results
+                    continue
+                results = results if type(results) is tuple else (results,)
+                if any(step.outputs[len(results) :]):
+                    raise ValueError(f"it gave {len(results)} results for {len(targets)} outputs")
             except (Error, MemoryError):
                 raise
             except Exception as error:
-                shown = ", ".join(_describe(values[name]) for name in node.input)
-                kind = Unsupported if isinstance(error, NotImplementedError | ImportError) else InvalidInput
-                raise kind(
-                    f"Node {node_name(node)!r} ({node.op_type}) failed on ({shown}): {error!r}",
-                    node=node_name(node),
-                    op_type=node.op_type,
-                ) from error
-            values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
-        return [values[name] for name in outputs]
-
-    return run
+                raise step.failure(error, pick(values)) from error
+            for target, result in zip(targets, results, strict=False):
+                values[target] = result
+        return list(self._outputs(values))
 
 
-def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
-    key, names = (domain_of(node), node.op_type), list(node.input)
+def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """A function that picks these items of a list, without any Python in between."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> Step:
+    key, inputs, outputs = (domain_of(node), node.op_type), tuple(node.input), tuple(node.output)
     if key in HOST_OPERATORS:
-        function = functools.partial(HOST_OPERATORS[key].function, **attributes(source, node))
-        return lambda values: _normal(list(as_results(function(*(values[name] for name in names)))))
+        function = _quiet(functools.partial(HOST_OPERATORS[key].function, **attributes(source, node)))
+        return Step(node, lambda *xs: tuple(_normal(list(as_results(function(*xs))))), inputs, outputs)
     if key == ("", "Loop"):
-        return HostLoop(source, node, compiler)
+        return _by_name(node, HostLoop(source, node, compiler))
     if key == ("", "Scan") and opsets_of(source.model)[""] >= 9:
-        return HostScan(source, node, compiler)
+        return _by_name(node, HostScan(source, node, compiler))
     if own := prepared(source, node, source.model.graph):
-        return lambda values: y if isinstance(y := own.run(*(values[name] for name in names)), tuple) else [y]
-    if key[0] == "ai.onnx.ml" and node.op_type in LABEL_OPERATORS:
-        labeller = functools.cache(lambda: LABEL_OPERATORS[node.op_type](**attributes(source, node)))
-        return lambda values: [labeller()(*(values[name] for name in names))]
+        return Step(node, own.run, inputs, outputs)
+    if key[0] == ML and node.op_type in LABEL_OPERATORS:
+        is_coder = any(attribute.name == MARK for attribute in node.attribute)
+        make = functools.partial(Coder if is_coder else LABEL_OPERATORS[node.op_type], **attributes(source, node))
+        try:
+            return Step(node, make(), inputs, outputs)
+        except (TypeError, ValueError, ShapeError):  # then each run fails, with the node's name
+            return Step(node, lambda *xs: make()(*xs), inputs, outputs)
 
     @functools.cache
     def reference() -> Any:
@@ -82,7 +125,22 @@ def _step(source: Source, node: onnx.NodeProto, compiler: Compiler) -> _Step:
         return [_normal(results.get(name)) for name in node.output]
 
     read, written = reads(node), [name for name in node.output if name]
-    return run
+    return _by_name(node, run)
+
+
+def _by_name(node: onnx.NodeProto, run: Callable[[Mapping[str, Any]], Sequence[Any]]) -> Step:
+    """The step for a function that takes the values by their names, those that subgraphs read included."""
+    names = tuple(dict.fromkeys(["", *reads(node)]))
+
+    @_quiet
+    def named(*values: Any) -> tuple[Any, ...]:
+        return tuple(run(dict(zip(names, values, strict=True))))
+
+    return Step(node, named, names, tuple(node.output))
+
+
+def _quiet(run: _Run) -> _Run:
+    return np.errstate(all="ignore")(run)
 
 
 def _normal(x: Any) -> Any:
@@ -92,9 +150,3 @@ def _normal(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x, object if x.dtype.kind in "US" else None)
     return x
-
-
-def _describe(x: Any) -> str:
-    if isinstance(x, np.ndarray):
-        return f"{x.tolist()}" if x.size == 1 else f"{x.dtype.name}{list(x.shape)}"
-    return f"a sequence of {len(x)}" if isinstance(x, list) else "nothing" if x is None else type(x).__name__

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from gearline.fallback.interpreter import interpret
-from gearline.fallback.reference import evaluator
+from gearline.fallback.reference import Evaluator
 from gearline.fallback.specialise import Compiler, Function, Specialiser
 from gearline.onnx_io.importer import ImportOptions, import_model
 from gearline.onnx_io.source import read_model
@@ -21,7 +21,7 @@ def function_for(mode: str, stored: bytes, constants: Collection[str], compiler:
     """`compiler` is given whole models: the stored one itself, or its specialised versions, or a loop's body."""
     model = onnx.ModelProto.FromString(stored)
     if mode == "reference":
-        return evaluator(model, compiler)
+        return Evaluator(model, compiler)
     return Specialiser(model, constants, compiler) if mode == "specialise" else compiler(model)
 
 
@@ -29,7 +29,7 @@ def interpreter(seeds: random.Random) -> Compiler:
     """A compiler that makes no machine code and optimises nothing, in nested parts neither."""
 
     def compiler(model: onnx.ModelProto) -> Function:
-        graph = import_model(read_model(model), ImportOptions()).graph
+        graph = import_model(read_model(model), ImportOptions(rewrites_strings=False)).graph
         float32_intermediates(graph)
         ops = [node.op for part in graph.walk() for node in part.nodes if isinstance(node.op, Host)]
         functions = {id(op): function_for(op.mode, op.model, op.constants, compiler) for op in ops}

@@ -87,7 +87,7 @@ class OnnxTypes:
         if isinstance(x.type, Type):
             return tensor_proto(x.dtype, [n if isinstance(n, int) else self._name(n) for n in x.shape])
         if x.type.dtype is not None and x.type.shape is not None:
-            return tensor_proto(x.type.dtype, [None] * len(x.type.shape))
+            return tensor_proto(x.type.dtype, [n if isinstance(n, int) else None for n in x.type.shape])
         type_ = onnx.TypeProto()
         type_.ParseFromString(x.type.onnx_type)
         return type_

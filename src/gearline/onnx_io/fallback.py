@@ -19,6 +19,7 @@ from gearline.onnx_io.registry import Context
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import Stored
 from gearline.ops.control import Host
+from gearline.string_codes import MARK
 
 
 def call_host(
@@ -29,6 +30,7 @@ def call_host(
     constants: Sequence[str] = (),
     *,
     waits: bool = False,
+    role: Literal["plain", "codes"] | None = None,
 ) -> list[Value]:
     """Results that are numeric tensors of known rank come back to machine code, with a new symbol for each dim."""
     symbols: list[Symbol] = []
@@ -41,8 +43,15 @@ def call_host(
         new = {axis: Symbol(f"{output.name}[{axis}]") for axis, n in enumerate(lengths) if isinstance(n, str)}
         symbols += new.values()
         results.append(Type(dtype, tuple(n if isinstance(n, int) else new[i].dim for i, n in enumerate(lengths))))
-    op = Host(tuple(results), tuple(symbols), mode, stored.serialised(), tuple(constants), waits)
+    op = Host(tuple(results), tuple(symbols), mode, stored.serialised(), tuple(constants), waits, role)
     return b.emit_all(op, *stored.inputs.values())
+
+
+def role_of(node: onnx.NodeProto) -> Literal["plain", "codes"] | None:
+    """The `Host.role` of a node of a built-in operator."""
+    if any(subgraphs(node)):
+        return None
+    return "codes" if any(attribute.name == MARK for attribute in node.attribute) else "plain"
 
 
 def prepared(source: Source, node: onnx.NodeProto, stored: onnx.GraphProto) -> Prepared | None:

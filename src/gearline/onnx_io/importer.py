@@ -14,11 +14,13 @@ from gearline.graph.dtypes import Array
 from gearline.images import Image
 from gearline.onnx_io.adapters import Adapters, Boundary
 from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text
+from gearline.onnx_io.coded_strings import has_strings, with_coded_strings
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
 from gearline.onnx_io.custom import registered_in
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
+from gearline.onnx_io.host_operators.table import OWN
 from gearline.onnx_io.labels import with_numbered_classes
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, walk
 from gearline.onnx_io.placement import Engine, Placements, refusal
@@ -26,6 +28,7 @@ from gearline.onnx_io.registry import Context
 from gearline.onnx_io.schemas import NEWEST_OPSETS
 from gearline.onnx_io.source import Source
 from gearline.onnx_io.stored import cut_out
+from gearline.onnx_io.texts import with_native_counts
 from gearline.onnx_io.walker import Walker
 from gearline.validation import unknown_in_option
 
@@ -41,6 +44,7 @@ class ImportOptions:
     engines: Sequence[str] = ("native", "host")
     boundary: Boundary = field(default_factory=Boundary)
     strict_concat: bool = False
+    rewrites_strings: bool = True  # whether machine code takes over the moving, looking up and counting of strings
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ def _opsets(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> dict[str
     """As in ONNX Runtime, a model that imports any domain has the newest version of those that it forgot to."""
     opsets = {domain: version for owner in (*model.functions, model) for domain, version in opsets_of(owner).items()}
     forgotten = {domain_of(node) for node in walk(nodes)} - opsets.keys() if opsets else ()
-    return {domain: n for domain, n in {"com.microsoft": 1, **NEWEST_OPSETS}.items() if domain in forgotten} | opsets
+    newest = {"com.microsoft": 1, OWN: 1, **NEWEST_OPSETS}
+    return {domain: n for domain, n in newest.items() if domain in forgotten} | opsets
 
 
 class _Import:
@@ -112,6 +117,10 @@ class _Import:
             used = {*self.outputs, *(name for node in self._nodes for name in reads(node))}
             self._inputs = [x for x in self._inputs if x.name in used]
             self.defaults = {name: data for name, data in self.defaults.items() if name in used}
+
+        if options.rewrites_strings and tuple(options.engines) == ("native", "host") and has_strings(self._inputs):
+            for rewrite in with_native_counts, with_coded_strings:
+                self._nodes = needed_nodes(rewrite(source, self._nodes, self.scope), self.outputs, self.scope)
 
         self.walker = Walker(source, _opsets(model, self._nodes), "host" in options.engines)
         self.images, self.layouts = self._adapters.images(self._inputs), self._adapters.layouts

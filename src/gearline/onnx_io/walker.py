@@ -21,7 +21,7 @@ from gearline.onnx_io.containers import container_converter, leaves
 from gearline.onnx_io.control import CONTROL_CONVERTERS, Taken
 from gearline.onnx_io.custom import HOST_OPERATORS, call_function
 from gearline.onnx_io.deferral import Demand, demand_for
-from gearline.onnx_io.fallback import call_host, inferred_types, prepared
+from gearline.onnx_io.fallback import call_host, inferred_types, prepared, role_of
 from gearline.onnx_io.functions import GRADIENT, instantiate, opsets_of, splice, standard_body
 from gearline.onnx_io.order import domain_of, needed_nodes, node_name, reads, subgraphs, walk
 from gearline.onnx_io.placement import Placements, host_refusal, lacks_native_form
@@ -214,7 +214,9 @@ class Walker:
             values = call_function(b, HOST_OPERATORS[key], stored, inputs, attributes(self.source, node))
         else:
             own = prepared(self.source, node, stored.model.graph)
-            values = call_host(b, "reference", stored, (own and own.types) or inferred_types(stored))
+            values = call_host(
+                b, "reference", stored, (own and own.types) or inferred_types(stored), role=role_of(node)
+            )
         self.placements.record(node, "host", reason)
         by_name = dict(zip(names, values, strict=True))
         return [by_name.get(name) for name in node.output]

@@ -76,6 +76,8 @@ class Host(Control):
     model: bytes
     constants: tuple[str, ...] = ()
     waits: bool = False  # for work that an earlier call has begun, so it is best done late
+    # "plain": built-in operators without subgraphs, which may be moved or run again. "codes": such a look-up of strings
+    role: Literal["plain", "codes"] | None = None
 
     def __repr__(self) -> str:
         return f"Host({self.mode})"

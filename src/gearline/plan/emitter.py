@@ -10,11 +10,13 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
 from gearline.graph.dims import Dim, Symbol
+from gearline.ops.control import Host
 from gearline.ops.symbols import RUN_SEED, Bind, Require
 from gearline.plan.assembler import Register
 from gearline.plan.backend import Backend
@@ -100,7 +102,9 @@ class Emitter:
         outputs = {view.buffer: (number, view) for number, view in enumerate(steps.outputs) if view and main}
         for buffer, (number, _) in outputs.items():
             places.put(buffer, self._output_addresses[number])
-        parts, ahead = segments(steps, outputs), None
+        parts, ahead, first_site = segments(steps, outputs), None, len(self._control.host_calls)
+        early = list(itertools.takewhile(bool, map(_early_call, parts if main else ())))
+        known = {*_input_symbols(graph), *(symbol for op in early if op for symbol in op.binds)}
         for number, segment in enumerate(parts):
             self._check_guards(segment)
             arrangement, layout = ahead or self._arranged(segment, staged=main)
@@ -111,7 +115,12 @@ class Emitter:
             batch = tasks.prepare(arrangement, scratch)
             touched = (buffer for use in segment.uses for buffer in (*use.reads, *use.writes))
             wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
-            self._ask_for_outputs(wanted, at_entry=main and number == 0)
+            sites: tuple[int, ...] = ()
+            if main and number == len(early):  # a run with the last one's shapes starts here, and need not stop again
+                wanted |= dict(outputs.pop(x) for x, (_, view) in list(outputs.items()) if _is_settled(view, known))
+                sites = tuple(range(first_site, first_site + number))
+                start = len(self.results)
+            self._ask_for_outputs(wanted, sites, at_entry=main and number == 0)
             tasks.start(batch)
             self.debug_info.tasks(arrangement.entries, steps.joined)
             if segment.end:
@@ -119,6 +128,8 @@ class Emitter:
                     tasks.enter_stage(self._marks.of(segment.end.node).stage or tasks.stage)
                 self._control.emit(segment.end)
                 self.debug_info.call(segment.end)
+        if main and len(parts) > len(early) + 1 and _ends_with_call(*parts[-2:]):
+            self.results[start] = replace(self.results[start], last_call=len(self._control.host_calls) - 1)
         return steps.outputs
 
     def _check_guards(self, segment: Segment) -> None:
@@ -155,13 +166,13 @@ class Emitter:
             for buffer, offset in offsets.items():
                 self._places.put(buffer, base, offset)
 
-    def _ask_for_outputs(self, wanted: Mapping[int, View], *, at_entry: bool) -> None:
+    def _ask_for_outputs(self, wanted: Mapping[int, View], early_calls: tuple[int, ...], *, at_entry: bool) -> None:
         for number, view in wanted.items():
             address = self._places.base(view.buffer)
             slot = self._places.slot(self._output_names[number], Value(view.type), address)
             self._outputs[number] = self._output_slot(number, slot)
-        if wanted or at_entry:
-            self.results.append(Results(tuple(wanted), at_entry))
+        if wanted or at_entry or early_calls:
+            self.results.append(Results(tuple(wanted), at_entry, early_calls))
             self.asm.emit(Opcode.PAUSE, Status.NEED_RESULTS, len(self.results) - 1)
 
 
@@ -169,6 +180,26 @@ def _bounds(segment: Segment) -> dict[Symbol, Dim]:
     """The bounds that are given for the symbols which a segment ends by binding."""
     op = segment.end and segment.end.node.op
     return dict(zip(op.symbols, op.most, strict=False)) if isinstance(op, Bind) else {}
+
+
+def _early_call(segment: Segment) -> Host | None:
+    """The host call that is all a segment does, if the runtime can make it without the plan's help."""
+    if segment.jobs or not segment.end or any(segment.end.inputs):
+        return None
+    return op if isinstance(op := segment.end.node.op, Host) and op.role else None
+
+
+def _ends_with_call(before: Segment, last: Segment) -> bool:
+    """Whether a run's last two segments end in a plain host call, of which machine code needs nothing."""
+    if not before.end or not isinstance(op := before.end.node.op, Host):
+        return False
+    return bool(op.role) and not (any(before.end.outputs) or last.jobs or last.guards)
+
+
+def _is_settled(view: View, known: Collection[Symbol]) -> bool:
+    """Whether an output's shape needs no guard to be sensible: all its lengths are numbers, but one known symbol."""
+    open_lengths = [length for length in view.type.shape if not isinstance(length, int)]
+    return len(open_lengths) <= 1 and all(dims.as_atom(length) in known for length in open_lengths)
 
 
 def _input_symbols(graph: Graph) -> list[Symbol]:

@@ -70,6 +70,8 @@ def _check_tables(program: Program) -> None:
     ]
     _within(registers, len(program.context) // abi.WORD, "a register")
     _within((index for request in program.results for index in request.outputs), len(program.outputs), "an output")
+    outer = (site for request in program.results for site in (*request.early_calls, request.last_call))
+    _within((site for site in outer if site is not None), len(program.host_calls), "a host call")
     stored = (call.model for call in program.host_calls if call.mode != "collective")
     _within(stored, len(program.attachments), "an attachment")
     _within((other for task in program.tasks for other in task.waits), len(program.tasks), "an awaited task")

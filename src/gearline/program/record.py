@@ -70,10 +70,16 @@ class Results:
 
     With `at_entry`, nothing but the inputs' shapes has been looked at so far, and all work memory asked for so far
     follows from them. A later run with equal shapes may answer at once and resume from here.
+
+    With `early_calls` the same holds, but that the shapes of those host calls' results have been looked at too. They
+    read only opaque values and come before all tasks, so the runtime may make them and bind their results beforehand.
+    With `last_call`, that host call is the last thing that a run does, and gives only opaque values.
     """
 
     outputs: tuple[int, ...]
     at_entry: bool
+    early_calls: tuple[int, ...] = ()  # indices into `Program.host_calls`
+    last_call: int | None = None
 
 
 @dataclass(frozen=True)

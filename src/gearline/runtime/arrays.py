@@ -24,6 +24,8 @@ DENSE = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED, in `array.flags.num
 # Use `address_of`. Only `Instance.run` has it in line, since the calls alone would add 3% to a small run.
 DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 _NOWHERE = ctypes.c_int64()  # an empty array from another library may have a null pointer
+# The address space from 1 on as one buffer, in which a view is made much sooner than through ctypes.
+_ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 def address_of(array: Array) -> int:
@@ -51,10 +53,14 @@ def dense(array: Array, dtype: DType) -> Array:
     return copy_of(array, dtype)
 
 
+def view_of(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    """The memory at an address, as an array that does not keep it alive. Only an empty value may have the address 0."""
+    return np.ndarray(shape, dtype, _ALL_MEMORY, max(address - 1, 0))
+
+
 def copy_from(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
-    array = empty(shape, dtype)
-    ctypes.memmove(address_of(array), address, array.nbytes)
-    return array
+    view = view_of(address, shape, dtype)
+    return view.copy() if view.nbytes < budget.LEAST_COUNTED else copy_of(view)
 
 
 def copy_of(array: Array, dtype: DType | None = None) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from gearline.errors import InvalidInput
 from gearline.program.record import Program, Slot
 from gearline.runtime.arrays import DENSE, Array, DType, dense, dtype_named
 from gearline.runtime.dlpack import from_dlpack
-from gearline.runtime.shapes import check_shape
+from gearline.runtime.shapes import Shape, check_shape
 from gearline.validation import unknown_name
 
 _ABSENT: Any = object()
+_ONLY_STRINGS = frozenset({str})
 
 
 class Inputs:
@@ -31,6 +32,7 @@ class Inputs:
             (slot.name, None if slot.dtype in (None, "bool") else dtype_named(slot.dtype or ""))
             for slot in self.tensors
         ]
+        self._fitting: dict[str, Shape] = {}  # for each input of strings, the last shape that was found to fit
         self._defaults: dict[str, object] = {
             slot.name: None for slot in self.opaque if slot.onnx_type.startswith("optional")
         }
@@ -49,14 +51,18 @@ class Inputs:
             arrays.append(value)
         return arrays
 
-    def objects(self, feeds: Mapping[str, Any]) -> dict[int, object]:
-        """The value of each of `opaque`, by its number."""
-        return {
-            slot.address: self._object(
-                slot, feeds[slot.name] if slot.name in feeds else self._default(slot.name, feeds)
-            )
-            for slot in self.opaque
-        }
+    def objects(self, feeds: Mapping[str, Any], slots: Iterable[Slot] | None = None) -> dict[int, object]:
+        """The value of each of `opaque`, or of those that are given, by its number."""
+        objects = {}
+        for slot in self.opaque if slots is None else slots:
+            value = feeds.get(slot.name, _ABSENT)
+            if type(value) is np.ndarray and value.shape == self._fitting.get(slot.name) and _holds_strings(value):
+                objects[slot.address] = value.astype(object, "C")
+            else:
+                objects[slot.address] = self._object(
+                    slot, self._default(slot.name, feeds) if value is _ABSENT else value
+                )
+        return objects
 
     def _default(self, name: str, feeds: Mapping[str, Any]) -> object:
         check_names(feeds, self._slots, self._defaults)
@@ -76,7 +82,11 @@ class Inputs:
         array = _strings(slot, value) if slot.dtype == "object" else as_tensor(slot, value)
         if slot.shape is not None:
             check_shape(f"Input {slot.name!r}", slot.shape, array.shape, self._ranges, input=slot.name)
-        return array.reshape(()) if slot.shape == () else array
+        if slot.shape == ():
+            return array.reshape(())
+        if slot.dtype == "object":
+            self._fitting[slot.name] = array.shape
+        return array
 
 
 def check_names(
@@ -179,19 +189,27 @@ def _overflowed(given: Array, rounded: Array) -> Array:
     return np.asarray(np.isfinite(given) & ~np.isfinite(rounded))
 
 
+def _holds_strings(array: Array) -> bool:
+    """Whether each element becomes a plain `str` as it is."""
+    kind = array.dtype.kind
+    return kind == "U" or (kind == "O" and _ONLY_STRINGS.issuperset(map(type, array.ravel().tolist())))
+
+
 def _strings(slot: Slot, value: object) -> Array:
     """An array of strings. None and NaN become text, since converters write keys for "None" and "nan"."""
     array = np.array(value, dtype=object, order="C")
-    items = array.reshape(-1)
-    if set(map(type, items.tolist())) <= {str}:
+    if _holds_strings(array):
         return array
+    items = array.reshape(-1)
     has_objects = isinstance(value, np.ndarray) and value.dtype == object
     for index, item in enumerate(items):
         is_gap = item is None or (isinstance(item, float) and item != item)
         if not (isinstance(item, str | bytes) or has_objects or (is_gap and array.ndim)):
             raise InvalidInput(f"Input {slot.name!r} must hold strings, but holds {_kind(item)}.", input=slot.name)
         try:
-            items[index] = item.decode() if isinstance(item, bytes) else str(item)
+            # A subclass of `str` counts by its characters, as it does as the key of a dict.
+            text = str.__str__(item) if isinstance(item, str) else item
+            items[index] = text.decode() if isinstance(text, bytes) else str(text)
         except UnicodeDecodeError:
             raise InvalidInput(
                 f"Input {slot.name!r} must hold strings, and {item!r} is not UTF-8.", input=slot.name

@@ -73,15 +73,19 @@ def callers_array(out: Mapping[str, Array], name: str, shape: tuple[int, ...]) -
 
 def detached(value: object) -> object:
     """Copies an opaque output, so that it shares no memory with the feeds or with the model's constants."""
-    if nested.get():
-        return value
+    return value if nested.get() else _copy(value)
+
+
+def _copy(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.copy()
     if isinstance(value, list):
-        if value and _is_map_of_floats(value[0]):  # a sequence's items have one type. ZipMap gives one for each row
+        if value and _is_map_of_floats(value[0]):  # a sequence's items have one type
             return list(map(dict.copy, value))
-        return [detached(item) for item in value]
+        return list(map(_copy, value))
     if isinstance(value, dict):
-        return value.copy() if _is_map_of_floats(value) else {key: detached(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, np.ndarray) else value
+        return value.copy() if _is_map_of_floats(value) else {key: _copy(item) for key, item in value.items()}
+    return value
 
 
 def _is_map_of_floats(value: object) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gearline.errors import InvalidInput
@@ -11,6 +13,9 @@ from gearline.program.record import Slot
 
 Shape = tuple[int, ...]
 Ranges = Mapping[str, tuple[int, int]]
+Extents = tuple[tuple[int, int], ...]  # registers, and the length for each
+
+_REMEMBERED = 256
 
 
 def check_shape(subject: str, declared: tuple[int | str, ...], shape: Shape, ranges: Ranges, **named: Any) -> None:
@@ -61,6 +66,27 @@ def bind_extents(role: str, values: Iterable[tuple[Slot, Shape]], ranges: Ranges
                     **named,
                 )
     return lengths
+
+
+def extents_for(role: str, slots: Sequence[Slot], ranges: Ranges) -> Callable[[tuple[Shape, ...]], Extents]:
+    """`bind_extents` for these slots' shapes, as a function that remembers its latest answers."""
+
+    @functools.lru_cache(_REMEMBERED)
+    def extents(shapes: tuple[Shape, ...]) -> Extents:
+        return tuple(bind_extents(role, zip(slots, shapes, strict=True), ranges).items())
+
+    return extents
+
+
+def shape_reader(slot: Slot) -> Callable[[memoryview], Shape]:
+    """A function that reads a tensor's present shape from a context."""
+    match slot.extents or ():
+        case ():
+            return lambda words: ()
+        case (only,):
+            return lambda words: (words[only],)
+        case registers:
+            return operator.itemgetter(*registers)
 
 
 def _show(shape: tuple[int | str, ...]) -> str:

@@ -69,7 +69,7 @@ def test_zip_map():
 @pytest.mark.parametrize(
     ("op_type", "inputs", "attributes", "message"),
     [
-        ("OneHotEncoder", [np.int64([1, 5, 6])], {"cats_int64s": [1], "zeros": 0}, "but 2 are not"),
+        ("OneHotEncoder", [np.int64([1, 5, 6])], {"cats_int64s": [1], "zeros": 0}, "but [56] is not"),
         ("OneHotEncoder", [WORDS], {"cats_strings": ["a"], "zeros": 0}, "none of the categories"),
         ("ArrayFeatureExtractor", [X, np.int64([3])], {}, "index 3 is out of range"),
         ("Scaler", [X], {"offset": floats(2), "scale": floats(2), "symbolic": True}, "numbers of features"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import F32, F64, I64, Array, DType, highest, is_float
+from gearline.graph.dtypes import BOOL, F32, F64, I64, Array, DType, highest, is_float
 from gearline.onnx_io.converters.operands import check_min_rank, check_rank, resized_axis
 from gearline.onnx_io.converters.scores import ML, vector, with_features
 from gearline.onnx_io.labels import encoding
@@ -97,15 +97,34 @@ def one_hot_encoder(
     codes = b.cast(x, I64)
     if is_float(x.dtype):  # what a cast makes of NaN and of huge numbers differs between processors
         codes = b.where(b.less(b.map("abs", x), 2.0**63), codes, -(1 << 63))
-    hot = b.equal(b.unsqueeze(codes, -1), b.constant(cats_int64s, I64))
     if not zeros:
-        unknown = b.cast(b.map("not", b.reduce("max", hot, [-1])), I64)
-        (count,) = b.dims(b.reduce("add", unknown, range(unknown.rank)), low=0)
-        b.require(-count, "with zeros=0 each element must be one of the categories, but ", count, " are not")
-    return b.cast(hot, F32)
+        message = "with zeros=0 each element must be one of the categories, but ", None, " is not"
+        codes = b.checked(codes, among(b, codes, np.array(cats_int64s, I64)), *message)
+    return b.cast(b.equal(b.unsqueeze(codes, -1), b.constant(cats_int64s, I64)), F32)
 
 
-def _looked_up(b: Context, x: Value, keys: Array, values: Array, default: Array) -> Value:
+def among(b: Context, x: Value, keys: Array) -> Value:
+    """Whether each element is one of the keys."""
+    return encoded(b, x, keys, np.ones(len(keys), BOOL), np.array(False))
+
+
+def _indexed(b: Context, x: Value, keys: Array, values: Array, default: Array) -> Value:
+    """By a table with a place for each integer from before the first key to after the last."""
+    before, after = int(keys[0]) - 1, int(keys[-1]) + 1
+    table = np.full(after - before + 1, default)
+    table[keys.astype(I64) - before] = values
+    return b.gather(b.constant(table), b.sub(b.clip(b.cast(x, I64), before, after), before), 0)
+
+
+def _are_close(keys: Array) -> bool:
+    """Whether sorted keys are integers with few enough gaps between them for a table."""
+    if keys.dtype.kind != "i":
+        return False
+    first, last = int(keys[0]), int(keys[-1])
+    return max(-first, last) < 1 << 31 and last - first < 8 * len(keys) + 256
+
+
+def _searched(b: Context, x: Value, keys: Array, values: Array, default: Array) -> Value:
     """By a binary search, whose steps are written out. The keys are sorted and hold no NaN."""
     steps = (len(keys) - 1).bit_length()
     table = b.constant(np.pad(keys, (0, (1 << steps) - len(keys)), constant_values=highest(keys.dtype)))
@@ -123,11 +142,16 @@ def label_encoder(b: Context, x: Value, **attributes: Any) -> Value:
     keys, values, default = encoding(attributes)
     if values.dtype == object:
         raise NotNative("it gives strings")
+    return encoded(b, x, keys, values, default)
+
+
+def encoded(b: Context, x: Value, keys: Array, values: Array, default: Array) -> Value:
+    """The value of each element's key, or the default. Of equal keys the first counts, and a NaN equals a NaN."""
     if keys.dtype != x.dtype:
         raise ShapeError(f"the keys are of type {keys.dtype.name}, but the input is {x.type}")
     nan = keys != keys
     distinct, places = np.unique(keys[~nan], return_index=True)
     y = b.full(x.shape, b.constant(default), values.dtype)
     if distinct.size:
-        y = _looked_up(b, x, distinct, values[~nan][places], default)
+        y = (_indexed if _are_close(distinct) else _searched)(b, x, distinct, values[~nan][places], default)
     return b.where(b.map("isnan", x), b.constant(values[nan][0]), y) if nan.any() else y

@@ -35,7 +35,7 @@ def _cast(source: DType | None, target: DType | None) -> Prepared | None:
     if target is None or STRING not in (source, target) or (target != STRING and target.name.startswith("float8")):
         return None
     convert = to_strings if target == STRING else functools.partial(from_strings, dtype=target)
-    return Prepared(lambda x, like=None: convert(x))
+    return Prepared(np.errstate(all="ignore")(lambda x, like=None: convert(x)))
 
 
 def to_strings(x: Array) -> Any:

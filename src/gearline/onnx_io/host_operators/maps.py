@@ -45,6 +45,7 @@ def dict_vectorizer(
     for column, key in enumerate(vocabulary):
         columns.setdefault(key, []).append(column)
 
+    @np.errstate(all="ignore")
     def run(given: object) -> Any:
         row = _blank(len(vocabulary), dtype, "")
         for key, value in _check_map(given, str if has_strings else (int, np.integer), dtype).items():
@@ -65,6 +66,7 @@ def cast_map(x: onnx.TypeProto, *, cast_to: str = "TO_FLOAT", map_form: str = "D
     if sparse and max_map < 1:
         raise ShapeError(f"max_map must be positive, but is {max_map}")
 
+    @np.errstate(all="ignore")
     def run(given: object) -> Any:
         entries = _check_map(given, (int, np.integer), source)
         keys = sorted(key for key in entries if not sparse or key < max_map)

@@ -21,9 +21,12 @@ def concat(*types: onnx.TypeProto, axis: int) -> Prepared:
 @prepares("Reshape")
 def reshape(x: onnx.TypeProto, shape: onnx.TypeProto, *, allowzero: int = 0) -> Prepared:
     def run(data: Array, lengths: Array) -> Any:
-        if lengths.min(initial=0) < -1:
-            raise ValueError(f"the shape {lengths.tolist()} has a length below -1")
-        return data.reshape([n if n or allowzero else data.shape[axis] for axis, n in enumerate(lengths.tolist())])
+        wanted = lengths.tolist()
+        if wanted and min(wanted) < -1:
+            raise ValueError(f"the shape {wanted} has a length below -1")
+        if 0 in wanted and not allowzero:
+            wanted = [n or data.shape[axis] for axis, n in enumerate(wanted)]
+        return data.reshape(wanted)
 
     return Prepared(run)
 
@@ -36,6 +39,11 @@ def flatten(x: onnx.TypeProto, *, axis: int = 1) -> Prepared:
         return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
     return Prepared(run)
+
+
+@prepares("Gather")
+def gather(x: onnx.TypeProto, indices: onnx.TypeProto, *, axis: int = 0) -> Prepared:
+    return Prepared(lambda data, places: np.asarray(data.take(places, axis), data.dtype))
 
 
 @prepares("ExpandDims", MICROSOFT)

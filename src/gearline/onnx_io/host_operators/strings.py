@@ -57,7 +57,7 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
 ) -> Prepared:
     check_choice("case_change_action", case_change_action, "NONE", "LOWER", "UPPER")
-    lower, upper = _case_changes(locale)
+    lower, upper = case_changes(locale)
     change = {"LOWER": lower, "UPPER": upper}.get(case_change_action, str)
     compared = str if is_case_sensitive else lower
     stops = frozenset(map(compared, stopwords))
@@ -65,13 +65,16 @@ def string_normalizer(
     def run(texts: Array) -> Any:
         if texts.shape[:-1] not in ((), (1,)) or not texts.ndim:
             raise ValueError("the input must have the shape [C] or [1, C]")
-        kept = [change(text) for text in texts.flat if not stops or compared(text) not in stops]
-        return np.array(kept or [""], STRING).reshape(*texts.shape[:-1], -1)
+        kept = texts.tolist() if texts.ndim == 1 else texts.tolist()[0]
+        if stops:
+            kept = [text for text in kept if compared(text) not in stops]
+        changed = list(map(change, kept)) or [""]
+        return np.array(changed if texts.ndim == 1 else [changed], STRING)
 
     return Prepared(run)
 
 
-def _case_changes(locale: str) -> tuple[Callable[[str], str], Callable[[str], str]]:
+def case_changes(locale: str) -> tuple[Callable[[str], str], Callable[[str], str]]:
     """Lower and upper case as the C library has them: one character for one, whatever stands around it."""
     language = re.split("[-_.@]", locale)[0]
     turkic, only_ascii = language in ("tr", "az"), locale in ("C", "POSIX")

@@ -17,6 +17,7 @@ from gearline.graph.core import ShapeError
 
 STRING = np.dtype(object)
 ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+OWN = "gearline.strings"  # the domain of the nodes that the importer itself writes, in place of some on strings
 
 
 @dataclass(frozen=True)

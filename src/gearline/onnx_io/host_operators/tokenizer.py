@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from gearline.graph.core import ShapeError
-from gearline.graph.dtypes import Array
+from gearline.graph.dtypes import I64, U8, Array
 from gearline.onnx_io.boundary import declared_shape, tensor_proto
 from gearline.onnx_io.host_operators import patterns
-from gearline.onnx_io.host_operators.table import MICROSOFT, STRING, Prepared, check_strings, padded, prepares
+from gearline.onnx_io.host_operators.strings import case_changes
+from gearline.onnx_io.host_operators.table import MICROSOFT, OWN, STRING, Prepared, check_strings, padded, prepares
 
 _Cutter = Callable[[str], list[str]]
 _START, _END = "\x02", "\x03"
+_LEAST_ROOM = 4096
 
 
 @prepares("Tokenizer", MICROSOFT)
@@ -40,6 +44,25 @@ def tokenizer(
 
     shape = declared_shape(x)
     return Prepared(run, [tensor_proto(STRING, None if shape is None else [None] * (len(shape) + 1))])
+
+
+@prepares("Utf8", OWN)
+def utf8(x: onnx.TypeProto, *, case_change_action: str | None = None, locale: str = "") -> Prepared:
+    """The bytes of all texts in a row, and where each ends. Padding lets texts of many lengths share one shape.
+
+    With `case_change_action` it does the work of a StringNormalizer first, which makes one empty text of none.
+    """
+    check_strings(x)
+    change = dict(zip(("LOWER", "UPPER"), case_changes(locale), strict=True)).get(case_change_action or "", str)
+    nothing = [""] if case_change_action else []
+
+    def run(texts: Array) -> Any:
+        parts = [change(text).encode("utf-8", "surrogatepass") for text in texts.ravel().tolist() or nothing]
+        ends = list(itertools.accumulate(map(len, parts)))
+        room = _LEAST_ROOM << ((ends[-1] if ends else 0) // _LEAST_ROOM).bit_length()
+        return np.frombuffer(b"".join(parts).ljust(room), U8), np.array(ends, I64)
+
+    return Prepared(run, [tensor_proto(U8, [None]), tensor_proto(I64, [None])])
 
 
 def _cutter(separators: Sequence[str] | None, tokenexp: str, least: int) -> _Cutter:
@@ -83,7 +106,7 @@ def _matches(pattern: str, least: int) -> _Cutter:
 
 
 def _between(separator: str) -> _Cutter:
-    if quick := patterns.plain(separator):
+    if quick := patterns.plain(separator, borders=False):
         return quick.split
     search = patterns.compiled("the separator", separator, longest=True).search
 
