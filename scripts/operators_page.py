@@ -47,7 +47,7 @@ gives the engine of each node in a model. [Adding an operator](extending.md) cov
 | An axis or a rank depends on a value, or an input's rank is unknown | The node and those that depend on it are compiled on first use, for the values and ranks at hand. The last {MOST_VERSIONS} versions are kept. A Squeeze without axes is such a node if a length may be 1: it is compiled for each choice of lengths that are 1. This counts as `native`, but needs the compiler at run time |
 | Sequences and optionals whose contents are known at compile time | They dissolve into their tensors. Only one that is a model's output is built on the host engine |
 | Other sequences of numeric tensors of one rank | Machine code, unless the sequence is a model's input. In a loop an append costs only the new item, also under an If. An inner loop copies the sequence that it starts from, and so does any other change |
-| Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node in Python. Its numeric results return to machine code |
+| Strings, complex numbers, maps, other sequences and optionals | The host engine runs the node in Python. Its numeric results return to machine code. [Classical models](#classical-models) need little of that |
 | If, Loop and Scan on numeric tensors, If and Loop on such sequences | Branches and loops in machine code. A branch or a body that cannot work at the known shapes is an error only when it runs |
 | An If whose branches differ in rank, or pass other values | The branch is compiled when it is first taken |
 | A Loop or Scan that passes other values, or changes a rank | The host engine drives the rounds, and the body is compiled |
@@ -107,10 +107,17 @@ dot of an i.
 
 ## Classical models
 
-Exports of scikit-learn, XGBoost and LightGBM use `ai.onnx.ml`. Its operators are native on numbers. A classifier with
-strings for labels is native too, and a node `NAME::labels` on the host engine looks them up; inside a subgraph, the
-whole classifier runs there. ZipMap builds a dict for each row, which costs more than most models: export with
-`zipmap=False`, or name the tensor before it in `outputs`.
+Exports of scikit-learn, XGBoost and LightGBM use `ai.onnx.ml`. Its operators are native on numbers. Of a pipeline's work
+on strings, the host engine does only the first and the last step:
+
+| Part of a pipeline | On the host engine | In machine code |
+|---|---|---|
+| Columns of strings | One look-up for each string, which gives an integer code. Reports name the first node that needs it | Picking and joining columns, imputing, comparing with a constant, and the one-hot, ordinal and label encoders |
+| Texts: Tokenizer, Flatten and TfIdfVectorizer | Changing their case, and encoding them as UTF-8 | Cutting and counting, if each character is a token, or a token is a run of one class (`[a-z0-9]+`, `\\b\\w\\w+\\b`), or each separator is one character or class. Other tokenizers run on the host |
+| Strings for labels | A node `NAME::labels` looks them up | The classifier |
+| ZipMap | A dict for each row, which costs more than a linear model does. Export with `zipmap=False`, or name the tensor before it in `outputs` | |
+
+This holds in the model's own graph. Inside a subgraph, whole nodes on strings run on the host engine.
 
 Where the specification is silent, as on the scores of two classes, the results are ONNX Runtime's. These differ:
 

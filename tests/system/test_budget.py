@@ -78,3 +78,22 @@ for more in range(2, 1000, 2):
     break
 """
     assert in_new_process(script) == "True 2048.0"
+
+
+def test_under_every_ulimit_a_file_with_host_nodes_gives_a_result_or_out_of_memory(tmp_path):
+    gearline.compile(parse("g (string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")).save(tmp_path / "model.gear")
+    script = f"""
+import resource
+from gearline import OutOfMemory, load
+from gearline.system.budget import _sizes
+start = _sizes("/proc/self/status", "VmSize")["VmSize"]
+for more in range(2, 1000, 2):
+    resource.setrlimit(resource.RLIMIT_AS, (start + (more << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))
+    try:
+        result = load({str(tmp_path / "model.gear")!r}).run({{"x": ["3"]}})["y"]
+    except OutOfMemory:
+        continue
+    print(more > 2, result[0])
+    break
+"""
+    assert in_new_process(script) == "True 3.0"

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gearline.api.loading import runnable_program
+from gearline.api.loading import require_room_for_onnx, runnable_program
 from gearline.api.model import Model
 from gearline.errors import InvalidOption
 from gearline.program.record import Program
@@ -91,7 +91,7 @@ def compile(
     """
     options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
 
-    budget.require_addresses(32 << 20)  # importing ONNX takes about all of the reserve, and aborts if it runs out
+    require_room_for_onnx()
     from gearline.images import read_option
     from gearline.onnx_io import hub
 

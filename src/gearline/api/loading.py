@@ -15,6 +15,11 @@ from gearline.system.reading import PathOrBuffer
 from gearline.validation import optional_count
 
 
+def require_room_for_onnx() -> None:
+    """Call it before importing ONNX, which takes about all of the reserve of addresses, and may abort without them."""
+    budget.require_addresses(32 << 20)
+
+
 def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -> Program:
     """Reads a file, and compiles its kept source if its code does not fit this processor."""
     cpus = usable_cpus()
@@ -25,10 +30,12 @@ def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -
     except InvalidFile as misfit:
         if program.source is None:
             raise
+        require_room_for_onnx()
         from gearline.compiler.kept_source import recompiled
 
         program = recompiled(program, program.source, misfit)
     if program.registered:
+        require_room_for_onnx()
         from gearline.onnx_io.custom import require_registered
 
         with during("load"):

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from gearline.api.info import input_infos, model_info, output_infos
-from gearline.api.loading import runnable_program
+from gearline.api.loading import require_room_for_onnx, runnable_program
 from gearline.errors import InvalidOption
 from gearline.program import file
 from gearline.program.record import HostCall, Program
@@ -201,6 +201,7 @@ def _relayout(x: Array, source: str, destination: str, *, shape: Sequence[int] |
 
 
 def _prepare_host_call(threads: int | None, program: Program, call: HostCall) -> HostFunction:
+    require_room_for_onnx()
     from gearline.compiler.host_calls import prepare  # a wholly native model never needs the compiler
 
     return prepare(program, call, lambda part: Model(part, threads))

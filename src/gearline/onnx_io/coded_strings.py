@@ -132,7 +132,8 @@ class _Coder:
             return self._compared(node)
         if key == ("", "Constant"):
             if len(node.attribute) == 1 and _holds_strings(node.attribute[0]):
-                self._add_constant(node.output[0], np.array(*attributes(self._source, node).values(), object))
+                (strings,) = attributes(self._source, node).values()
+                self._add_constant(node.output[0], np.array(strings, object))
         elif key == ("", "Cast"):
             if any(a.name == "to" and a.i == onnx.TensorProto.STRING for a in node.attribute):
                 same = helper.make_node("Identity", node.input, node.output, node_name(node))

@@ -53,7 +53,7 @@ class Inputs:
 
     def objects(self, feeds: Mapping[str, Any], slots: Iterable[Slot] | None = None) -> dict[int, object]:
         """The value of each of `opaque`, or of those that are given, by its number."""
-        objects = {}
+        objects: dict[int, object] = {}
         for slot in self.opaque if slots is None else slots:
             value = feeds.get(slot.name, _ABSENT)
             if type(value) is np.ndarray and value.shape == self._fitting.get(slot.name) and _holds_strings(value):

@@ -259,7 +259,8 @@ class Instance:
 
     def _provide_results(self, run: _Run, request: _Request) -> None:
         words, results, out = self.words, run.results, run.out
-        outputs, make = [], np.empty
+        outputs: list[_Output] = []
+        make: Callable[[Shape, DType], Array] = np.empty
         for name, shape_in, dtype, register in request.outputs:
             shape = shape_in(words)
             if not 0 <= math.prod(shape) * dtype.itemsize < budget.LEAST_COUNTED or 0 in shape:

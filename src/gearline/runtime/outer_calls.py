@@ -66,7 +66,7 @@ class EarlyCalls:
                     codes[start:] = map(code, x.ravel().tolist())
                 shapes.append(x.shape)
             objects[_CODES] = array = np.empty(len(codes), _INT64)
-            struct.pack_into(f"{len(codes)}q", array, 0, *codes)  # twice as quick as NumPy's own conversion
+            struct.pack_into(f"{len(codes)}q", array.data, 0, *codes)  # twice as quick as NumPy's own conversion
             address = address_of(array)
             for register, start in zip(self._registers, starts):  # noqa: B905  (the keyword takes a noticeable time)
                 words[register] = address + start * WORD
