@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from gearline.ops.build import GraphBuilder
 
 
+_COST = 16  # of reading and checking indices
+
+
 def _position(k: Builder, indices: Source, at: Index, axis: int, x: Source) -> Dim:
     """A checked index. Neighbouring vectors that read the same one share the check."""
     length = x.shape[axis]
@@ -37,6 +40,10 @@ class Gather(Indexed, Differentiable):
     """`numpy.take`."""
 
     axis: int
+
+    @property
+    def cost(self) -> int:
+        return _COST
 
     def infer(self, x: Value, indices: Value) -> Sequence[Type]:
         require_integers(indices)
@@ -65,6 +72,10 @@ class Gather(Indexed, Differentiable):
 @dataclass(frozen=True)
 class Pick(Indexed, Differentiable):
     """`x[i, j, ...]` as in NumPy: an index tensor for each leading axis of `x`. The index tensors broadcast."""
+
+    @property
+    def cost(self) -> int:
+        return _COST
 
     def infer(self, x: Value, *indices: Value) -> Sequence[Type]:
         require_integers(*indices)

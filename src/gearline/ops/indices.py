@@ -9,7 +9,7 @@ from gearline.codegen.values import Val
 from gearline.errors import InvalidInput
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import I64, Array, is_integer
+from gearline.graph.dtypes import I64, U64, Array, is_integer
 
 
 def require_integers(*indices: Value) -> None:
@@ -22,7 +22,7 @@ def checked_index(k: Builder, value: Val, axis: int, length: Dim) -> Dim:
     """Checks an index in a kernel, and gives the position along the axis, which is safe in all active lanes."""
     given, limit = value.to(I64), k.integer(length)
     position = k.select(given < 0, given + limit, given)
-    inside = (position >= 0) & (position < limit)
+    inside = position.to(U64) < limit.to(U64)
     k.check(inside, given, "index ", None, f" is out of range for axis {axis}, which has length ", length)
     return k.index(position, 0, below=length)
 

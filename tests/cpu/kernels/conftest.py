@@ -17,3 +17,4 @@ def tiles(request, monkeypatch):
 def channels_last(monkeypatch):
     """Gives a lone convolution the kernel that it would have inside a network."""
     monkeypatch.setattr("gearline.cpu.passes.planar._suits", lambda *_: False)
+    monkeypatch.setattr("gearline.cpu.passes.planar._lies_channels_first", lambda x: False)

@@ -38,3 +38,12 @@ def test_the_last_layer_of_a_network_with_few_outputs():
     compare(
         with_weights(text, u=floats(32, 8, 1, 1), w=floats(3, 32, 3, 3)), {"x": floats(1, 8, 20, 24)}, kinds={"planar"}
     )
+
+
+@pytest.mark.parametrize(("groups", "stride", "symbolic"), [(1, 1, False), (2, 2, False), (6, 2, False), (1, 3, True)])
+def test_a_pointwise_convolution_between_planes_changes_no_layout(tiles, groups, stride, symbolic):
+    x, w = floats(2, 18, 29, 50), floats(42, 18 // groups, 1, 1)
+    attributes = {"group": groups, "strides": [stride] * 2}
+    model, feeds = one_node("Conv", x, w, floats(42), constants=[1, 2], symbolic=symbolic, **attributes)
+    compare(model, feeds, kinds={"reduce" if groups == 6 else "matmul"})
+    assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}

@@ -25,7 +25,7 @@ def test_a_stored_transpose_moves_whole_vectors(perm, dtype, symbolic):
 
 
 def test_one_row_reads_fed_weights_in_place_and_many_rows_pack_them_by_squares():
-    for rows, wanted in (1, ["reduce"]), (9, ["mirror", "matmul"]):
+    for rows, wanted in (1, ["reduce"]), (19, ["mirror", "matmul"]):
         model, feeds = one_node("Gemm", floats(rows, 300), floats(480, 300), transB=1)
         assert kinds(model) == wanted
         compare(model, feeds, kinds=set())
@@ -124,3 +124,9 @@ def test_many_small_products_pack_their_operands_as_they_go(rows, depth, columns
     model, feeds = one_node("MatMul", x, w, symbolic=symbolic)
     assert kinds(model) == ["matmul"]
     compare(model, feeds, kinds=set())
+
+
+def test_a_few_rows_read_fed_weights_in_place():
+    model, feeds = one_node("Gemm", floats(3, 300), floats(480, 300), transB=1)
+    assert "mirror" not in kinds(model)
+    compare(model, feeds, kinds={"matmul"})

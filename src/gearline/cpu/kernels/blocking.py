@@ -105,7 +105,9 @@ class Blocking:
             # Short sums spend their time on storing the results, which goes fastest along the rows.
             block, runs = _TALLEST_RESIDENT_BLOCK, dims.ceildiv(panels, fitting_panels)
         else:
-            fitting = int(cache_bytes * _ROWS) // max(dims.typical(slices.most_depth) * tile.rows * 4, 1)
+            fitting = int(cache_bytes * _ROWS) // max(
+                dims.typical(slices.most_depth) * tile.rows * tile.operands.step.itemsize, 1
+            )
             block = min(max(fitting, _LOWEST_BLOCK), _TALLEST_BLOCK)
             worth_a_table = math.ceil(512 * (slices.taps + 1) / max(dims.typical(length), 1))
             runs = dims.ceildiv(panels, LONGEST_SLICED_RUN if sliced else worth_a_table)

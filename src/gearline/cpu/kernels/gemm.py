@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Sink, Stored
@@ -29,9 +30,21 @@ _MANY_TILES = 64
 _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
 
 
+class Run(NamedTuple):
+    """The panels that a chunk reads, and the most that any chunk does."""
+
+    first: Dim
+    stop: Dim
+    most: Dim
+
+
 @dataclass(frozen=True)
 class Gemm:
-    """One gemm. For each index of `batch`, `rows` rows of `taps * depth` steps times weights of `columns` columns."""
+    """One gemm. For each index of `batch`, `rows` rows of `taps * depth` steps times weights of `columns` columns.
+
+    With several `groups`, each has that many columns, whose panels follow each other, and the next `depth` steps of
+    every tap. So a pixel's groups share its addresses, and are read one after another.
+    """
 
     tile: Tile
     batch: Shape
@@ -40,10 +53,11 @@ class Gemm:
     taps: int
     depth: Dim
     addresses: Callable[[Shape, Dim], Iterator[tuple[Dim, Val]]]  # each tap of a row, and where its elements are
-    weights: Callable[[Shape, Shape], Pointer]  # the first panel of a batch, of which a range will be read
+    weights: Callable[[Shape, Run], Pointer]  # where the first panel of a batch is
     result: Sink
     place: Callable[[Shape, Dim, Dim], Index]  # of a batch's row and column, in the result
     zeros: Pointer | None = None  # a tile skips the taps at which all its rows read these
+    groups: int = 1
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
@@ -86,12 +100,12 @@ def inlined_results(
         yield from stored_results(k, tile, rows.height, sums, number, columns)
 
 
-def pack_panels(k: Builder, tile: Tile, w: Stored, leading: Shape, panels: Shape) -> Pointer:
-    """Packs a range of the panels of one matrix into scratch memory, and gives where its first panel would be."""
+def pack_panels(k: Builder, tile: Tile, w: Stored, leading: Shape, run: Run) -> Pointer:
+    """Packs a run of the panels of one matrix into scratch memory, and gives where its first panel would be."""
     depth, columns = w.shape[-2:]
-    packed = k.scratch(w.dtype, depth * dims.round_up(columns, tile.panel))
+    packed = k.scratch(w.dtype, depth * run.most * tile.panel) + -run.first * depth * tile.panel
     for step in k.loop(depth):
-        for number in k.loop(*panels):
+        for number in k.loop(run.first, run.stop):
             row = packed + (number * depth + step) * tile.panel
             for column in k.vectors(tile.panel, unroll=tile.vectors) if columns % tile.panel != 0 else ():
                 row[column] = 0
@@ -106,8 +120,6 @@ def gemm(k: Builder, p: Gemm) -> None:
     chunk = _Chunk(k, p)
     if chunk.resident:
         for t in k.loop(*chunk.tiles):
-            if p.taps > 1 and dims.product(p.batch) != 1:  # a group reads pieces of pixels, which no processor foresees
-                chunk.prefetch_rows(t + 2)
             for number in k.loop(*chunk.panels):
                 chunk.compute(t, number)
         return
@@ -125,10 +137,12 @@ class _Chunk:
     def __init__(self, k: Builder, p: Gemm) -> None:
         self._k, self._p, tile = k, p, p.tile
         self._all = tiles = RowTiles(p.rows, tile.rows)
-        self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.ceildiv(p.columns, tile.panel)
+        self._grid = p.groups, dims.ceildiv(p.columns, tile.panel)
+        self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.product(self._grid)
         cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes)
         # 1 if the panels go in pairs, else 0
-        self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if tile.paired_rows and panels != 1 else 0
+        pairs = tile.paired_rows and panels != 1 and p.groups == 1
+        self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if pairs else 0
         units = dims.select(-self._paired, panels, dims.ceildiv(panels, 2))
         *batch, block, run = k.chunk(*p.batch, cut.blocks, runs := dims.minimum(cut.runs, units))
         self._batch, self.resident = tuple(batch), cut.resident
@@ -148,7 +162,10 @@ class _Chunk:
             self._skip_zeros(p.zeros)
 
         self._sliced, narrow = self.slices.count != 1, tile.widened != tile
-        short = dims.at_most(p.taps * p.depth, SHORT_SUM) and dims.typical(tiles.count) >= _MANY_TILES
+        short = (
+            dims.at_most(p.taps * p.depth, SHORT_SUM)
+            and dims.typical(tiles.count * dims.product(p.batch)) >= _MANY_TILES
+        )
         self._inline = short and not (narrow or tile.in_matrices or self._sliced)
         if self._sliced:
             self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)
@@ -160,7 +177,7 @@ class _Chunk:
             self._widens = k.less(_WORTH_WIDENING - 1, tiles.count) if narrow else k.constant(False, BOOL)
         wide_steps = 0 if self._widens.number == 0 else self.slices.most_taps * self.slices.most_depth
         self._wide = k.scratch(tile.widened.operands.word, wide_steps * tile.panel)
-        self._weights = p.weights(self._batch, self.panels)
+        self._weights = p.weights(self._batch, Run(*self.panels, dims.ceildiv(units, runs) * (1 + self._paired)))
 
     def _skip_zeros(self, zeros: Pointer) -> None:
         k, taps = self._k, self._p.taps
@@ -174,12 +191,6 @@ class _Chunk:
 
     def _start(self, t: Dim) -> Dim:
         return self._k.index(self._k.integer(self._all.start(t)), 0)
-
-    def prefetch_rows(self, t: Dim) -> None:
-        k, p = self._k, self._p
-        first, stop = ((self._start(dims.minimum(n, self.tiles[1])) - self._first_row) * p.taps for n in (t, t + 1))
-        for entry in k.loop(first, stop):
-            k.prefetch(k.pointer(self._table[entry], p.tile.operands.step))
 
     def following(self, number: Dim, part: Dim) -> Pointer:
         """The weights to prefetch: those that this thread will probably need next."""
@@ -201,14 +212,15 @@ class _Chunk:
         k, p, tile, start = self._k, self._p, self._p.tile, self._start(t)
         rows = self.slices.rows(part, self._all.height(t), self._table + (start - self._first_row) * p.taps)
         panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
-        steps = rows.taps * rows.depth
+        group, within = dims.unravel(number, self._grid)
+        rows, steps = rows._replace(start=rows.start + group * p.depth), rows.taps * rows.depth
         prefetch = Prefetch.share(k, tile, following, steps, t - first, last - first) if following else None
 
         def place(row: Dim, column: Dim) -> Index:
-            return p.place(self._batch, start + row, number * tile.panel + column)
+            return p.place(self._batch, start + row, group * p.columns + within * tile.panel + column)
 
         if self._inline:
-            for r, c, value in inlined_results(k, tile, rows, panel, number, p.columns, prefetch):
+            for r, c, value in inlined_results(k, tile, rows, panel, within, p.columns, prefetch):
                 p.result.store(place(r, c), value)
             return
         row_number = (number - self.panels[0]) * self._most_rows + start - self._first_row
@@ -220,5 +232,5 @@ class _Chunk:
         for _ in k.where(k.all_of(k.negated(self._widens), k.less(second, 1))):
             call_microkernel(k, tile, rows, panel, sums, tile.panel, prefetch=prefetch, onto=part, pair=pair)
         for _ in k.where(k.less(self.slices.count - 2, part)):
-            for r, c, value in stored_results(k, tile, rows.height, sums, number, p.columns):
+            for r, c, value in stored_results(k, tile, rows.height, sums, within, p.columns):
                 p.result.store(place(r, c), value)

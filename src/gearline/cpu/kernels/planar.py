@@ -103,12 +103,16 @@ def _sum(
 
 def _stage(k: Builder, x: Stored, line: Shape, start: Dim, stride: int, count: Dim, to: Pointer) -> None:
     """Copies `count` pixels of one row, with zeros for padding. It may write up to a vector more, of zeros."""
-    for i in k.loop(0, count, k.target.lanes):
-        to[i + k.lane] = 0
+    filled = k.variable(k.constant(0, I64))
     for _ in k.where(k.all_of(*map(k.within, line[2:], x.shape[2:]))):
         low = dims.minimum(dims.maximum(dims.ceildiv(-start, stride), 0), count)
         high = dims.maximum(dims.minimum(dims.ceildiv(x.shape[-1] - start, stride), count), low)
+        filled.set(k.integer(high))
+        for i in k.loop(0, low, k.target.lanes):
+            to[i + k.lane] = 0
         for i in k.vectors(low, high):
             pixels = k.or_else(k.spread(x.load((*line, start + i * stride))), 0)
             with k.unmasked():
                 to[i] = pixels
+    for i in k.loop(k.index(filled.get(), 0), count, k.target.lanes):
+        to[i + k.lane] = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.depthwise import Window, depthwise
-from gearline.cpu.kernels.gemm import Gemm, gemm, pack_panels
+from gearline.cpu.kernels.gemm import Gemm, Run, gemm, pack_panels
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.planar import planar
@@ -75,7 +74,7 @@ class _Packed(KernelForm):
         """The leading axes of the weights."""
         return tuple(w.shape[:-4])
 
-    def _first_panel(self, k: Builder, w: Stored, leading: Shape, panels: Shape) -> Pointer:
+    def _first_panel(self, k: Builder, w: Stored, leading: Shape, run: Run) -> Pointer:
         return w.at((*leading, 0, 0, 0, 0)).view(self.tile.operands.word)
 
 
@@ -107,8 +106,8 @@ class PackedMatMul(_Packed):
         def addresses(index: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
             yield 0, k.address(a.at(broadcast_index(place(index, row), a.shape)))
 
-        def weights(index: Shape, panels: Shape) -> Pointer:
-            return self._first_panel(k, w, broadcast_index(place(index, 0)[:-2], own), panels)
+        def weights(index: Shape, run: Run) -> Pointer:
+            return self._first_panel(k, w, broadcast_index(place(index, 0)[:-2], own), run)
 
         depth = a.shape[-1] // self.tile.operands.group
         gemm(k, Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
@@ -127,8 +126,8 @@ class PackingMatMul(PackedMatMul):
     def _batch(self, w: Any) -> Shape:
         return tuple(w.shape[:-2])
 
-    def _first_panel(self, k: Builder, w: Stored, leading: Shape, panels: Shape) -> Pointer:
-        return pack_panels(k, self.tile, w, leading, panels)
+    def _first_panel(self, k: Builder, w: Stored, leading: Shape, run: Run) -> Pointer:
+        return pack_panels(k, self.tile, w, leading, run)
 
 
 @dataclass(frozen=True)
@@ -157,24 +156,22 @@ class PackedConv(_Packed):
 
     def padding(self, k: Builder, x: Stored, fill: Source | None = None) -> Pointer:
         """The pixel that taps outside the image read."""
-        margin = (
-            0 if self.conv == unpadded(self.conv) else dims.round_up(x.shape[-1] // self.conv.groups, k.target.lanes)
-        )
+        margin = 0 if self.conv == unpadded(self.conv) else dims.round_up(x.shape[-1], k.target.lanes)
         pixel = k.scratch(x.dtype, margin)
         for i in k.vectors(margin):
             pixel[i] = fill.load(()) if fill else 0
         return pixel
 
     def addresses(self, k: Builder, x: Stored, zeros: Pointer) -> Callable[..., Iterator[tuple[Dim, Val]]]:
-        """A function that loops over the taps of a result's pixel, each with the address of a group's channels."""
-        conv, channels = self.conv, x.shape[-1] // self.conv.groups
+        """A function that loops over the taps of a result's pixel, each with the address of its channels."""
+        conv = self.conv
         padded = [a != 0 or b != 0 for a, b in zip(conv.before, conv.after, strict=True)]
 
-        def taps(pixel: Index, group: Dim = 0) -> Iterator[tuple[Dim, Val]]:
+        def taps(pixel: Index) -> Iterator[tuple[Dim, Val]]:
             corner = [
                 i * stride - before for i, stride, before in zip(pixel[1:], conv.strides, conv.before, strict=True)
             ]
-            first = x.at((pixel[0], *corner, group * channels))
+            first = x.at((pixel[0], *corner, 0))
 
             def inside(tap: Shape) -> Val:
                 axes = zip(corner, tap, conv.dilations, x.shape[1:-1], padded, strict=True)
@@ -201,15 +198,20 @@ class PackedConv(_Packed):
         channels, pixels, zeros = x.shape[-1] // conv.groups, y.shape[:-1], self.padding(k, x, *fill)
         taps_of, skipped = self.addresses(k, x, zeros), zeros if self.skips_padding else None
 
-        def addresses(group: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
-            return taps_of(dims.unravel(row, pixels), group[0])
+        def addresses(_: Shape, row: Dim) -> Iterator[tuple[Dim, Val]]:
+            return taps_of(dims.unravel(row, pixels))
 
-        def place(group: Shape, row: Dim, column: Dim) -> Shape:
-            return *dims.unravel(row, pixels), group[0] * self.columns + column
+        def place(_: Shape, row: Dim, column: Dim) -> Shape:
+            return *dims.unravel(row, pixels), column
+
+        def weights(_: Shape, run: Run) -> Pointer:
+            return self._first_panel(k, w, (0,), run)
 
         taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
-        depth, weights = channels // self.tile.operands.group, functools.partial(self._first_panel, k, w)
-        gemm(k, Gemm(self.tile, (conv.groups,), rows, self.columns, taps, depth, addresses, weights, y, place, skipped))
+        depth = channels // self.tile.operands.group
+        gemm(
+            k, Gemm(self.tile, (), rows, self.columns, taps, depth, addresses, weights, y, place, skipped, conv.groups)
+        )
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ _FEWEST_ELEMENTS = 1 << 12
 
 
 def _reads_rows_often(node: Node) -> bool:
-    """Whether a node takes whole rows of its first input, and most of them at least once."""
+    """Whether a node takes whole rows of its first input, and about half of them or more."""
     if not isinstance(op := node.op, Windows | Gather | Pick):
         return False
     x, last_indexed = node.inputs[0], len(node.inputs) - 2 if isinstance(op, Pick) else op.axis
-    return last_indexed < x.rank - 1 and dims.typical(node.output.size) >= dims.typical(x.size)
+    return last_indexed < x.rank - 1 and 2 * dims.typical(node.output.size) >= dims.typical(x.size)
 
 
 def block_transposes(graph: Graph, settings: Settings) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.kernels.operands import Operands
+from gearline.cpu.kernels.operands import FLOATS, Operands
 from gearline.cpu.kernels.small_groups import Box
 from gearline.cpu.ops.packed import (
     Depthwise,
@@ -41,6 +41,8 @@ _SMALL_GROUP = 8
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _LARGE_WEIGHTS = 1 << 12
 _SMALL_MATRIX = 1 << 16
+_ONE_BLOCK = 512  # rows
+_FEW_ROWS = 16
 _WORTH_SKIPPING = 0.93
 
 
@@ -67,6 +69,9 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             w = flushed(b, w, settings)
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
+        elif _is_better_turned(x, w):
+            turned = Factors(FLOATS, b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
+            y = b.move_axis(_matmul(b, turned, _Site(node, settings)), 0, 1)
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
             x, w = (pieces := long_sums.deep_product(b, x, w, settings)) or (x, w)
@@ -82,6 +87,13 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
+
+
+def _is_better_turned(x: Value, w: Value) -> bool:
+    """With few rows, fed weights whose columns are contiguous serve in place, as the rows of the transposed product."""
+    plain = x.rank == w.rank == 2 and x.dtype == w.dtype == F32 and is_transposed_view(w) and w.data is None
+    few = dims.at_most(2, x.shape[0]) and dims.at_most(x.shape[0], _FEW_ROWS)
+    return plain and few and dims.typical(w.size) >= _SMALL_MATRIX
 
 
 def _is_tiled(x: Value, w: Value) -> bool:
@@ -101,13 +113,9 @@ def _may_not_flush(node: Node) -> bool:
 def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
     columns = f.w.shape[-1]
     tile = Tile.for_matrices(site.settings.target, f.operands) or site.tile(columns, f.operands)
-    many_small = dims.product(f.w.shape[:-2]) != 1 and dims.typical(f.w.shape[-2] * columns) <= _SMALL_MATRIX
-    if (
-        many_small
-        and f.w.data is None
-        and f.w.dtype == f.operands.sums == f.x.dtype
-        and not f.w.made_by(BlockTranspose)
-    ):
+    small = dims.typical(f.w.shape[-2] * columns) <= _SMALL_MATRIX or dims.at_most(f.x.shape[-2], _ONE_BLOCK)
+    fed = f.w.data is None and f.w.rank > 2 and not f.w.made_by(BlockTranspose)  # a matrix may be hoisted out of a loop
+    if small and fed and f.w.dtype == f.operands.sums == f.x.dtype:
         return b.emit(PackingMatMul(tile, columns), f.x, f.w)
     x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)
     return b.emit(PackedMatMul(tile, columns), x, pack(b, w, tile))

@@ -1,4 +1,4 @@
-"""Arithmetic, logic and activations. Those left out, such as HardSwish and Mish, have a good function body."""
+"""Arithmetic, logic and activations. Those left out, such as HardSwish, have a good function body."""
 
 from __future__ import annotations
 
@@ -215,3 +215,12 @@ def gelu(b: Context, x: Value, *, approximate: str = "none") -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
     scale = 2 * math.sqrt(2 / math.pi)
     return b.mul(x, b.map("sigmoid", b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale))))
+
+
+@converts("Mish")
+def mish(b: Context, x: Value) -> Value:
+    """`tanh(log(1 + e))` is `n / (n + 2)` with `n = e * (e + 2)`, which takes one exponential and no cancellation."""
+    wide = widened(b, x)
+    e = b.map("exp", b.map("min", wide, 40))
+    n = b.mul(e, b.add(e, 2))
+    return b.cast(b.mul(wide, b.div(n, b.add(n, 2))), x.dtype)

@@ -68,15 +68,25 @@ def compress(b: Context, x: Value, condition: Value, *, axis: int | None = None)
     return b.gather(_flat(b, x) if axis is None else x, _positions(b, condition), axis or 0)
 
 
+def _has_short_keys(x: Value, axis: int) -> bool:
+    """Whether an element's key and its place along the axis fit one int64."""
+    return x.dtype.itemsize <= 4 and x.dtype != U32 and dims.at_most(x.shape[axis], 1 << 32)
+
+
+def _greatest(b: Context, keys: Value, axis: int, *, last: bool = False) -> Value:
+    """Where the first or last of the greatest short keys is, by one reduction."""
+    low, ranks = (1 << 32) - 1, b.iota(keys.shape[axis], axis, keys.rank)
+    both = b.map("or", b.map("shift_left", b.cast(keys, I64), 32), ranks if last else b.sub(low, ranks))
+    found = b.map("and", b.reduce("max", both, [axis]), low)
+    return found if last else b.sub(low, found)
+
+
 def first_extreme(b: Context, x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
     """Where the largest or smallest element is, with the axis kept. A NaN is both, as in NumPy."""
     length = x.shape[axis]
-    if x.dtype.itemsize <= 4 and x.dtype != U32 and dims.at_most(length, 1 << 32):  # a key and a place fit one int64
+    if _has_short_keys(x, axis):
         keys = _keys(b, x if largest else b.map("neg" if is_float(x.dtype) else "not", x))
-        low, ranks = (1 << 32) - 1, b.iota(length, axis, x.rank)
-        both = b.map("or", b.map("shift_left", b.cast(keys, I64), 32), ranks if last else b.sub(low, ranks))
-        found = b.map("and", b.reduce("max", both, [axis]), low)
-        return found if last else b.sub(low, found)
+        return _greatest(b, keys, axis, last=last)
     hit = b.equal(x, b.reduce("max" if largest else "min", x, [axis]))
     if is_float(x.dtype):
         hit = b.map("or", hit, b.map("isnan", x))
@@ -122,7 +132,10 @@ def top_k(b: Context, x: Value, k: Value | int, *, axis: int = -1, largest: int 
     (given,) = b.lengths(b.scalar(k) if isinstance(k, Value) else [k])
     count = b.length(given, "k")
     b.require(x.shape[axis] - count, "k must be at most the length ", x.shape[axis], ", but is ", count)
-    places = b.move_axis(_order(b, b.move_axis(x, axis, -1), count, descending=bool(largest)), -1, axis)
+    if count == 1 and _has_short_keys(x, axis):
+        places = _greatest(b, _keys(b, x) if largest else b.map("not", _keys(b, x)), axis)
+    else:
+        places = b.move_axis(_order(b, b.move_axis(x, axis, -1), count, descending=bool(largest)), -1, axis)
     return [b.pick(x, *along_axis(b, x, places, axis)), places]
 
 
