@@ -10,6 +10,7 @@ from onnx import helper
 
 import gearline
 from gearline.text import Embedder, Reranker
+from gearline.text.encoder import MASK
 from tests.text import models
 from tests.text.models import MAX_LENGTH, WIDTH, bare_files, module_files, texts, unit, write
 
@@ -42,7 +43,7 @@ def test_a_vector_does_not_depend_on_the_batch_or_on_other_threads(embedder):
     many = texts(1200, seed=1)
     runs = embedder.encoder.batcher.runs
     together = embedder.embed(iter(many))
-    assert embedder.encoder.batcher.runs - runs < 150
+    assert embedder.encoder.batcher.runs - runs < 25  # so texts of all lengths share them
     close(together[-50:], models.vectors(many[-50:]))
     with ThreadPoolExecutor(8) as pool:
         alone = np.concatenate(list(pool.map(lambda text: embedder.embed([text]), many[:200])))
@@ -74,7 +75,7 @@ POOLINGS = {
 
 
 def test_every_pooling_of_sentence_transformers(tmp_path):
-    embedder = Embedder(write(tmp_path, bare_files() | module_files(pooling_mode=list(POOLINGS))))
+    embedder = Embedder(write(tmp_path, bare_files() | module_files(pooling_mode=list(POOLINGS))), padding=MASK)
     close(embedder.embed(TEXTS), [np.concatenate([f(x) for f in POOLINGS.values()]) for x in models.outputs(TEXTS)])
 
 
@@ -97,7 +98,7 @@ def test_prompts(embedder, tmp_path):
     close(embedder.embed(short, prompt="query: "), models.vectors(prompted))
     files = bare_files() | module_files(pooling_mode=["mean", "cls"], include_prompt=False)
     files["config_sentence_transformers.json"]["default_prompt_name"] = "query"
-    without = Embedder(write(tmp_path, files))
+    without = Embedder(write(tmp_path, files), padding=MASK)
     close(without.embed(short), [[*x[3:].mean(0), *x[3]] for x in models.outputs(prompted)])
     close(without.embed(short, prompt=""), [[*x.mean(0), *x[0]] for x in models.outputs(short)])
 

@@ -22,12 +22,12 @@ from gearline.system.fork import after_fork
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CPUS_PER_LANE = 4
+_CORES_PER_LANE = 4
 
 
-def lanes_for(cpus: int) -> int:
+def lanes_for(cores: int) -> int:
     """Lanes for runs that each fill a batch. With two, one computes while the other is in Python."""
-    return min(cpus, max(2, cpus // _CPUS_PER_LANE))
+    return min(cores, max(2, cores // _CORES_PER_LANE))
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from gearline.api.create import compile
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption
 from gearline.text import saved
-from gearline.text.encoder import Encoder
+from gearline.text.encoder import Encoder, compile_encoder
 from gearline.text.repository import Repository, TextSource
 from gearline.text.settings import Settings
 from gearline.text.tokenising import Tokeniser, check_text, parsed_tokenizer
@@ -53,7 +53,7 @@ class TextModel:
             self._check_options(options)
             onnx_model, settings = prepare(repository)
             repository.address(saved.TOKENIZER)  # fails now, and not after the compile
-            model = compile(onnx_model, **options)
+            model = compile_encoder(onnx_model, options)
         self.encoder, self._tokenizer_json = Encoder(model), repository.text(saved.TOKENIZER)
         self.max_length = min(max_length or settings.max_length, self.encoder.longest)
         self._settings = dataclasses.replace(settings, max_length=self.max_length)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
+from gearline.api.create import compile
 from gearline.api.model import Model
 from gearline.errors import InvalidOption, Unsupported
 from gearline.program.abi import LONGEST_AXIS
 from gearline.runtime.arrays import Array
 from gearline.runtime.executor import CLOSED
 from gearline.serving.batching import Batcher, Item, lanes_for
-from gearline.system.cpus import usable_cpus
+from gearline.system.cpus import default_threads
 from gearline.text.tokenising import Row
 
 IDS, MASK, TYPES, POSITIONS = FEEDS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
@@ -23,6 +25,19 @@ POOLED = "pooled_tokens"  # a second mask, which Gearline adds where the pooling
 
 BATCH_TOKENS = 1024  # enough rows for the products to be at full speed, and few enough to stay in the caches
 _ROWS_PER_REQUEST, _REQUESTS_AHEAD = 256, 3
+
+
+def compile_encoder(source: Any, options: Mapping[str, Any]) -> Model:
+    """Compiles what `heads.py` has made, so that it skips padding if its graph allows that."""
+    if isinstance(samples := options.get("calibration"), Iterator):  # they may be needed twice
+        options = {**options, "calibration": list(samples)}
+    if "padding" not in options and any(value.name == MASK for value in source.model.graph.input):
+        try:
+            return compile(source, padding=MASK, **options)
+        except (InvalidOption, Unsupported) as error:
+            if error.parameters.get("option") != "padding":
+                raise
+    return compile(source, **options)
 
 
 class Encoder:
@@ -43,9 +58,9 @@ class Encoder:
         ranges = [(n, n) if isinstance(n, int) else program.ranges.get(n, (0, LONGEST_AXIS)) for n in shape]
         (self._least_rows, most_rows), (self._shortest, self.longest) = ranges
         self._least_share = 1 / most_rows if program.independent_rows else 1
-        self._skips_padding = False
-        cpus = usable_cpus()
-        lanes = 1 if model.info.threads < cpus else lanes_for(cpus) if self._least_share < 1 else cpus
+        self._skips_padding = program.options.padding == MASK
+        cores = default_threads()  # a model that was given fewer threads must not take more by running twice at once
+        lanes = 1 if model.info.threads < cores else lanes_for(cores) if self._least_share < 1 else cores
         self.batcher: Batcher[Row, Array] = Batcher(self._run, lanes, CLOSED)
 
     def submit(self, rows: Sequence[Row]) -> Future[list[Array]]:
