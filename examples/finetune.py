@@ -6,11 +6,13 @@ Needs the extra "examples". The first run downloads the model, 90 MB, from the H
 import numpy as np
 import onnx
 import onnx.parser
-from embed import REPOSITORY, tokenise
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from gearline.train import AdamW, Progress, Trainer, cosine_schedule
 
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 CLASSES = ["billing", "fault"]
 TICKETS = [  # made up for this example; the classes take turns
     "I was charged twice this month.",
@@ -28,6 +30,17 @@ TICKETS = [  # made up for this example; the classes take turns
 ]
 NEW_TICKETS = ["Why did the price go up?", "Nothing happens when I press save."]
 STEPS = 30
+
+
+def tokenise(sentences: list[str]) -> dict[str, NDArray[np.int64]]:
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer.enable_padding()
+    encodings = tokenizer.encode_batch(sentences)
+    return {
+        "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
+        "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
+        "token_type_ids": np.array([encoding.type_ids for encoding in encodings], np.int64),
+    }
 
 
 def with_head(model: onnx.ModelProto, classes: int) -> onnx.ModelProto:
