@@ -30,6 +30,7 @@ from gearline.program.opcodes import Opcode
 from gearline.program.record import Image, Region, Results, Slot
 from gearline.schedule.jobs import schedule
 from gearline.schedule.segments import Segment, segments
+from gearline.schedule.uses import Buffer
 from gearline.schedule.views import View
 
 
@@ -115,6 +116,8 @@ class Emitter:
             batch = tasks.prepare(arrangement, scratch)
             touched = (buffer for use in segment.uses for buffer in (*use.reads, *use.writes))
             wanted = dict(outputs.pop(buffer) for buffer in touched if buffer in outputs)
+            if main and number == 0:  # which spares most runs a return to Python
+                wanted |= dict(map(outputs.pop, _sized_at_entry(outputs, parts, _input_symbols(graph))))
             sites: tuple[int, ...] = ()
             if main and number == len(early):  # a run with the last one's shapes starts here, and need not stop again
                 wanted |= dict(outputs.pop(x) for x, (_, view) in list(outputs.items()) if _is_settled(view, known))
@@ -200,6 +203,14 @@ def _is_settled(view: View, known: Collection[Symbol]) -> bool:
     """Whether an output's shape needs no guard to be sensible: all its lengths are numbers, but one known symbol."""
     open_lengths = [length for length in view.type.shape if not isinstance(length, int)]
     return len(open_lengths) <= 1 and all(dims.as_atom(length) in known for length in open_lengths)
+
+
+def _sized_at_entry(outputs: Mapping[Buffer, tuple[int, View]], parts: Sequence[Segment], symbols: Sequence[Symbol]) -> list[Buffer]:
+    """The outputs whose shapes follow from the inputs' shapes, and depend on no guard of a later segment."""
+    branches = any(part.end and not isinstance(part.end.node.op, Bind) for part in parts)
+    if branches or any(part.guards for part in parts[1:]):
+        return []
+    return [buffer for buffer, (_, view) in outputs.items() if dims.symbols_of(*view.type.shape) <= set(symbols)]
 
 
 def _input_symbols(graph: Graph) -> list[Symbol]:
