@@ -33,6 +33,9 @@ class Source(Shaped, Protocol):
     def load(self, index: Index) -> Val:
         """Gives the element at an index, which must be in range in all active lanes."""
 
+    def prefetch(self, index: Index) -> None:
+        """Starts to fetch the memory that an element mainly comes from. The index may be out of range."""
+
 
 class Sink(Shaped, Protocol):
     def store(self, index: Index, value: Val) -> None:
@@ -59,6 +62,9 @@ class Stored:
         if self.read_only and all(length == 1 for length in self.shape):
             return self.pointer.k.invariant(self.pointer)
         return self.pointer[dims.dot(index, self.strides)]
+
+    def prefetch(self, index: Index) -> None:
+        self.pointer.k.prefetch(self.at(index), level=2)
 
     def store(self, index: Index, value: Val) -> None:
         self.pointer[dims.dot(index, self.strides)] = value

@@ -11,7 +11,7 @@ from gearline.codegen.values import Val
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Shape
 from gearline.graph.dtypes import DType, working
-from gearline.ops.base import Indexed
+from gearline.ops.base import Indexed, Movement
 from gearline.ops.elementwise import Map
 from gearline.schedule.jobs import Job
 from gearline.schedule.views import View
@@ -24,6 +24,9 @@ class _Typed:
 
     def merges(self, outer: int, inner: int) -> bool:
         return True
+
+    def prefetch(self, index: Index) -> None:
+        pass
 
 
 @dataclass(eq=False)
@@ -47,6 +50,12 @@ class _Computed(_Typed):
 
     def load(self, index: Index) -> Val:
         return self.k.remember((self, tuple(index), self.k.mask), lambda: self._compute(index))
+
+    def prefetch(self, index: Index) -> None:
+        if isinstance(self.op, Movement):
+            self.inputs[0].prefetch(self.op.source(index, self.inputs[0].shape))
+        elif isinstance(self.op, Map) and (main := next((x for x in self.inputs if x.shape == self.shape), None)):
+            main.prefetch(index)
 
     def _compute(self, index: Index) -> Val:
         reader, self.k.blame = self.k.blame, self.blame

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gearline.codegen import maths
-from gearline.codegen.builder import THREADS, Builder
+from gearline.codegen.builder import CACHE_LINE, THREADS, Builder
 from gearline.codegen.tensors import Sink, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val, Variable
 from gearline.cpu.kernels.attention_products import Head, InPlace, Matrix, Packed, Span
@@ -32,6 +32,7 @@ from gearline.ops.attention import WIDEST_MARGIN, Attention
 KEYS = 256
 _STRIP = 4  # register tiles of rows
 _CHUNKS_A_THREAD = 4
+_MOST_PREFETCHED = 128  # elements of a query, a key or a value
 _LOWEST = float(np.finfo(F32).min)  # the peak of no keys. It is finite, so that a block of masked keys makes no NaN
 _VANISHING = 256  # a score this far below the peak leaves no trace, whatever its value
 
@@ -205,6 +206,7 @@ class Chunk:
         for r in k.loop(rows):
             peaks[r] = self._adjusted_peak(scores.row(r), self._index(top + r), keys)
         for r in k.loop(rows):
+            self._prefetch_next_head(self._index(top + r))
             totals[r] = total = k.across(exponentials(k, scores.row(r), keys.length, peaks[r]), Val.__add__)
             for _ in k.where(total.ne(total)) if self._op.guarded else ():  # zeros, which still show an infinite value
                 peaks[r] = _LOWEST
@@ -219,6 +221,15 @@ class Chunk:
             self._packed.weigh(scores, rows, block, keys, sums)
         for r in k.loop(rows):
             _join_sums(k, self._sums.row(top + r), old[r], sums.row(r), new[r], head.width)
+
+    def _prefetch_next_head(self, row: Shape) -> None:
+        """A head has a few cache lines of each token, too far apart for the processor to see what comes next."""
+        head, line = self._head, CACHE_LINE // F32.itemsize
+        if len(row) < 2 or self._op.group > 1 or self._q.shape[-2] != head.length or head.keys_are_columns:
+            return
+        for x in self._q, head.keys, head.values:
+            for start in range(0, min(dims.typical(x.shape[-1]), _MOST_PREFETCHED), line):
+                x.prefetch(broadcast_index((*row[:-2], row[-2] + 1, row[-1], start), x.shape))
 
     def _adjusted_peak(self, scores: Pointer, row: Shape, keys: Span) -> Val:
         """Takes a row of scores through the chain in place, and gives the largest."""

@@ -49,6 +49,7 @@ class _Mapped:
     source: Source
     shape: Shape
     load: Callable[[Index], Val]
+    prefetch: Callable[[Index], None] = lambda index: None
 
     @property
     def dtype(self) -> DType:
@@ -68,7 +69,8 @@ class _Text:
 
     def tokens(self, x: Source) -> Source:
         """The text's part of a packed tensor."""
-        return _Mapped(x, (*x.shape[:-2], self.length, x.shape[-1]), lambda index: x.load(self.place(index)))
+        shape = *x.shape[:-2], self.length, x.shape[-1]
+        return _Mapped(x, shape, lambda index: x.load(self.place(index)), lambda index: x.prefetch(self.place(index)))
 
     def place(self, index: Index) -> Shape:
         return 0, *index[1:-2], self.start + index[-2], index[-1]
