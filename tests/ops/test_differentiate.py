@@ -29,11 +29,12 @@ from tests.support import imported, parse
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
     "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
+    "tokens are packed only for inference": "NumberTokens PackedAttention Unpack",
     "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "CountNgrams Couple Forest Tokenise",
-    "it is in no graph": "Decode",
+    "they are in no graph": "Decode Repad",
     "what it computes is not known": "Custom Host",
     "the values of its subgraphs are not kept": "If Loop",
 }
