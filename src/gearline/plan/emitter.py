@@ -205,7 +205,9 @@ def _is_settled(view: View, known: Collection[Symbol]) -> bool:
     return len(open_lengths) <= 1 and all(dims.as_atom(length) in known for length in open_lengths)
 
 
-def _sized_at_entry(outputs: Mapping[Buffer, tuple[int, View]], parts: Sequence[Segment], symbols: Sequence[Symbol]) -> list[Buffer]:
+def _sized_at_entry(
+    outputs: Mapping[Buffer, tuple[int, View]], parts: Sequence[Segment], symbols: Sequence[Symbol]
+) -> list[Buffer]:
     """The outputs whose shapes follow from the inputs' shapes, and depend on no guard of a later segment."""
     branches = any(part.end and not isinstance(part.end.node.op, Bind) for part in parts)
     if branches or any(part.guards for part in parts[1:]):
