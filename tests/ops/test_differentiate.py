@@ -31,6 +31,7 @@ NO_GRADIENT = {
     "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
     "tokens are packed only for inference": "NumberTokens PackedAttention Unpack",
     "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
+    "as do those on packed blocks": "LookUp RoundedMatMul RoundRows",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "CountNgrams Couple Forest Tokenise",

@@ -68,9 +68,11 @@ def compile(
         state: Inputs that become variables, each with the output that is its next value: `{"past.*": "present.*"}`.
         padding: The name of a mask of shape [batch, sequence]. Where it is 0, no work is done and results are zeros.
         precision: "f32" lowers nothing. "bf16", "f16" and "int8" lower the products that have constant weights.
-        weights: "int8" or "int4" rounds the weights of matrix products, in blocks, and computes in float32.
+        weights: "int8" or "int4" rounds the weights of matrix products and embedding tables, in blocks. Products
+            are in float32, or with precision="int8" in integers, on rows that are rounded by blocks too.
         keep_precision: Names of nodes, or operator types, that are not to be lowered.
-        calibration: Sample inputs that fix the scales of int8. Without them, each run scales each token itself.
+        calibration: Sample inputs. They fix the scales of precision="int8", without which each run scales each token
+            itself, and `weights` are rounded to suit them.
         tolerance: Keep the most harmful layers in float32, until the outputs' error on the samples is within this.
         input_types: Types to feed in place of the model's own, such as `{"x": "f16"}`.
         output_types: The same for outputs.

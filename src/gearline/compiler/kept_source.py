@@ -6,6 +6,7 @@ The model lies after the weights, so a processor that the code does fit never re
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import warnings
 import zlib
@@ -45,8 +46,14 @@ def serialised(source: Given) -> bytes:
 
 
 def with_source(program: Program, model: bytes, options: Options) -> Program:
-    source = KeptSource(program.weights.nbytes, zlib.crc32(model), _recipe(options))
-    return dataclasses.replace(program, source=source, origin=Origin(None, len(model), lambda: model))
+    """Weights that calibration has rounded follow the model, since no other processor has the samples."""
+    recipe, kept = _recipe(options), model
+    if coded := options.measured.coded:
+        parts = {f"{key}.{name}": x for key, w in coded.items() for name, x in w._asdict().items() if x is not None}
+        np.savez(archive := io.BytesIO(), **parts)
+        recipe, kept = recipe | {"model_bytes": len(model)}, model + archive.getvalue()
+    source = KeptSource(program.weights.nbytes, zlib.crc32(kept), recipe)
+    return dataclasses.replace(program, source=source, origin=Origin(None, len(kept), lambda: kept))
 
 
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
@@ -59,10 +66,11 @@ def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Pro
     def build() -> Program:
         from gearline.compiler import stages
 
-        options, reason = _options(source.recipe), str(misfit).partition(". ")[0]
+        end = source.recipe.get("model_bytes", len(model))
+        options, reason = _options(source.recipe, model[end:]), str(misfit).partition(". ")[0]
         notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
         warnings.warn(notice, RuntimeWarning, stacklevel=6)
-        return stages.build(model, options)
+        return stages.build(model[:end], options)
 
     return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
 
@@ -89,17 +97,20 @@ def _for_json(value: Any) -> object:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else list(value)
 
 
-def _options(recipe: Mapping[str, Any]) -> Options:
+def _options(recipe: Mapping[str, Any], archive: bytes) -> Options:
     """Rebuilds the stored options. One that this release lacks is refused, since it could change the results."""
     from gearline.compiler.options import Options, still_known
     from gearline.passes.precision import Layer, Precision
+    from gearline.passes.rounding import Coded
 
     try:
         preprocess = AippFile(**recipe["aipp"]) if recipe["aipp"] else from_records(recipe["images"])
         ranges = {Layer(tuple(nodes), tuple(shape)): (low, high) for nodes, shape, low, high in recipe["ranges"]}
         plain = recipe["options"] | {"disable": still_known(recipe["options"]["disable"])}
-        return Options(
-            **plain, preprocess=preprocess, measured=Precision(kept=frozenset(recipe["kept"]), ranges=ranges)
-        )
+        parts = dict(np.load(io.BytesIO(archive))) if archive else {}
+        keys = [name.removesuffix(".codes") for name in parts if name.endswith(".codes")]
+        coded = {key: Coded(*(parts.get(f"{key}.{name}") for name in Coded._fields)) for key in keys}  # type: ignore[arg-type]
+        measured = Precision(kept=frozenset(recipe["kept"]), ranges=ranges, coded=coded)
+        return Options(**plain, preprocess=preprocess, measured=measured)
     except (AttributeError, InvalidOption, KeyError, TypeError, ValueError) as error:
         raise InvalidFile(f"The file's source has options that this release cannot follow: {error}") from None

@@ -27,10 +27,6 @@ def check_precision(precision: object, weights: object) -> None:
             given=weights,
             expected=list(WEIGHT_BITS),
         )
-    if weights and precision == "int8":
-        raise InvalidOption(
-            'precision="int8" has 8-bit weights of its own. Leave out either it or weights.', option="weights"
-        )
 
 
 def named_nodes(option: str, model: onnx.ModelProto, names: Sequence[str]) -> frozenset[str]:

@@ -127,7 +127,7 @@ def _optimised(unit: Unit, backend: Backend) -> Unit:
     if probe:
         probe.graph = imported.graph
     optimise(imported.graph, settings, backend.passes, report)
-    if probe and probe.kind == "ranges":
+    if probe and probe.kind == "inputs":
         return replace(unit, imported=replace(imported, output_names=(*imported.output_names, *probe.layers)))
     return unit
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gearline.compiler.options import Options
+from gearline.compiler.progress import report
 from gearline.errors import InvalidInput, InvalidOption, reworded
 from gearline.measure.trial import Build, Feeds, Trial
+from gearline.measure.weights import distance_from, most_sensitive, rounded_weights
 from gearline.passes.precision import Layer, Probe
 from gearline.runtime.arrays import Array, has_floats
 
@@ -58,15 +60,16 @@ class Calibration:
 
     def apply(self, build: Build, options: Options) -> Options:
         """The options with what was measured filled in."""
-        if options.precision != "int8" and (self.tolerance is None or not options.lowering.lowers):
+        measures = options.precision == "int8" or options.weights is not None
+        if not measures and (self.tolerance is None or not options.lowering.lowers):
             raise InvalidOption(
-                'calibration is for precision="int8", or for any lowered precision with a tolerance.',
+                'calibration is for precision="int8", for weights, or for any lowered precision with a tolerance.',
                 option="calibration",
             )
         options = dataclasses.replace(options, calibrated=True)
         bench = _Bench(build, self.samples)
-        if options.precision == "int8":
-            options = _changed(options, ranges=bench.ranges(options))
+        if measures:
+            options = bench.measured(options)
         return options if self.tolerance is None else bench.within(self.tolerance, options)
 
 
@@ -107,7 +110,7 @@ class _Bench:
         """Compiles for this processor, whatever the target. The seed keeps random operators out of the error."""
         return self.build(dataclasses.replace(options, target="host", seed=options.seed or 0))
 
-    def _results(self, model: Trial, extras: Feeds | None = None) -> Iterable[dict[str, Any]]:
+    def _results(self, model: Trial, extras: Feeds | None = None) -> Iterator[dict[str, Any]]:
         for number, sample in enumerate(self.samples):
             try:
                 yield model.run({**sample, **(extras or {})}, state=model.new_state())
@@ -115,20 +118,52 @@ class _Bench:
                 message = f"Sample {number} of calibration does not fit the model. {error}"
                 raise reworded(error, message, InvalidOption, option="calibration") from None
 
-    def ranges(self, options: Options) -> dict[Layer, tuple[float, float]]:
-        probe, ranges = Probe("ranges"), dict[Layer, tuple[float, float]]()
+    def measured(self, options: Options) -> Options:
+        """The options with the ranges of the layers' inputs, and with weights in blocks that suit those inputs."""
+        probe, bits = Probe("inputs"), options.lowering.weight_bits
         with self._model(_changed(options, probe=probe)) as model:
-            for number, results in enumerate(self._results(model)):
-                for name, layer in probe.layers.items():
-                    low, high = results[name].ravel().tolist()
-                    if (low, high) == (np.inf, -np.inf):  # it read no elements
-                        continue
-                    if not np.isfinite([low, high]).all():
-                        problem = f"gives node {layer.nodes[0]!r} values that are not finite"
-                        raise InvalidOption(f"Sample {number} of calibration {problem}.", option="calibration")
-                    least, most = ranges.get(layer, (low, high))
-                    ranges[layer] = min(low, least), max(high, most)
+            ranges = self._ranges(model, probe) if options.precision == "int8" else {}
+            choices = rounded_weights(probe, bits, lambda: self._inputs(model, probe)) if bits else {}
+        options = _changed(options, ranges=ranges, coded={key: each[0] for key, each in choices.items()})
+        if bits != 4 or not choices:
+            return options
+        wide = most_sensitive(self._harms(options), {key: each[0].codes.size for key, each in choices.items()})
+        return _changed(options, coded={key: each[-1 if key in wide else 0] for key, each in choices.items()})
+
+    def _inputs(self, model: Trial, probe: Probe) -> Iterator[tuple[str, Array]]:
+        """What each layer reads in each sample, with the name of the output that shows it."""
+        for number, results in enumerate(self._results(model)):
+            report("run the samples", number, len(self.samples))
+            for name, layer in probe.layers.items():
+                if name not in probe.digests and results[name].ravel().tolist() == [np.inf, -np.inf]:
+                    continue  # it read no elements
+                if not np.isfinite(results[name]).all():
+                    problem = f"gives node {layer.nodes[0]!r} values that are not finite"
+                    raise InvalidOption(f"Sample {number} of calibration {problem}.", option="calibration")
+                yield name, results[name]
+
+    def _ranges(self, model: Trial, probe: Probe) -> dict[Layer, tuple[float, float]]:
+        ranges = dict[Layer, tuple[float, float]]()
+        for name, ends in self._inputs(model, probe) if probe.layers.keys() - probe.digests.keys() else ():
+            if name not in probe.digests:
+                low, high = ends.ravel().tolist()
+                least, most = ranges.get(probe.layers[name], (low, high))
+                ranges[probe.layers[name]] = min(low, least), max(high, most)
         return ranges
+
+    def _harms(self, options: Options) -> dict[str, float]:
+        """How far the outputs of the first sample move when each matrix alone is rounded."""
+        probe, harms = Probe("switches"), {}
+        with self._model(_changed(dataclasses.replace(options, precision="f32"), probe=probe)) as trial:
+
+            def results(key: str | None) -> dict[str, Any]:
+                return next(self._results(trial, {name: np.array(probe.digests[name] == key) for name in probe.layers}))
+
+            distance = distance_from(results(None))
+            for number, key in enumerate(probe.matrices):
+                report("find the sensitive weights", number, len(probe.matrices))
+                harms[key] = distance(results(key))
+        return harms
 
     def within(self, tolerance: float, options: Options) -> Options:
         """Ranks the layers by the error that each makes alone, and exempts the worst until the rest will do."""

@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 _COST = 16  # of reading and checking indices
 
 
-def _position(k: Builder, indices: Source, at: Index, axis: int, x: Source) -> Dim:
+def checked_position(k: Builder, indices: Source, at: Index, axis: int, length: Dim) -> Dim:
     """A checked index. Neighbouring vectors that read the same one share the check."""
-    length = x.shape[axis]
     key = id(indices), tuple(at), length, k.mask
     checked = k.remember(key, lambda: k.integer(checked_index(k, indices.load(at), axis, length)))
     return k.index(checked, 0, below=length)
@@ -61,7 +60,7 @@ class Gather(Indexed, Differentiable):
 
     def element(self, k: Builder, result: Type, index: Index, x: Source, indices: Source) -> Val:
         stop = self.axis + len(indices.shape)
-        position = _position(k, indices, index[self.axis : stop], self.axis, x)
+        position = checked_position(k, indices, index[self.axis : stop], self.axis, x.shape[self.axis])
         return x.load((*index[: self.axis], position, *index[stop:]))
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
@@ -87,7 +86,10 @@ class Pick(Indexed, Differentiable):
 
     def element(self, k: Builder, result: Type, index: Index, x: Source, *indices: Source) -> Val:
         outer = len(index) - len(x.shape) + len(indices)
-        places = (_position(k, i, broadcast_index(index[:outer], i.shape), axis, x) for axis, i in enumerate(indices))
+        places = (
+            checked_position(k, i, broadcast_index(index[:outer], i.shape), axis, x.shape[axis])
+            for axis, i in enumerate(indices)
+        )
         return x.load((*places, *index[outer:]))
 
     def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:

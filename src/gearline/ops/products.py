@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,6 +49,8 @@ def _narrowed(total: Array, dtype: DType) -> Array:
 @dataclass(frozen=True)
 class MatMul(Differentiable):
     """`[..., m, k] @ [..., k, n]`. Both have at least two axes, and the leading ones broadcast."""
+
+    may_round: bool = field(default=False, repr=False)  # whether the model lets rows meet quantised weights as int8
 
     def infer(self, a: Value, b: Value) -> Sequence[Type]:
         if a.shape[-1] != b.shape[-2]:

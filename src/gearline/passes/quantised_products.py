@@ -21,22 +21,13 @@ from gearline.ops.gather import Gather
 from gearline.ops.movement import replaced
 from gearline.ops.products import Conv, MatMul
 from gearline.passes.rewrite import Rewriter, operands, rewrite
+from gearline.passes.rounding import BLOCK_LENGTHS, Coded, in_blocks
 
-BLOCK_LENGTHS = (128, 64, 32, 16)
 _DEEPEST = 32  # operators between a product and the constants that its weights come from
 _LONGEST_SUM = (1 << 31) // 255**2  # that is sure to fit int32
 _SORTED_COLUMNS = 8  # whose scales tell the blocks of shuffled rows apart
 
-
-class Coded(NamedTuple):
-    """A matrix as `(codes - zeros) * scales`. Codes are `[blocks, length, columns]`; the others have length 1."""
-
-    codes: Array
-    zeros: Array
-    scales: Array
-
-
-CodedProduct = Callable[[Rewriter, Value, Coded], Value]  # a backend's form of `x @ weights`
+CodedProduct = Callable[[Rewriter, Node, Value, Coded], Value]  # a backend's form of a node that is `x @ weights`
 
 
 class _Weights(NamedTuple):
@@ -62,7 +53,7 @@ def find_quantised_products(graph: Graph, coded_product: CodedProduct) -> None:
         if integral and (scales == per_column).all() and (found := _activations(b, x)):
             sums = b.emit(node.op, found[0], constant(steps))
             return b.cast(b.mul(b.cast(sums, F32), b.mul(found[1], constant(per_column.copy()))), x.dtype)
-        return _block_product(b, x, weights, coded_product) if isinstance(node.op, MatMul) else None
+        return _block_product(b, node, weights, coded_product) if isinstance(node.op, MatMul) else None
 
     rewrite(graph, rule)
 
@@ -171,21 +162,15 @@ def as_code(zero: Value, codes: Value) -> Value | None:
     return constant(zero.data.astype(codes.dtype)) if fits else None
 
 
-def _block_product(b: Rewriter, x: Value, w: _Weights, coded_product: CodedProduct) -> Value | None:
+def _block_product(b: Rewriter, node: Node, w: _Weights, coded_product: CodedProduct) -> Value | None:
     """Multiplies by weights in blocks. Rows that share scales may be scattered, as by GPTQ, and are then sorted."""
+    x = node.inputs[0]
     if coded := _coded(w):
-        return coded_product(b, x, coded)
+        return coded_product(b, node, x, coded)
     order = np.lexsort(w.scales[:, :_SORTED_COLUMNS].T)
     if coded := _coded(_Weights(*(part[order] for part in w if part is not None))):
-        return coded_product(b, b.gather(x, constant(order), -1), coded)
+        return coded_product(b, node, b.gather(x, constant(order), -1), coded)
     return None
-
-
-def in_blocks(matrix: Array, length: int, mode: str = "constant") -> Array:
-    """Reshapes to `[blocks, length, columns]`, filling up the last block as `numpy.pad` does in this mode."""
-    missing = -len(matrix) % length
-    whole = np.pad(matrix, [(0, missing), (0, 0)], mode) if missing else matrix  # type: ignore[call-overload]
-    return whole.reshape(-1, length, matrix.shape[1])
 
 
 def _per_block(parameter: Array, length: int) -> Array | None:

@@ -121,7 +121,6 @@ def test_the_cache_tells_calibrations_apart(tmp_path):
     [
         ({"precision": "fp16"}, "precision must be one of 'f32', 'bf16', 'f16', 'int8'"),
         ({"weights": "int3"}, "weights must be one of"),
-        ({"weights": "int4"}, "8-bit weights of its own"),
         ({"calibration": []}, "no samples"),
         ({"calibration": {"x": floats(1, 192)}}, "one dict of inputs after another"),
         ({"calibration": [floats(1, 192)]}, "Sample 0 of calibration must be a dict"),

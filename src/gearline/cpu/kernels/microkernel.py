@@ -20,12 +20,13 @@ from gearline.codegen.builder import CACHE_LINE, Builder, Routine, routine
 from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.amx import TileRegisters
-from gearline.cpu.kernels.dot import dot, halves
+from gearline.cpu.kernels.codes import code, header
+from gearline.cpu.kernels.dot import dot
 from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
 from gearline.cpu.primitives import set_flushing
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import F32, F64, I8, I16, I32, I64, U8, U32
+from gearline.graph.dtypes import F32, F64, I8, I16, I32, I64, U8
 from gearline.target import Target
 
 UNROLL = 4
@@ -158,16 +159,12 @@ def _steps(k: Memory, tile: Tile, panels: Sequence[Pointer], depth: Dim) -> Iter
             yield i, None, widened(i)
         return
     for block in k.loop(depth // blocks.length):
-        first = block * blocks.words
-        if blocks.wide:
-            headers = [(z.view(F32), s.view(F32)) for z, s in zip(vectors(first), vectors(first + 1), strict=True)]
-        else:
-            headers = [halves(word) for word in vectors(first)]
-        lines = [(scale, -(zero * scale)) for zero, scale in headers]
-        for i in k.loop(blocks.words - blocks.header):
-            words = [word.to(U32) for word in vectors(first + blocks.header + i)]
+        parts = zip(vectors(blocks.header(block)), vectors(blocks.header(block) + 1), strict=True)
+        lines = [(scale, -(zero * scale)) for zero, scale in (header(k, blocks, block, *words) for words in parts)]
+        for i in k.loop(blocks.length // blocks.codes_in_word):
+            words = vectors(blocks.codes(block) + i)
             for u in range(blocks.codes_in_word):
-                codes = [(word >> u * blocks.bits & (1 << blocks.bits) - 1).to(I32).to(F32) for word in words]
+                codes = [code(k, blocks, word, u) for word in words]
                 weights = [k.fma(code, *line) for code, line in zip(codes, lines, strict=True)]
                 yield block * blocks.length + i * blocks.codes_in_word + u, u % UNROLL, weights
 

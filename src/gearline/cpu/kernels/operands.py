@@ -14,30 +14,49 @@ import numpy as np
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F32, I32, DType, is_float, working
 
+# A header of 16 bits has the zero, in quarters, in its low 6. The other 10 are bits 19 to 28 of the scale's float32,
+# whose bit 29 is set. So the scale has 5 significant bits, and lies between 2**-63 and 2.
+ZERO_MASK, ZERO_UNIT = 0x3F, 0.25
+SCALE_MASK, SCALE_SHIFT, SCALE_BASE = 0xFFC0, 13, 1 << 29
+
 
 @dataclass(frozen=True)
 class Blocks:
     """Weights as unsigned codes, which stand for `(code - zero) * scale`. `length` steps share a zero and a scale.
 
-    In a panel, each block starts with those two: as float32 if `wide`, else as the low and the high bfloat16 of one
-    word. Its codes follow, in words of 32 bits, the first step in the lowest bits.
+    Those two are the block's *header*: two float32, the low and the high bfloat16 of one word, or half a word. In a
+    panel, a header comes before the codes of its block, or of the two blocks that share its word. Codes are in words
+    of 32 bits. With 4 bits, the low halves of a word's bytes hold four steps, and the high halves the next four.
     """
 
     bits: int
     length: int
-    wide: bool
+    header_bits: int
 
     @property
     def codes_in_word(self) -> int:
         return 32 // self.bits
 
     @property
-    def header(self) -> int:
-        return 1 + self.wide
+    def together(self) -> int:
+        """The number of blocks whose headers share a word."""
+        return max(32 // self.header_bits, 1)
 
-    @property
-    def words(self) -> int:
-        return self.header + self.length // self.codes_in_word
+    def header(self, block: Dim) -> Dim:
+        """The word at which a block's header lies."""
+        return block // self.together * (self.together * (self.header_bits + self.length * self.bits) // 32)
+
+    def codes(self, block: Dim) -> Dim:
+        """The word at which a block's codes begin."""
+        first = self.header(block) + self.together * self.header_bits // 32
+        return first + block % self.together * (self.length // self.codes_in_word)
+
+    def shift(self, step: Dim) -> Dim:
+        """The lowest bit of a step's code in its word."""
+        return step % 4 * 8 + step % self.codes_in_word // 4 * 4
+
+    def __str__(self) -> str:
+        return f"{self.bits}bit{self.length}_{self.header_bits}"
 
 
 @dataclass(frozen=True)
@@ -69,7 +88,7 @@ class Operands:
 
     def words(self, steps: Dim) -> Dim:
         """The `word`s that this many steps take in a panel, for each column."""
-        return steps // self.weights.length * self.weights.words if isinstance(self.weights, Blocks) else steps
+        return self.weights.header(steps // self.weights.length) if isinstance(self.weights, Blocks) else steps
 
     @property
     def widened(self) -> Operands:
@@ -77,9 +96,7 @@ class Operands:
         return Operands(self.rows, self.rows) if narrow else self
 
     def __str__(self) -> str:
-        w = self.weights
-        weights = f"{w.bits}bit{w.length}{'wide' * w.wide}" if isinstance(w, Blocks) else w.name
-        return f"{self.rows.name}_{weights}"
+        return f"{self.rows.name}_{self.weights}"
 
 
 FLOATS = Operands()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.kernels.operands import Blocks
+from gearline.cpu.kernels.operands import SCALE_BASE, SCALE_MASK, SCALE_SHIFT, ZERO_MASK, ZERO_UNIT, Blocks
 from gearline.graph import dims
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
@@ -34,16 +34,44 @@ def pack(b: GraphBuilder, w: Value, tile: Tile) -> Value:
     return b.transpose(b.reshape(w, (*batch, *grouped)), (*range(n), n + 2, n, n + 3, n + 1))
 
 
+def _headers(zeros: Array, scales: Array, bits: int) -> Array:
+    """The words `[groups, words, columns]` of headers of this size, which may be too small to hold them exactly."""
+    if bits == 16:
+        quarters = np.clip(zeros / ZERO_UNIT, 0, ZERO_MASK).astype(U32)
+        halves = scales.view(U32) >> SCALE_SHIFT & SCALE_MASK | quarters
+        return np.asarray(halves[::2] | halves[1::2] << 16)
+    zero, scale = zeros.view(U32), scales.view(U32)
+    return zero >> 16 | scale >> 16 << 16 if bits == 32 else np.concatenate([zero, scale], 1)
+
+
+def _zeros_and_scales(words: Array, bits: int) -> tuple[Array, Array]:
+    """Undoes `_headers`."""
+    if bits == 16:
+        halves = np.stack([words, words >> 16], 1).reshape(-1, 1, words.shape[-1])
+        scales = (halves & SCALE_MASK) << SCALE_SHIFT | SCALE_BASE
+        return (halves & ZERO_MASK).astype(F32) * ZERO_UNIT, scales.view(F32)
+    zero, scale = (words << 16, words >> 16 << 16) if bits == 32 else (words[:, :1], words[:, 1:])
+    return zero.view(F32), scale.view(F32)
+
+
+def narrowest_blocks(codes: Array, zeros: Array, scales: Array) -> Blocks:
+    """The smallest form that holds the arguments of `pack_blocks` exactly."""
+
+    def holds(bits: int) -> bool:
+        return all(map(np.array_equal, _zeros_and_scales(_headers(zeros, scales, bits), bits), (zeros, scales)))
+
+    header_bits = next(filter(holds, (32,) if len(codes) % 2 else (16, 32)), 64)
+    return Blocks(4 if codes.max(initial=0) < 16 else 8, codes.shape[1], header_bits)
+
+
 def pack_blocks(codes: Array, zeros: Array, scales: Array, tile: Tile) -> Array:
     """Packs uint8 codes `[blocks, length, columns]` with their float32 zeros and scales `[blocks, 1, columns]`."""
-    blocks = tile.operands.weights
+    blocks, columns = tile.operands.weights, codes.shape[-1]
     assert isinstance(blocks, Blocks)
-    count, _, columns = codes.shape
-    octets = codes if blocks.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    words = np.ascontiguousarray(octets.reshape(count, -1, 4, columns).swapaxes(2, 3)).view(U32)[..., 0]
-    zero, scale = zeros.view(U32), scales.view(U32)
-    words = np.concatenate([*([zero, scale] if blocks.wide else [zero >> 16 | scale]), words], 1)
-    words = np.pad(words.reshape(-1, columns), [(0, 0), (0, -columns % tile.panel)])
+    headers, octets = _headers(zeros, scales, blocks.header_bits), codes.reshape(-1, 4, columns)
+    octets = octets if blocks.bits == 8 else octets[::2] | octets[1::2] << 4
+    words = np.stack(list(octets.swapaxes(0, 1)), -1).view(U32).reshape(len(headers), -1, columns)
+    words = np.pad(np.concatenate([headers, words], 1).reshape(-1, columns), [(0, 0), (0, -columns % tile.panel)])
     return words.reshape(len(words), -1, tile.panel, 1).swapaxes(0, 1).view(I32)
 
 
@@ -56,8 +84,9 @@ def unpacked(w: Array, tile: Tile, columns: Dim) -> Array:
 
 
 def _decoded(words: Array, blocks: Blocks) -> Array:
-    words = words.reshape(-1, blocks.words, 1, words.shape[-1])
-    zero, scale = (words[:, :1], words[:, 1:2]) if blocks.wide else (words[:, :1] << 16, words[:, :1] >> 16 << 16)
-    shifts = np.arange(0, 32, blocks.bits, dtype=U32)[:, None]
-    codes = words[:, blocks.header :] >> shifts & (1 << blocks.bits) - 1
-    return np.asarray((codes.astype(F32) - zero.view(F32)) * scale.view(F32)).reshape(-1, words.shape[-1])
+    columns, first = words.shape[-1], blocks.codes(0)
+    words = words.reshape(-1, dims.static(blocks.header(blocks.together)), columns)
+    zeros, scales = _zeros_and_scales(words[:, :first], blocks.header_bits)
+    shifts = np.array([[blocks.shift(step)] for step in range(blocks.codes_in_word)], U32)
+    codes = (words[:, first:, None] >> shifts & (1 << blocks.bits) - 1).reshape(-1, blocks.length, columns)
+    return np.asarray((codes.astype(F32) - zeros) * scales).reshape(-1, columns)

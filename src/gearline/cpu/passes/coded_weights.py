@@ -1,41 +1,58 @@
-"""Products whose weights stay in blocks of 4- or 8-bit codes until they reach the registers."""
+"""Products and look-ups whose weights stay in blocks of 4- or 8-bit codes until they reach the registers."""
 
 from __future__ import annotations
 
-import numpy as np
+from dataclasses import replace
 
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.kernels.operands import Blocks, Operands
+from gearline.cpu.kernels.operands import Operands
+from gearline.cpu.kernels.rounded_gemm import TILE_ROWS, piece_length
+from gearline.cpu.ops.coded import LookUp, RoundedMatMul, RoundRows, blocks_of
 from gearline.cpu.ops.packed import PackedMatMul
-from gearline.cpu.ops.panels import pack_blocks, padded
-from gearline.graph.core import Graph, Value, constant
-from gearline.graph.dtypes import BF16, F32, U8, Array
-from gearline.passes.quantised_products import BLOCK_LENGTHS, Coded, find_quantised_products, in_blocks
+from gearline.cpu.ops.panels import narrowest_blocks, pack_blocks, padded
+from gearline.graph.core import Graph, Node, Value, constant
+from gearline.graph.dtypes import F32
+from gearline.ops.products import MatMul
+from gearline.passes.precision import Layer
+from gearline.passes.quantised_products import find_quantised_products
 from gearline.passes.rewrite import Rewriter, Settings
-
-_SHORTEST = 32  # of our own blocks. int4 needs them this short.
+from gearline.passes.rounding import Coded
 
 
 def quantised_products(graph: Graph, settings: Settings) -> None:
-    find_quantised_products(graph, lambda b, x, w: coded_product(b, x, w, settings))
+    precision = settings.precision
+
+    def product(b: Rewriter, node: Node, x: Value, w: Coded) -> Value:
+        if precision.probe and precision.rounds_rows:
+            precision.probe.nested.append(Layer(node.origin, node.inputs[1].shape))
+        allowed = precision.rounds_rows or node.op == MatMul(may_round=True)
+        return coded_product(b, x, w, settings, round_rows=allowed and precision.kept.isdisjoint(node.origin))
+
+    find_quantised_products(graph, product)
 
 
-def rounded_to_blocks(w: Array, bits: int) -> Coded:
-    """Quantises a matrix in blocks. Each block's levels span its least and greatest weight, and include 0."""
-    lengths = [n for n in BLOCK_LENGTHS if bits == 8 and n >= _SHORTEST and len(w) % n == 0]
-    blocks, top = in_blocks(w, max(lengths, default=_SHORTEST)), (1 << bits) - 1
-    low, high = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)
-    # Rounded up to bfloat16, so that the levels still reach both ends.
-    scales = ((high / top - low / top).view(np.uint32) + 0xFFFF & 0xFFFF0000).view(F32)
-    inverse = 1 / np.maximum(scales, np.finfo(F32).tiny)
-    zeros = np.rint(-low * inverse)
-    return Coded(np.clip(np.rint(blocks * inverse) + zeros, 0, top).astype(U8), zeros, scales)
+def _tile(w: Coded, settings: Settings) -> Tile:
+    blocks = narrowest_blocks(w.codes, w.zeros, w.scales)
+    return Tile.choose(settings.target, w.codes.shape[-1], Operands(F32, blocks))
 
 
-def coded_product(b: Rewriter, x: Value, w: Coded, settings: Settings) -> Value:
-    _, length, columns = w.codes.shape
-    wide = not all(np.array_equal(part.astype(BF16).astype(F32), part) for part in (w.zeros, w.scales))
-    blocks = Blocks(4 if w.codes.max(initial=0) < 16 else 8, length, wide)
-    tile = Tile.choose(settings.target, columns, Operands(F32, blocks))
-    packed = constant(pack_blocks(w.codes, w.zeros, w.scales, tile))
-    return b.cast(b.emit(PackedMatMul(tile, columns), padded(b, b.cast(x, F32), -1, length), packed), x.dtype)
+def _packed(w: Coded, tile: Tile) -> Value:
+    return constant(pack_blocks(w.codes, w.zeros, w.scales, tile))
+
+
+def coded_product(b: Rewriter, x: Value, w: Coded, settings: Settings, *, round_rows: bool) -> Value:
+    (count, length, columns), tile, rows = w.codes.shape, _tile(w, settings), b.cast(x, F32)
+    rows = padded(b, rows if w.factors is None else b.mul(rows, constant(w.factors)), -1, length)
+    if round_rows:
+        op = RoundedMatMul(replace(tile, rows=TILE_ROWS), count * length, columns)
+        y = b.emit(op, b.emit(RoundRows(piece_length(blocks_of(tile))), rows), _packed(w, tile))
+    else:
+        y = b.emit(PackedMatMul(tile, columns), rows, _packed(w, tile))
+    return b.cast(y, x.dtype)
+
+
+def coded_look_up(b: Rewriter, w: Coded, indices: Value, width: int, settings: Settings, *, shared: bool) -> Value:
+    """Gathers columns of `w`. If `shared`, it is packed as for a product, and a file stores equal constants once."""
+    tile = _tile(w, settings) if shared else replace(_tile(w, settings), vectors=1, lanes=1)
+    rows = b.emit(LookUp(tile, w.codes.shape[-1], width), _packed(w, tile), indices)
+    return rows if w.factors is None else b.mul(rows, constant(w.factors))

@@ -32,7 +32,9 @@ from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.registry import Context, converts
 from gearline.onnx_io.subgraphs import branch
 from gearline.ops.movement import replaced
+from gearline.ops.products import MatMul
 
+_INT8_LEVEL = 4
 # The levels of bitsandbytes' two types: a float of 4 bits, and quantiles of the normal distribution.
 _FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _NF4 = [
@@ -71,7 +73,7 @@ def matmul_n_bits(
     K: int,  # noqa: N803
     N: int,  # noqa: N803
     block_size: int,
-    accuracy_level: int = 0,  # allows less precision, and so may be ignored
+    accuracy_level: int = 0,  # the least precision in which the rows may be multiplied
     bits: int = 4,
     weight_prepacked: Literal[0] = 0,  # others are for ONNX Runtime's GPU kernels
 ) -> Value:
@@ -97,7 +99,9 @@ def matmul_n_bits(
             chosen = b.reshape(resized_axis(b, groups, 0, blocks * block_size), (blocks, block_size))
             parameters = [b.gather(parameter, chosen, 1) for parameter in parameters]
         weights = b.slice(dequantised_blocks(b, codes, *parameters), 1, 0, K)
-        return b.matmul(x, swap_last(b, b.cast(weights, x.dtype)))
+        rows = b.fit(x if x.rank > 1 else b.unsqueeze(x, 0), (*(x.shape[:-1] or [1]), K), "the last length of A and K")
+        y = b.emit(MatMul(may_round=accuracy_level == _INT8_LEVEL), rows, swap_last(b, b.cast(weights, x.dtype)))
+        return b.reshape(y, (*x.shape[:-1], N))
 
     def nothing(b: Context) -> Value:
         return b.full((*x.shape[:-1], N), 0, x.dtype)
