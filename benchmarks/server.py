@@ -196,8 +196,8 @@ def race(folder: str, embedder: Embedder, seconds: float, rounds: int) -> tuple[
         for _, (name, port) in itertools.product(range(rounds), ports.items()):
             start = time.perf_counter() + 1
             loads.append(load := Load(port, cases).during(64, lambda: time.sleep(1 + seconds)))
-            ends, latencies = np.array([answer for answer in load.answers if answer[0] >= start]).T
-            rate = (len(ends) - 1) / (ends[-1] - ends[0])
+            latencies = [latency for end, latency in load.answers if start <= end < start + seconds]
+            rate = len(latencies) / seconds
             figures.setdefault(name, []).append((rate, *np.percentile(latencies, [50, 99]) * 1e3))
     medians = {name: np.median(turns, 0) for name, turns in figures.items()}
     rows = [

@@ -1,5 +1,6 @@
 import json
 import signal
+import socket
 import subprocess
 import sys
 
@@ -34,7 +35,7 @@ def test_a_flag_that_no_model_takes_is_refused(cli, folder):
     assert "takes --pooling" in cli(f"serve {folder}/onnx/model.onnx --port 0 --pooling mean", status=1)
 
 
-def test_sigterm_finishes_what_was_accepted(folder):
+def test_it_bounds_headers_and_on_sigterm_finishes_what_was_accepted(folder):
     flags = f"m={folder} --port 0 --pooling mean --normalize --drain 0.5 --json"
     command = [sys.executable, "-m", "gearline", "serve", *flags.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
@@ -43,6 +44,9 @@ def test_sigterm_finishes_what_was_accepted(folder):
             client, body = Client(int(port)), b'{"model": "m", "input": "w1 w2"}'
             unfinished = client.send("/v1/embeddings", body[:9], content_length=len(body))
             assert (host, client.ask("/v2/health/ready").status) == ("http://127.0.0.1", 200)
+            with socket.create_connection(("127.0.0.1", client.port), WAIT) as endless:
+                endless.sendall(b"GET /v2 HTTP/1.1\r\nHost: ".ljust(65537, b"a"))
+                assert endless.recv(12) == b"HTTP/1.1 400"
             server.send_signal(signal.SIGTERM)
             wait_until(lambda: not is_listening(client))
             unfinished.send(body[9:])

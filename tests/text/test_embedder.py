@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.numpy
-from onnx import helper
+from onnx import TensorProto, helper
 
 import gearline
 from gearline.text import Embedder, Reranker
@@ -43,7 +43,7 @@ def test_a_vector_does_not_depend_on_the_batch_or_on_other_threads(embedder):
     many = texts(1200, seed=1)
     runs = embedder.encoder.batcher.runs
     together = embedder.embed(iter(many))
-    assert embedder.encoder.batcher.runs - runs < 25  # so texts of all lengths share them
+    assert embedder.encoder.batcher.runs - runs < 45  # so texts of all lengths share them
     close(together[-50:], models.vectors(many[-50:]))
     with ThreadPoolExecutor(8) as pool:
         alone = np.concatenate(list(pool.map(lambda text: embedder.embed([text]), many[:200])))
@@ -91,6 +91,18 @@ def test_pooling_is_never_guessed(tmp_path):
     assert embedder.max_length == models.POSITIONS
 
 
+def test_a_graph_that_pools_by_itself_with_unnamed_axes_and_32_bit_inputs(tmp_path):
+    files = bare_files()
+    graph = files["onnx/model.onnx"].graph
+    graph.node.append(helper.make_node("Tanh", ["token"], ["sentence_embedding"]))
+    graph.output.add(name="sentence_embedding")
+    for value in graph.input:
+        value.CopyFrom(helper.make_tensor_value_info(value.name, TensorProto.INT32, [None, None]))
+    embedder = Embedder(write(tmp_path, files))
+    close(embedder.embed(TEXTS), [np.tanh(x[0]) for x in models.outputs(TEXTS)])
+    assert embedder.encoder.batcher.runs == 1
+
+
 def test_prompts(embedder, tmp_path):
     short = texts(5, longest=10)
     prompted = [f"query: {text}" for text in short]
@@ -103,13 +115,14 @@ def test_prompts(embedder, tmp_path):
     close(without.embed(short, prompt=""), [[*x.mean(0), *x[0]] for x in models.outputs(short)])
 
 
-def test_a_dense_module(tmp_path):
+def test_a_dense_module_and_cut_vectors(tmp_path):
     dense = {"2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"}}
+    dense["config_sentence_transformers.json"] = {"truncate_dim": 4}
     write(tmp_path, bare_files() | module_files("Dense", "Normalize") | dense)
     weight, bias = np.random.default_rng(0).standard_normal((5, WIDTH), np.float32), np.float32([1, 0, -1, 0, 2])
     safetensors.numpy.save_file({"linear.weight": weight, "linear.bias": bias}, tmp_path / "2_Dense/model.safetensors")
     expected = unit([np.tanh(weight @ x.mean(0) + bias) for x in models.outputs(TEXTS)])
-    close(Embedder(tmp_path).embed(TEXTS), expected)
+    close(Embedder(tmp_path).embed(TEXTS), expected[:, :4])
 
 
 def test_a_long_text_is_refused_unless_it_may_be_cut(embedder, folder):
@@ -151,6 +164,7 @@ def test_bad_input(embedder, given, keywords, message):
         ({"modules.json": "[1"}, {}, gearline.InvalidModel, "not JSON"),
         ({"modules.json": [1]}, {}, gearline.InvalidModel, "a type and a path"),
         ({"sentence_bert_config.json": {"max_seq_length": "9"}}, {}, gearline.InvalidModel, "max_seq_length"),
+        ({"sentence_bert_config.json": {"modality_config": {"message": {}}}}, {}, gearline.Unsupported, "chat"),
         (module_files("LSTM"), {}, gearline.Unsupported, "module LSTM"),
         (module_files(pooling_mode="median"), {}, gearline.Unsupported, "median"),
         ({"onnx/model.onnx": models.encoder(labels=2)}, {}, gearline.Unsupported, "no token vectors"),

@@ -49,10 +49,12 @@ class Guard:
 
 def is_loopback(host: str) -> bool:
     """Whether this is "localhost" or a loopback address. No name is looked up, since its owner decides the answer."""
+    if host.lower() in ("127.0.0.1", "localhost", "localhost."):
+        return True
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host.lower() in ("localhost", "localhost.")
+        return False
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gearline.errors import InvalidOption
 from gearline.server.application import Application
@@ -15,6 +16,27 @@ from gearline.server.guards import KEY_VARIABLE, Guard, is_loopback
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep a connection, or one could be closed just as it is reused
 _BACKLOG = 4096
+_HEAD_BYTES = 1 << 16
+
+
+class _BoundedHeads(HttpToolsProtocol):
+    """uvicorn's fast parser, which on its own would gather headers without end, before the application sees any."""
+
+    _gathered = 0  # bytes since the parser last handed anything on
+
+    def data_received(self, data: bytes) -> None:
+        self._gathered += len(data)
+        super().data_received(data)
+        if self._gathered > _HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over the limit of {_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._gathered = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._gathered = 0
+        super().on_body(body)
 
 
 def bound_socket(host: str, port: int, *, no_auth: bool) -> socket.socket:
@@ -69,6 +91,7 @@ def listen(application: Application, listener: socket.socket, drain: float, anno
 
     config = uvicorn.Config(
         application,
+        http=_BoundedHeads,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         access_log=False,  # a path is the client's text too

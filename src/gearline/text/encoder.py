@@ -23,7 +23,7 @@ from gearline.text.tokenising import Row
 IDS, MASK, TYPES, POSITIONS = FEEDS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 POOLED = "pooled_tokens"  # a second mask, which Gearline adds where the pooling leaves out the prompt
 
-BATCH_TOKENS = 1024  # enough rows for the products to be at full speed, and few enough to stay in the caches
+BATCH_TOKENS = 512  # enough rows for the products to be at full speed. More would only add to the latency
 _ROWS_PER_REQUEST, _REQUESTS_AHEAD = 256, 3
 
 

@@ -16,7 +16,7 @@ from gearline.onnx_io.functions import opsets_of
 from gearline.onnx_io.order import defined_in, unused_name
 from gearline.onnx_io.source import Source, read_model
 from gearline.text.encoder import FEEDS, IDS, MASK, POOLED
-from gearline.text.settings import Module, poolings_of
+from gearline.text.settings import Module, kept_dimensions, poolings_of
 
 _OWN_POOLING = "sentence_embedding"  # the output of a graph that was exported with all its modules
 _TOKEN_VECTORS = ("last_hidden_state", "token_embeddings")
@@ -94,6 +94,8 @@ def embedding_model(address: str, modules: Sequence[Module], pooling: str | None
         vector = parts[0] if len(parts) == 1 else head.add("Concat", *parts, axis=1)
         for module in later:
             vector = _applied(head, module, vector)
+        if own and (kept := kept_dimensions(own.repository)):
+            vector = head.add("Slice", vector, *(np.array([n], np.int64) for n in (0, kept, 1)))
     elif _OWN_POOLING in head.outputs and normalize is not False:
         vector = head.floats(_OWN_POOLING)
     else:

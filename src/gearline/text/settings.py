@@ -93,6 +93,8 @@ def poolings_of(module: Module) -> list[str]:
 def read_settings(own: Repository, described: Repository) -> Settings:
     encoder = next(iter(modules_of(described)), Module("Transformer", described, ""))
     config = encoder.file("sentence_bert_config.json")
+    if "message" in (described.setting(config, "modality_config", dict) or {}):
+        raise Unsupported(f"{described.name} puts its texts into a chat template, which Gearline's encoders do not.")
     positions = own.setting("config.json", "max_position_embeddings", int)
     if positions and own.setting("config.json", "model_type", str) in _OFFSET_POSITIONS:
         positions -= 2
@@ -108,6 +110,11 @@ def read_settings(own: Repository, described: Repository) -> Settings:
         prompts=prompts,
         default_prompt=prompts[default] if default else "",
     )
+
+
+def kept_dimensions(repository: Repository) -> int | None:
+    """The length to which a model cuts its finished vectors, if it does."""
+    return repository.setting(_PROMPTS, "truncate_dim", int)
 
 
 def is_cross_encoder(repository: Repository) -> bool:
