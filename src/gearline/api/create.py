@@ -138,7 +138,7 @@ def compile(
         return Model(cached_program(cache, source, key, compiled), threads)
 
 
-def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False) -> Model:
+def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False, key: bytes | None = None) -> Model:
     """Opens a `.gear` file. It holds machine code, so trust it as you would a shared library.
 
     Args:
@@ -146,7 +146,9 @@ def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False
         threads: The most threads that one run uses. By default, one for each core that this process may use.
         mmap: Use the weights where they are, unverified, so that processes share them. The file or the buffer must
             then not be overwritten while the model is open.
+        key: The 32 bytes that the file was saved with. It is decrypted into memory, and refused if it has been changed
+            or is not encrypted. Whatever Gearline then caches of the model is encrypted too.
     """
     threads = optional_count("threads", threads)
     check_flags(mmap=mmap)
-    return Model(runnable_program(source, threads, mmap=mmap), threads)
+    return Model(runnable_program(source, threads, mmap=mmap, key=key), threads)

@@ -11,6 +11,7 @@ from gearline.runtime.arena import arena_bytes
 from gearline.runtime.image import LoadedImage, check_processor
 from gearline.system import budget
 from gearline.system.cpus import default_threads, usable_cpus
+from gearline.system.encryption import checked_key
 from gearline.system.reading import PathOrBuffer
 from gearline.validation import optional_count
 
@@ -20,11 +21,11 @@ def require_room_for_onnx() -> None:
     budget.require_addresses(32 << 20)
 
 
-def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -> Program:
+def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool, key: bytes | None = None) -> Program:
     """Reads a file, and compiles its kept source if its code does not fit this processor."""
     cpus = usable_cpus()
     with during("load"), budget.reported("Loading the model"):
-        program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus))
+        program = file.load(source, mmap=mmap, threads=min(threads or cpus, cpus), key=checked_key(key))
     try:
         check_processor(program)
     except InvalidFile as misfit:
@@ -39,11 +40,13 @@ def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool) -
         from gearline.onnx_io.custom import require_registered
 
         with during("load"):
-            require_registered(program.registered)
+            require_registered(program.registered, program.plugins)
     return program
 
 
-def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None) -> int:
+def workspace_bytes(
+    source: PathOrBuffer, *, dims: Mapping[str, int] | None = None, threads: int | None = None, key: bytes | None = None
+) -> int:
     """The size of the `workspace` that a run of a `.gear` file needs. No weight is read and no work memory allocated.
 
     The file's own code does the sum, so trust the file as for `load`.
@@ -52,9 +55,10 @@ def workspace_bytes(source: PathOrBuffer, *, dims: Mapping[str, int] | None = No
         source: A path, or a buffer with the file's bytes.
         dims: The lengths of the inputs' named dims. One that is left out takes its upper bound.
         threads: As it will be given to `load`, since each thread has some scratch memory of its own.
+        key: That of an encrypted file, which is read whole in order to authenticate it.
     """
     if not isinstance(dims, Mapping | None):
         raise InvalidOption(f"dims maps the names of dims to lengths: pass a dict, not {type(dims).__name__}.")
     threads = min(optional_count("threads", threads) or default_threads(), usable_cpus())
-    program = file.load_without_weights(source)
+    program = file.load_without_weights(source, checked_key(key))
     return arena_bytes(program, LoadedImage(program), threads, dims or {})

@@ -163,9 +163,12 @@ class Model:
 
         return OverflowCheck.observing(self._executor)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.gear` file. If that fails or is cut short, any file already at `path` stays whole."""
-        file.save(self.program, path)
+    def save(self, path: str | os.PathLike[str], *, key: bytes | None = None) -> None:
+        """Writes a `.gear` file. If that fails or is cut short, any file already at `path` stays whole.
+
+        With a `key` of 32 bytes, the file is encrypted and authenticated. That needs the extra `crypto`.
+        """
+        file.save(self.program, path, key)
 
     def close(self) -> None:
         """Waits for runs in flight or queued, then releases the memory. Arrays that runs returned stay valid."""
@@ -183,15 +186,16 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For other processes: the bytes of its `.gear` file, and its variables as they are now."""
-        return _restored, (b"".join(file.parts(self.program)), self._threads, self.variables.copy())
+        key = self.program.origin.secret  # so that the copy, too, encrypts what it caches
+        return _restored, (b"".join(file.parts(self.program, key)), self._threads, self.variables.copy(), key)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(value.name for value in values) for values in (self.inputs, self.outputs))
         return f"<gearline.Model ({inputs}) -> ({outputs}) for {self.info.target}>"
 
 
-def _restored(contents: bytes, threads: int | None, variables: State) -> Model:
-    return Model(runnable_program(contents, None, mmap=False), threads, variables)
+def _restored(contents: bytes, threads: int | None, variables: State, key: bytes | None = None) -> Model:
+    return Model(runnable_program(contents, None, mmap=False, key=key), threads, variables)
 
 
 def _relayout(x: Array, source: str, destination: str, *, shape: Sequence[int] | None = None) -> Array:

@@ -33,7 +33,7 @@ def check(
     Example: gearline check model.onnx --engines native
     """
     refuse_compiled(source, ", or use `gearline inspect`")
-    refuse_to_overwrite([output], source)
+    refuse_to_overwrite([output], source, flags.plugin or ())
     with progress("Checking"):
         report = gearline.check(source, **flags.options())
     if output:

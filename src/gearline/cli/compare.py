@@ -40,9 +40,9 @@ def compare(
 
     refuse_compiled(source, f", and add --compiled {source}")
     feeds, options = arrays.given_feeds(feeding), flags.options()
-    with progress("Comparing") as watcher, watching(watcher):
+    with flags.encrypting(), progress("Comparing") as watcher, watching(watcher):
         if compiled:
-            model = gearline.load(compiled, threads=threads)
+            model = gearline.load(compiled, threads=threads, key=flags.key)
         else:
             options = comparison.repeatable(options | {"threads": threads})
             model = gearline.compile(source, **options)

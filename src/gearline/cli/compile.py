@@ -43,7 +43,7 @@ def compile(
     refuse_to_overwrite([output], source, flags.files() + atc.files())
     start = time.perf_counter()
     model, stages = compile_onnx(source, flags, atc=atc)
-    model.save(output)
+    model.save(output, key=flags.key)
     seconds, size, info = time.perf_counter() - start, output.stat().st_size, model.info
     if as_json:
         contents = {"target": info.target, "tasks": len(info.tasks), "host_nodes": info.host_nodes}

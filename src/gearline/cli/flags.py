@@ -10,6 +10,7 @@ import os
 import re
 import typing
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -38,13 +39,45 @@ def option(panel: str, name: str, metavar: str | None, text: str, *other_names: 
     return typer.Option(name, *other_names, metavar=metavar, help=text, rich_help_panel=panel)
 
 
+_opening = functools.partial(option, "Plug-ins and keys")
 _compiling, _lowering, _boundary, _feeding = (
     functools.partial(option, panel) for panel in ("Compiling ONNX", "Precision", "Images, types and layouts", "Inputs")
 )
 
 
 @dataclass(frozen=True)
-class GraphFlags:
+class PluginFlags:
+    """`--plugin`. A command that takes this group has the plug-ins loaded before it starts."""
+
+    plugin: Annotated[list[Path] | None, _opening("--plugin", "FILE.py", "Load operators of your own.")] = None
+
+    def __post_init__(self) -> None:
+        for path in self.plugin or ():
+            from gearline.plugins import load_path
+
+            load_path(path)
+
+
+@dataclass(frozen=True)
+class KeyFlags:
+    """`--key-file`."""
+
+    key_file: Annotated[Path | None, _opening("--key-file", "FILE", "The key of encrypted .gear files.")] = None
+
+    @functools.cached_property
+    def key(self) -> bytes | None:
+        """The key, for `load` and `save`. It is read once, so the file may be a pipe."""
+        return None if self.key_file is None else _read_key(self.key_file)
+
+    def encrypting(self) -> AbstractContextManager[None]:
+        """With a key, all that a compile inside the block caches is encrypted."""
+        from gearline.system import encryption
+
+        return encryption.keeping_secret(encryption.secret_for(encryption.checked_key(self.key)))
+
+
+@dataclass(frozen=True)
+class GraphFlags(PluginFlags):
     """The options of `gearline.check`."""
 
     dim: Annotated[Repeated, _compiling("--dim", "NAME=N|LOW:HIGH", "Fix or bound a named dim.")] = None
@@ -54,9 +87,10 @@ class GraphFlags:
     freeze: Annotated[bool, _compiling("--freeze", None, "Treat inputs that have defaults as constants.")] = False
 
     def given(self) -> list[str]:
-        """The flags that were given, as they are typed. Typer keeps an option's first name as its `default`."""
+        """The flags given that only an ONNX model takes. Typer keeps an option's first name as its `default`."""
         hints = typing.get_type_hints(type(self), include_extras=True)
-        names = (name for name, value in vars(self).items() if value is not None and value is not False)
+        values = {name: value for name, value in vars(self).items() if name not in ("plugin", "key_file", "key")}
+        names = (name for name, value in values.items() if value is not None and value is not False)
         return [hints[name].__metadata__[0].default for name in names]
 
     def options(self) -> dict[str, Any]:
@@ -72,7 +106,7 @@ class GraphFlags:
 
 
 @dataclass(frozen=True)
-class CompileFlags(GraphFlags):
+class CompileFlags(GraphFlags, KeyFlags):
     """The options of `gearline.compile`."""
 
     gear: Annotated[Repeated, _compiling("--gear", "DIM=N,...", "Lengths that get code of their own.")] = None
@@ -103,7 +137,8 @@ class CompileFlags(GraphFlags):
 
     def files(self) -> list[Path]:
         """The files that these flags have a command read."""
-        return _sample_files(self.calibration or []) + ([self.preprocess] if self.preprocess else [])
+        named = [self.preprocess, self.key_file, *(self.plugin or ())]
+        return [*_sample_files(self.calibration or []), *filter(None, named)]
 
     def options(self) -> dict[str, Any]:
         if self.preprocess and self.image:
@@ -185,6 +220,22 @@ def assignments(flag: str, given: list[str] | None, parse: Callable[[str], T], e
                 f"{flag} takes a value such as {example}, not {text!r}.", option=flag, given=text
             ) from None
     return values
+
+
+def _read_key(path: Path) -> bytes:
+    """32 bytes as they are, or as 64 hexadecimal digits."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(1024)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InvalidOption(f"The key file {path} cannot be read: {reason}.", option="--key-file", path=path) from None
+    if re.fullmatch(rb"\s*[0-9a-fA-F]{64}\s*", data):
+        return bytes.fromhex(data.decode())
+    if len(data) != 32:
+        message = f"The key file {path} must hold 32 bytes, or 64 hexadecimal digits, and nothing else."
+        raise InvalidOption(message, option="--key-file", path=path)
+    return data
 
 
 def _lengths(text: str) -> int | tuple[int, int]:

@@ -41,7 +41,7 @@ def inspect(
         if verify:
             if not is_compiled(source):
                 raise InvalidOption(f"--verify checks a .gear file, and {source} is not one.")
-            file.verify(source)
+            file.verify(source, flags.key)
         model = Model(open_program(source, flags, mmap=True))
     reports.write(model, missed)
     report = _describe(model) | {"verified": verify}
@@ -99,6 +99,7 @@ def _describe(model: Model) -> dict[str, Any]:
         "source_bytes": program.origin.source_size,
         "engines": info.engines,
         "host_nodes": info.host_nodes,
+        "registered": [{"operator": name, "plugin": program.plugins.get(name)} for name in program.registered],
         "deferred_nodes": [node for call in program.host_calls if call.mode == "specialise" for node in call.nodes],
         "weight_bytes": info.weight_bytes,
         "code_bytes": len(program.image.code),
@@ -153,6 +154,9 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
         "preprocessing": "; ".join(f"{name}: {_image_text(fields)}" for name, fields in report["preprocess"].items()),
         "source": report["source_bytes"] and f"{size_text(report['source_bytes'])}, for other processors",
         "run in Python": ", ".join(report["host_nodes"]) or "no nodes",
+        "must register": ", ".join(
+            x["operator"] + (f" (plug-in {x['plugin']})" if x["plugin"] else "") for x in report["registered"]
+        ),
         "compiled later": ", ".join(report["deferred_nodes"]),
         "metadata": ", ".join(report["metadata"]),
     }

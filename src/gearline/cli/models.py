@@ -34,7 +34,7 @@ def compile_onnx(
 
     refuse_compiled(source)
     options = _merged(flags.options(), atc.options(source, flags.outputs) if atc else {})
-    with progress("Compiling") as watcher, compile_times(watcher) as stages:
+    with flags.encrypting(), progress("Compiling") as watcher, compile_times(watcher) as stages:
         model = gearline.compile(source, threads=threads, **options)
     if nodes := model.info.host_nodes:
         notice(f"note: nodes that run in Python: {len(nodes)}, starting with {nodes[0]!r}. `gearline check` says why.")
@@ -59,7 +59,7 @@ def open_model(source: str, flags: CompileFlags, threads: int | None) -> tuple[M
     if not is_compiled(source):
         return compile_onnx(source, flags, threads)
     _refuse_options(source, flags)
-    return gearline.load(source, threads=threads), {}
+    return gearline.load(source, threads=threads, key=flags.key), {}
 
 
 def open_program(source: str, flags: CompileFlags, *, mmap: bool = False) -> Program:
@@ -69,7 +69,7 @@ def open_program(source: str, flags: CompileFlags, *, mmap: bool = False) -> Pro
     if not is_compiled(source):
         return compile_onnx(source, flags)[0].program
     _refuse_options(source, flags)
-    return file.load(source, mmap=mmap)
+    return file.load(source, mmap=mmap, key=flags.key)
 
 
 def _refuse_options(source: str, flags: CompileFlags) -> None:

@@ -1,9 +1,10 @@
 """Runs an unedited ONNX Runtime program on Gearline.
 
-usage: python -m gearline.compat [-v] [--skip-padding] (-m MODULE | SCRIPT) [ARGUMENT ...]
+usage: python -m gearline.compat [-v] [--skip-padding] [--plugin FILE.py] (-m MODULE | SCRIPT) [ARGUMENT ...]
 
-  -v, --verbose   say on standard error which models Gearline opens and runs
-  --skip-padding  do no work where a model's attention_mask is 0, and give zeros there
+  -v, --verbose     say on standard error which models Gearline opens and runs
+  --skip-padding    do no work where a model's attention_mask is 0, and give zeros there
+  --plugin FILE.py  load operators of your own; may be repeated
 
 example: python -m gearline.compat -m piper --model voice.onnx --output-file hello.wav -- Hello.
 """
@@ -16,18 +17,27 @@ import runpy
 import sys
 from pathlib import Path
 
+from gearline import plugins
 from gearline.compat import install
 from gearline.compat.loading import skip_padding
 from gearline.compat.session import log
+from gearline.errors import Error
 
 
 def main(arguments: list[str]) -> None:
     # Read by hand: everything after the program's name is the program's, whatever it looks like.
-    flags = {"-v": _report_to_stderr, "--verbose": _report_to_stderr, "--skip-padding": skip_padding}
-    while arguments and arguments[0] in flags:
-        flags[arguments[0]]()
-        arguments = arguments[1:]
     match arguments:
+        case ["-v" | "--verbose", *rest]:
+            _report_to_stderr()
+            main(rest)
+        case ["--skip-padding", *rest]:
+            skip_padding()
+            main(rest)
+        case ["--plugin", path, *rest]:
+            _load_plugin(path)
+            main(rest)
+        case [flag, *rest] if flag.startswith("--plugin="):
+            main([*flag.split("=", 1), *rest])
         case ["-h" | "--help", *_]:
             print(__doc__)
         case ["-m", module, *rest]:
@@ -45,6 +55,13 @@ def _report_to_stderr() -> None:
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     log.propagate = False
+
+
+def _load_plugin(path: str) -> None:
+    try:
+        plugins.load_path(path)
+    except Error as error:
+        sys.exit(f"gearline.compat: {error}")
 
 
 def _run_module(module: str, arguments: list[str]) -> None:

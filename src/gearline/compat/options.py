@@ -88,7 +88,7 @@ class SessionOptions:
 
     def register_custom_ops_library(self, path: str) -> None:
         raise exceptions.NotImplemented(
-            f"Gearline cannot load {path!r}, a library of ONNX Runtime operators. Use gearline.register_op."
+            f"Gearline cannot load {path!r}, a library of ONNX Runtime operators. Write a Gearline plug-in."
         )
 
 

@@ -15,6 +15,7 @@ from gearline.fallback.stored import function_for, interpreter
 from gearline.passes.precision import Precision
 from gearline.program.record import CompiledWith, HostCall, Program
 from gearline.system.deadline import time_left
+from gearline.system.encryption import keeping_secret
 
 
 class Runnable(Protocol):
@@ -32,7 +33,8 @@ def prepare(program: Program, call: HostCall, start: Callable[[Program], Runnabl
         from gearline.compiler.stages import build  # most host calls never need LLVM
 
         seed = None if program.seed is None else seeds.getrandbits(63)
-        runnable = start(build(model, _options_for_part(program.options, seed)))
+        with keeping_secret(program.origin.secret):
+            runnable = start(build(model, _options_for_part(program.options, seed)))
         inputs, outputs = ([value.name for value in values] for values in (model.graph.input, model.graph.output))
 
         def run(values: list[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from gearline.errors import InvalidFile, InvalidOption, Unsupported
 from gearline.images import AippFile, from_records, to_records
 from gearline.program import file
 from gearline.program.record import KeptSource, Origin, Program
+from gearline.system.encryption import keeping_secret
 
 if TYPE_CHECKING:
     from gearline.compiler.model_cache import Given
@@ -53,7 +54,8 @@ def with_source(program: Program, model: bytes, options: Options) -> Program:
         np.savez(archive := io.BytesIO(), **parts)
         recipe, kept = recipe | {"model_bytes": len(model)}, model + archive.getvalue()
     source = KeptSource(program.weights.nbytes, zlib.crc32(kept), recipe)
-    return dataclasses.replace(program, source=source, origin=Origin(None, len(kept), lambda: kept))
+    origin = Origin(None, len(kept), lambda: kept, program.origin.secret)
+    return dataclasses.replace(program, source=source, origin=origin)
 
 
 def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Program:
@@ -72,7 +74,8 @@ def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Pro
         warnings.warn(notice, RuntimeWarning, stacklevel=6)
         return stages.build(model[:end], options)
 
-    return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
+    with keeping_secret(program.origin.secret):
+        return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
 
 
 def _recipe(options: Options) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from gearline import errors
+from gearline import errors, plugins
 from gearline.errors import InvalidFile, InvalidModel, InvalidOption
 from gearline.images import AippFile, Image
 from gearline.onnx_io import hub
@@ -57,7 +57,7 @@ def cached_program(folder: object, source: Given, options: Mapping[str, Any], bu
 
 def _read(cache: ModelCache, key: str) -> Program | None:
     with suppress(InvalidFile):
-        program = file.load(cache.path(key), threads=usable_cpus())
+        program = file.load(cache.path(key), threads=usable_cpus(), key=cache.cipher_key(key))
         file.kept_source(program)  # a damaged entry must be compiled again, and not fail a later save
         cache.mark_used(key)
         return program
@@ -66,7 +66,7 @@ def _read(cache: ModelCache, key: str) -> Program | None:
 
 def _write(cache: ModelCache, key: str, program: Program) -> None:
     try:
-        cache.trim(cache.write_file(key, file.parts(program)))
+        cache.trim(cache.write_file(key, file.parts(program, cache.cipher_key(key))))
     except InvalidFile as error:
         warnings.warn(f"The compiled model could not be cached: {error}", RuntimeWarning, stacklevel=4)
 
@@ -75,7 +75,8 @@ def _own_key(source: Given, options: Mapping[str, Any]) -> str | None:
     """None for a source that can be read only once, and for what the compiler will refuse with a better message."""
     target = dataclasses.asdict(find_target(str(options["target"])))
     try:
-        recipe = json.dumps([_package_digest(), target, options], sort_keys=True, default=_for_json)
+        decisive = [_package_digest(), target, options, sorted(plugins.replaced)]
+        recipe = json.dumps(decisive, sort_keys=True, default=_for_json)
     except (TypeError, ValueError):
         return None
     contents = _contents_digest(source)

@@ -20,6 +20,7 @@ from gearline.errors import Stage, during
 from gearline.graph.core import Graph
 from gearline.images import to_records
 from gearline.onnx_io.boundary import declared_shape
+from gearline.onnx_io.custom import plugins_of
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.lanes import assign_lanes
 from gearline.onnx_io.marks import read_marks
@@ -33,9 +34,9 @@ from gearline.plan.debug_info import layers_of
 from gearline.plan.emitter import Emitter
 from gearline.plan.overlap import Overlap
 from gearline.program.debug_info import Layer
-from gearline.program.record import CompiledWith, Default, Image, Program
+from gearline.program.record import CompiledWith, Default, Image, Origin, Program
 from gearline.program.variables import StatePlan
-from gearline.system import budget
+from gearline.system import budget, encryption
 
 Given = str | os.PathLike[str] | bytes | onnx.ModelProto | Source
 
@@ -172,6 +173,7 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
         output_layouts={name: outer for name, (outer, _) in boundary.outputs.layouts.items()},
         preprocess=to_records(imported.images),
         registered=imported.registered,
+        plugins=plugins_of(imported.registered),
         state=unit.state,
         seed=None if options.seed is None else int(options.seed),
         regions=tuple(emitter.asm.regions),
@@ -188,4 +190,5 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
         contents=emitter.debug_info.packed(unit.layers, emitter.input_symbols),
         attachments=tuple(emitter.attachments),
         weights=emitter.weights.blob(source.drop_pages),
+        origin=Origin(secret=encryption.secret.get()),
     )

@@ -139,7 +139,7 @@ class Conversion(Generic[Tensor]):
                 padded[position] = dims.round_up(length, block)
         merged = tuple(dims.product(split[part] for part in parts) for parts in result)
         picks = tuple(map(list(split).index, order))
-        then = layout.then and cls._of(ANY_RANK, other, layout.then, merged, itemsize)
+        then = cls._of(ANY_RANK, other, layout.then, merged, itemsize) if layout.then else None
         return cls(shape, tuple(padded), tuple(split.values()), picks, merged, layout.diagonal, then)
 
     @property

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
+from gearline import plugins
 from gearline.casting import astype
 from gearline.errors import InvalidInput, InvalidOption, Unsupported
 from gearline.graph.core import Graph, ShapeError, Value
@@ -19,12 +21,14 @@ from gearline.graph.dims import Dim, Expr
 from gearline.graph.dtypes import Array, DType, is_storable
 from gearline.onnx_io.boundary import tensor_proto
 from gearline.onnx_io.fallback import call_host
+from gearline.onnx_io.host_operators import OPERATORS
 from gearline.onnx_io.order import domain_of, node_name, walk
 from gearline.onnx_io.registry import CONVERTERS, Context
 from gearline.onnx_io.stored import Stored
 from gearline.ops.control import Host
 from gearline.ops.custom import Custom
 
+Key = tuple[str, str]  # a domain and an operator's name
 ShapeRule = Callable[..., Any]
 Declared = tuple[DType, list["Dim | None"]]  # None for a length that depends on values
 
@@ -41,27 +45,56 @@ class HostOperator:
     overlaps: bool = False
 
 
-HOST_OPERATORS: dict[tuple[str, str], HostOperator] = {}
-_registered: set[tuple[str, str]] = set()
+@dataclass(frozen=True, eq=False)
+class Registered:
+    """What `register_op` was given, and by which plug-in."""
+
+    key: Key
+    rule: ShapeRule
+    function: Callable[..., Any] | None
+    kernel: Callable[..., None] | None
+    plugin: plugins.Plugin | None
+
+
+HOST_OPERATORS: dict[Key, HostOperator] = {}
+_registered: dict[Key, Registered] = {}
 
 
 def is_registered(domain: str, op_type: str) -> bool:
     return (domain, op_type) in _registered
 
 
+def _is_known(key: Key) -> bool:
+    return key in CONVERTERS or key in OPERATORS or key in _registered or onnx.defs.has(key[1], key[0])
+
+
 def register(
-    key: tuple[str, str], rule: ShapeRule, function: Callable[..., Any] | None, kernel: Callable[..., None] | None
+    key: Key, rule: ShapeRule, function: Callable[..., Any] | None, kernel: Callable[..., None] | None
 ) -> None:
-    domain, op_type = key
+    (domain, op_type), plugin, old = key, plugins.loading.get(), _registered.get(key)
     if onnx.defs.has(op_type, domain):
         raise InvalidOption(f"{op_type} of the domain {domain!r} is built in. Give your operator a domain of its own.")
-    _registered.add(key)
+    # Installed plug-ins are loaded late, so what they replaced would depend on the models that came before.
+    if plugin and plugin.installed and _is_known(key) and not (old and old.plugin == plugin):
+        if not old or (old.plugin and old.plugin.installed):
+            message = f"{domain}::{op_type} of the plug-in {plugin.name!r} is ignored: that operator exists already."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return
+    if not old and _is_known(key):
+        plugins.replaced.add(key)
+    operator = _registered[key] = Registered(key, rule, function, kernel, plugin)
     CONVERTERS.pop(key, None)
     HOST_OPERATORS.pop(key, None)
     if kernel is not None:
-        CONVERTERS[key] = functools.partial(_call_kernel, rule, function, kernel)
+        CONVERTERS[key] = functools.partial(_call_kernel, operator)
     elif function is not None:
         HOST_OPERATORS[key] = HostOperator(rule, function)
+
+
+def find_operators(nodes: Iterable[onnx.NodeProto]) -> None:
+    """Loads the installed plug-ins if a node's operator is unknown. Other models do not pay for the search."""
+    if not all(map(_is_known, {(domain_of(node), node.op_type) for node in walk(nodes)})):
+        plugins.load_installed()
 
 
 def registered_in(graph: Graph) -> tuple[str, ...]:
@@ -69,49 +102,69 @@ def registered_in(graph: Graph) -> tuple[str, ...]:
     ops = (node.op for part in graph.walk() for node in part.nodes) if _registered else ()
     models = (onnx.ModelProto.FromString(op.model) for op in ops if isinstance(op, Host))
     used = {(domain_of(node), node.op_type) for model in models for node in walk(model.graph.node)}
-    return tuple(sorted(map("::".join, used & _registered)))
+    return tuple(sorted(map("::".join, used & _registered.keys())))
 
 
-def require_registered(names: Sequence[str]) -> None:
-    if missing := sorted(set(names) - set(map("::".join, _registered))):
+def plugins_of(names: Iterable[str]) -> dict[str, str]:
+    """For those of these operators that a plug-in has registered, its name."""
+    known = {"::".join(key): operator.plugin for key, operator in _registered.items()}
+    return {name: plugin.name for name in names if (plugin := known.get(name))}
+
+
+def require_registered(names: Sequence[str], sources: Mapping[str, str]) -> list[Registered]:
+    """The operators that a file needs. `sources` names their plug-ins, which serves only the error."""
+    if not set(names) <= set(map("::".join, _registered)):
+        plugins.load_installed()
+    known = {"::".join(key): operator for key, operator in _registered.items()}
+    if missing := sorted(set(names) - known.keys()):
+        listed = ", ".join(name + (f" of the plug-in {sources[name]!r}" if name in sources else "") for name in missing)
         raise Unsupported(
-            f"The file needs operators that are not registered: {', '.join(missing)}. Call gearline.register_op first."
+            f"The file needs operators that are not registered: {listed}. "
+            "Install their plug-in, name it with --plugin, or call gearline.register_op first.",
+            missing=missing,
+            plugins=sorted({sources[name] for name in missing if name in sources}),
         )
+    return [known[name] for name in names]
 
 
-def _call_kernel(
-    rule: ShapeRule,
-    function: Callable[..., Any] | None,
-    kernel: Callable[..., None],
-    b: Context,
-    /,
-    *inputs: Value | None,
-    **attributes: Any,
-) -> list[Value]:
-    declared = apply_rule(b, rule, inputs, attributes)
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A registered kernel with one node's attributes. It takes only the inputs that the node has."""
+
+    operator: Registered
+    given: tuple[bool, ...]
+    attributes: Mapping[str, Any]
+    dtypes: tuple[DType, ...]
+
+    @property
+    def has_function(self) -> bool:
+        return self.operator.function is not None
+
+    def write_kernel(self, k: Any, sources: Sequence[Any], outputs: Sequence[Any]) -> None:
+        assert self.operator.kernel is not None
+        self.operator.kernel(k, *self._with_gaps(sources), *outputs, **self.attributes)
+
+    def evaluate(self, arrays: Sequence[Array]) -> list[Array]:
+        assert self.operator.function is not None
+        try:
+            results = as_results(self.operator.function(*self._with_gaps(arrays), **self.attributes))
+            return [astype(x, dtype).copy() for x, dtype in zip(results, self.dtypes, strict=True)]
+        except Exception as error:
+            raise InvalidInput(f"the function of {self.operator.key[1]} failed: {error!r}") from error
+
+    def _with_gaps(self, inputs: Sequence[Any]) -> list[Any]:
+        remaining = iter(inputs)
+        return [next(remaining) if is_given else None for is_given in self.given]
+
+
+def _call_kernel(operator: Registered, b: Context, /, *inputs: Value | None, **attributes: Any) -> list[Value]:
+    declared = apply_rule(b, operator.rule, inputs, attributes)
     if any(None in shape for _, shape in declared):
         raise ShapeError("a kernel needs all lengths of its outputs in advance, but the shape rule gives None")
-    name = b.op_type
-
-    def with_gaps(given: Sequence[Any]) -> list[Any]:
-        remaining = iter(given)
-        return [None if x is None else next(remaining) for x in inputs]
-
-    def lower(k: Any, sources: Sequence[Any], outputs: Sequence[Any]) -> None:
-        kernel(k, *with_gaps(sources), *outputs, **attributes)
-
-    def evaluate(*arrays: Array) -> list[Array]:
-        assert function is not None
-        try:
-            results = as_results(function(*with_gaps(arrays), **attributes))
-            return [astype(x, dtype).copy() for x, (dtype, _) in zip(results, declared, strict=True)]
-        except Exception as error:
-            raise InvalidInput(f"the function of {name} failed: {error!r}") from error
-
     dtypes = tuple(dtype for dtype, _ in declared)
     shapes = tuple(tuple(n for n in shape if n is not None) for _, shape in declared)
-    op = Custom(name, dtypes, shapes, lower, evaluate if function else None)
-    return b.emit_all(op, *(x for x in inputs if x is not None))
+    use = Use(operator, tuple(x is not None for x in inputs), attributes, dtypes)
+    return b.emit_all(Custom(b.op_type, dtypes, shapes, use), *(x for x in inputs if x is not None))
 
 
 def as_results(answer: Any) -> list[Array]:

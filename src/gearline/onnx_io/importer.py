@@ -17,7 +17,7 @@ from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text
 from gearline.onnx_io.coded_strings import has_strings, with_coded_strings
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
-from gearline.onnx_io.custom import registered_in
+from gearline.onnx_io.custom import find_operators, registered_in
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
 from gearline.onnx_io.host_operators.table import OWN
@@ -118,6 +118,7 @@ class _Import:
             self._inputs = [x for x in self._inputs if x.name in used]
             self.defaults = {name: data for name, data in self.defaults.items() if name in used}
 
+        find_operators(self._nodes)
         if options.rewrites_strings and tuple(options.engines) == ("native", "host") and has_strings(self._inputs):
             for rewrite in with_native_counts, with_coded_strings:
                 self._nodes = needed_nodes(rewrite(source, self._nodes, self.scope), self.outputs, self.scope)

@@ -74,5 +74,6 @@ def host_refusal(key: tuple[str, str], rules: Rules | None, reason: str, *, allo
     if rules is None and key not in HOST_OPERATORS and key not in OPERATORS:
         if key in CONVERTERS:
             return f"{reason}, and the host engine does not have the operator"
-        return f"no engine has this operator of the domain {key[0] or 'ai.onnx'!r}. Add it with gearline.register_op"
+        advice = "Add it with a plug-in or gearline.register_op"
+        return f"no engine has this operator of the domain {key[0] or 'ai.onnx'!r}. {advice}"
     return "" if allowed else f"{reason}, and the option `engines` forbids the host engine"

@@ -21,8 +21,7 @@ from gearline.onnx_io import hub
 from gearline.onnx_io.files import ModelFiles, file_bytes, refuse_lfs_pointer
 from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
 from gearline.system import budget
-
-_COMPILED = b"GEARLINE"  # how a .gear file starts
+from gearline.system.disk_cache import GEAR_MAGICS
 
 # ONNX packs these types into fewer bits than the byte that NumPy gives each element.
 _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
@@ -145,7 +144,7 @@ def _locations(tensors: Iterable[onnx.TensorProto]) -> list[str]:
 def _parse(data: memoryview, subject: str) -> onnx.ModelProto:
     if not data:
         raise InvalidModel(f"{subject} is empty.")
-    if data[: len(_COMPILED)] == _COMPILED:
+    if bytes(data[:8]) in GEAR_MAGICS:
         raise InvalidModel(f"{subject} is a .gear file, which is compiled already. Open it with gearline.load.")
     if bytes(data[4:8]) == b"ORTM":
         raise InvalidModel(f"{subject} is in ONNX Runtime's own .ort format. Use the .onnx file that it was made from.")

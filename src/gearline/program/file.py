@@ -10,6 +10,7 @@ import os
 import struct
 import warnings
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +19,10 @@ from gearline.program import consistency
 from gearline.program.abi import ALIGNMENT
 from gearline.program.description import Malformed, Reference, describe, rebuild
 from gearline.program.record import Origin, Program
-from gearline.system import memory
+from gearline.system import encryption, memory
 from gearline.system.checksums import concatenated, crc32_in_pieces
-from gearline.system.disk_cache import GEAR_MAGIC
-from gearline.system.reading import OpenFile, PathOrBuffer, opened
+from gearline.system.disk_cache import GEAR_MAGIC, GEAR_MAGICS
+from gearline.system.reading import Buffer, OpenFile, PathOrBuffer, opened
 from gearline.system.writing import nameless_file, saving
 
 MAGIC = GEAR_MAGIC
@@ -36,8 +37,8 @@ _LARGE_WEIGHTS = 4 * memory.HUGE_PAGE
 
 
 @during("save")
-def save(program: Program, path: str | os.PathLike[str]) -> None:
-    contents = parts(program)
+def save(program: Program, path: str | os.PathLike[str], key: bytes | None = None) -> None:
+    contents = parts(program, encryption.checked_key(key))
     with saving(path) as file:
         file.writelines(contents)
 
@@ -47,22 +48,31 @@ def is_compiled(path: str | os.PathLike[str]) -> bool:
     with suppress(OSError, ValueError):
         if Path(path).is_file():  # a pipe can be read only once
             with Path(path).open("rb") as file:
-                if file.read(len(MAGIC)) == MAGIC:
+                if has_magic(file.read(len(MAGIC))):
                     return True
     return Path(path).suffix == ".gear" and "://" not in os.fspath(path)
 
 
-def parts(program: Program) -> tuple[bytearray, memoryview, bytes]:
-    """The bytes that `save` writes, in three pieces."""
+def has_magic(contents: bytes | memoryview) -> bool:
+    """Whether these bytes start as a `.gear` file does, plain or encrypted."""
+    return bytes(contents[: len(MAGIC)]) in GEAR_MAGICS
+
+
+def parts(program: Program, key: bytes | None = None) -> Iterable[encryption.Bytes]:
+    """The bytes that `save` writes, in pieces."""
     checksum, source = _weights_checksum(program), kept_source(program)
-    return _head(program, zlib.crc32(source, checksum), len(source)), program.weights, source
+    plain = _head(program, zlib.crc32(source, checksum), len(source)), program.weights, source
+    return encryption.encrypted(plain, key) if key else plain
 
 
 def private_copy(program: Program) -> OpenFile:
-    """Saves a program, less its kept source, to a nameless file that nobody else can change."""
-    head = _head(dataclasses.replace(program, source=None), _weights_checksum(program), 0)
+    """Saves a program, less its kept source, to a nameless file that nobody else can change.
+
+    Its key is `program.origin.secret`.
+    """
+    plain = _head(dataclasses.replace(program, source=None), _weights_checksum(program), 0), program.weights
     with nameless_file() as file:
-        file.writelines((head, program.weights))
+        file.writelines(encryption.encrypted(plain, key) if (key := program.origin.secret) else plain)
         file.flush()
         return OpenFile(os.dup(file.fileno()), "A private copy of the model")
 
@@ -75,33 +85,35 @@ def kept_source(program: Program) -> bytes:
     return model
 
 
-def load(source: PathOrBuffer, *, mmap: bool = False, threads: int = 1) -> Program:
+def load(source: PathOrBuffer, *, mmap: bool = False, threads: int = 1, key: bytes | None = None) -> Program:
     """Reads a file and verifies it, on up to `threads` threads. A kept source is read only when it is asked for.
 
     With `mmap`, the weights stay unverified in the file or the buffer, if they can be used there.
+    With `key`, the whole file is decrypted into memory, and the weights stay there.
     """
-    file = _Reader(source)
+    file, mmap = _Reader(source, key), mmap or key is not None
     weights = file.weights_in_place() if mmap else None
-    if weights is None and file.program.has_weight_pool:
+    if weights is None and key is None and file.program.has_weight_pool:
         weights = file.weights_on_disk(threads)
     if weights is None:
         weights = file.weights_in_memory(threads)
-    return dataclasses.replace(file.program, weights=weights.toreadonly(), origin=file.origin(in_place=mmap))
+    origin = dataclasses.replace(file.origin(in_place=mmap), secret=encryption.secret_for(key))
+    return dataclasses.replace(file.program, weights=weights.toreadonly(), origin=origin)
 
 
-def load_without_weights(source: PathOrBuffer) -> Program:
+def load_without_weights(source: PathOrBuffer, key: bytes | None = None) -> Program:
     """A program that can do its shape arithmetic, and must never start a task."""
-    return _Reader(source).program
+    return _Reader(source, key).program
 
 
 def fingerprint(source: PathOrBuffer) -> bytes:
     """A few bytes that differ when the contents do: the header, whose checksums cover all else."""
-    return _Reader(source).header
+    return encryption.header_of(opened(source)) or _Reader(source, None).header
 
 
-def verify(source: PathOrBuffer) -> None:
-    """Checks every checksum, the kept source's too, with little memory."""
-    file = _Reader(source)
+def verify(source: PathOrBuffer, key: bytes | None = None) -> None:
+    """Checks every checksum, the kept source's too. For a plain file, that takes little memory."""
+    file = _Reader(source, key)
     if crc32_in_pieces(file.blob.size, file.piece, 1) != file.blob.crc32:
         raise _damaged(file.subject, "weights")
 
@@ -141,9 +153,11 @@ def _head(program: Program, checksum: int, source_size: int) -> bytearray:
 class _Reader:
     """Opens a file or a buffer, and verifies all but the *blob*: the weights, followed by any kept source."""
 
-    def __init__(self, source: PathOrBuffer) -> None:
+    def __init__(self, source: PathOrBuffer, key: bytes | None) -> None:
         self._file = opened(source)
         self.subject = self._file.subject
+        if key is not None:
+            self._file = Buffer(encryption.decrypted(self._file, key), self.subject)
         self.header = bytes(self._read(0, min(self._file.size, _HEADER.size)))
         description, self.blob = self._sections()
         self._require(self.blob.offset + self.blob.size)
@@ -151,7 +165,9 @@ class _Reader:
             self.program = rebuild(self._part("description", description), self._part, memoryview(b""))
             consistency.check(self.program, self.blob.size)
         except Malformed as error:
-            raise InvalidFile(f"{self.subject} has a description that is not well formed: {error}.") from None
+            raise InvalidFile(
+                f"{self.subject} has a description that is not well formed: {error}.", path=self.subject
+            ) from None
         self._weight_bytes = self.program.source.offset if self.program.source else self.blob.size
         self._source_size = self.blob.size - self._weight_bytes
 
@@ -212,17 +228,24 @@ class _Reader:
         """The description and the blob, if the header is sound."""
         header = self.header
         if not header:
-            raise InvalidFile(f"{self.subject} is empty.")
+            raise InvalidFile(f"{self.subject} is empty.", path=self.subject)
         if header.startswith(b"version https://git-lfs"):
-            raise InvalidFile(f"{self.subject} is a Git LFS pointer, not the real file. Run `git lfs pull`.")
+            raise InvalidFile(
+                f"{self.subject} is a Git LFS pointer, not the real file. Run `git lfs pull`.", path=self.subject
+            )
+        if header.startswith(encryption.MAGIC):
+            raise InvalidFile(f"{self.subject} is encrypted. Pass its key, with key= or --key-file.", path=self.subject)
         if not MAGIC.startswith(header[: len(MAGIC)]):
-            raise InvalidFile(f"{self.subject} is not a .gear file. If it is an ONNX model, compile it first.")
+            raise InvalidFile(
+                f"{self.subject} is not a .gear file. If it is an ONNX model, compile it first.", path=self.subject
+            )
         self._require(_HEADER.size)
         _, version, *sections, checksum = _HEADER.unpack(header)
         if version > VERSION:  # before the checksum, which a later format may keep elsewhere
             raise InvalidFile(
                 f"{self.subject} has format version {version}, and this release reads up to {VERSION}. "
-                "Upgrade Gearline, or compile the model again with this release."
+                "Upgrade Gearline, or compile the model again with this release.",
+                path=self.subject,
             )
         if checksum != zlib.crc32(header[:_CHECKED]):
             raise _damaged(self.subject, "header")
@@ -243,9 +266,12 @@ class _Reader:
         if self._file.size < size:
             raise InvalidFile(
                 f"{self.subject} is truncated: it has {self._file.size:,} bytes of at least {size:,}. "
-                "Copy or compile it again."
+                "Copy or compile it again.",
+                path=self.subject,
             )
 
 
 def _damaged(subject: str, part: str) -> InvalidFile:
-    return InvalidFile(f"{subject} is damaged: the checksum of its {part} is wrong. Copy or compile it again.")
+    return InvalidFile(
+        f"{subject} is damaged: the checksum of its {part} is wrong. Copy or compile it again.", path=subject
+    )

@@ -152,6 +152,7 @@ class Origin:
     crc32: int | None = None  # of both, in the file that it was loaded from
     source_size: int = 0
     read_source: Callable[[], bytes] = bytes
+    secret: bytes | None = field(default=None, repr=False)  # if set, all that goes to disk unasked is encrypted with it
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ class Program:
     gears: Gears = field(default_factory=Gears)
     preprocess: dict[str, dict[str, Any]] = field(default_factory=dict)  # the fields of a `gearline.Image`, by input
     registered: tuple[str, ...] = ()  # as "domain::name", the operators that must be registered before loading
+    plugins: dict[str, str] = field(default_factory=dict)  # for those that came from one, its name; only for messages
     input_layouts: dict[str, str] = field(default_factory=dict)  # those that options have named, for reports
     output_layouts: dict[str, str] = field(default_factory=dict)
     source: KeptSource | None = None

@@ -83,7 +83,7 @@ def identify(source: Any) -> tuple[object, bool]:
         raise InvalidModel(
             f"A graph is added from a path, bytes or an onnx.ModelProto, not from a {type(source).__name__}."
         ) from None
-    return hashlib.sha256(data).digest(), data[: len(file.MAGIC)] == file.MAGIC
+    return hashlib.sha256(data).digest(), file.has_magic(data)
 
 
 class Resident(Generic[M]):
@@ -99,6 +99,7 @@ class Resident(Generic[M]):
         self.bytes_to_load = 0  # what its first use will take at once, as far as that is known
         self._source: Any = source  # let go of once it is built
         self._stored: PathOrBuffer | None = None  # what it comes back from, which nobody changes
+        self._key: bytes | None = recipe.options.get("key")  # that of the file which it is read from next
         self._model: M | None = None
         self._hook: RunHook | None = None
         self._mapped_bytes = 0  # what it will read from `_stored` when it comes back
@@ -118,7 +119,7 @@ class Resident(Generic[M]):
             contents = opened(self._source)
             self._source = contents if isinstance(contents, OpenFile) else contents.in_place(0, contents.size)
         self._fingerprint = file.fingerprint(self._source)
-        program = self._open(self._source, True, mmap=True)
+        program = self._open(self._source, True, mmap=True, key=self._key)
         self.has_variables, self.bytes_to_load = bool(program.state.variables), resident_bytes(program)
         if self.recipe.options.get("mmap"):
             self._stored, self._mapped_bytes = self._source, self.bytes_to_load
@@ -195,7 +196,7 @@ class Resident(Generic[M]):
             raise Error("The graph has been removed from its session.")
         if self._stored is not None:
             budget.make_room(self._mapped_bytes)
-            program = self._open(self._stored, True, mmap=True)
+            program = self._open(self._stored, True, mmap=True, key=self._key)
         else:
             program = self._open(self._source, self.recipe.is_compiled, **self.recipe.options)
             if self.recipe.is_compiled and file.fingerprint(self._source) != self._fingerprint:
@@ -211,7 +212,8 @@ class Resident(Generic[M]):
         """Saves the model, if no file has it yet. The file has no name, so nobody changes it and no crash leaves it."""
         if self._stored is None:
             try:
-                self._stored = file.private_copy(model._executor.program)
+                self._stored = file.private_copy(program := model._executor.program)
+                self._key = program.origin.secret
             except (OSError, InvalidFile) as error:
                 self._can_unload = False
                 advice = "Set TMPDIR to a folder with room."

@@ -2,6 +2,7 @@
 
 An entry is one file, named by a SHA-256 hash of all that decides its contents. It appears by a rename and carries a
 checksum, so processes need no lock: the worst that a race or a crash can do is cause it to be made again.
+While `encryption.secret` is set, entries are encrypted, and their names show nothing of their contents.
 """
 
 from __future__ import annotations
@@ -18,9 +19,13 @@ from typing import NamedTuple
 
 import platformdirs
 
+from gearline.errors import InvalidFile
+from gearline.system import encryption
+from gearline.system.reading import Buffer
 from gearline.system.writing import saving, writing
 
-GEAR_MAGIC = b"GEARLINE"  # the first bytes of a `.gear` file
+GEAR_MAGIC = b"GEARLINE"  # the first bytes of a plain `.gear` file
+GEAR_MAGICS = GEAR_MAGIC, encryption.MAGIC
 _BLOCK = 4096  # what a small file really takes
 _TALLY = ".gearline-tally"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -48,19 +53,29 @@ class DiskCache:
     slack: int = 0
 
     def path(self, key: str) -> Path:
-        return self.folder / key
+        secret = encryption.secret.get()
+        return self.folder / (encryption.derived(secret, f"name {key}".encode()).hex() if secret else key)
+
+    def cipher_key(self, key: str) -> bytes | None:
+        """What an entry is encrypted with, if at all. Each has its own, so that none can stand in for another."""
+        secret = encryption.secret.get()
+        return secret and encryption.derived(secret, f"entry {key}".encode())
 
     def read(self, key: str) -> bytes | None:
         """The bytes stored under `key`, or None if there are none or they are damaged."""
-        with suppress(OSError):
+        with suppress(OSError, InvalidFile):
             if (data := _verified(self.path(key))) is not None:
+                if cipher_key := self.cipher_key(key):
+                    data = bytes(encryption.decrypted(Buffer(memoryview(data), "The entry"), cipher_key))
                 self.mark_used(key)
                 return data
         return None
 
     def write(self, key: str, data: bytes) -> int:
         """Stores an entry, and gives its size for `trim`. Raises `InvalidFile` if it cannot."""
-        return self.write_file(key, [_checksum(key, data), data])
+        if cipher_key := self.cipher_key(key):
+            data = b"".join(encryption.encrypted([data], cipher_key))
+        return self.write_file(key, [_checksum(self.path(key).name, data), data])
 
     def write_file(self, key: str, parts: Iterable[bytes | bytearray | memoryview]) -> int:
         with writing(self.folder):
@@ -130,11 +145,11 @@ class ModelCache(DiskCache):
     """Entries that are `.gear` files, which have checksums of their own."""
 
     def path(self, key: str) -> Path:
-        return self.folder / f"{key}.gear"
+        return super().path(key).with_suffix(".gear")
 
     def _is_own(self, path: Path) -> bool:
         with suppress(OSError), path.open("rb") as file:
-            return file.read(len(GEAR_MAGIC)) == GEAR_MAGIC
+            return file.read(len(GEAR_MAGIC)) in GEAR_MAGICS
         return False
 
 

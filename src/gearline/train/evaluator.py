@@ -30,9 +30,9 @@ class Evaluator(Model):
         (state := super().new_state(shared=shared)).update(self.variables.copy())
         return state
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, key: bytes | None = None) -> None:
         """Compiles the model with its present weights as constants, and writes that as a `.gear` file."""
-        self._snapshot().save(path)
+        self._snapshot().save(path, key=key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._snapshot().__reduce__()
