@@ -42,6 +42,7 @@ __all__ = [
     "backend",
     "check",
     "compile",
+    "compile_op",
     "layouts",
     "load",
     "op",
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
     from gearline.api.info import ModelInfo, ValueInfo
     from gearline.api.loading import workspace_bytes
     from gearline.api.model import Model
-    from gearline.api.operators import op, register_op
+    from gearline.api.operators import compile_op, op, register_op
     from gearline.api.session import Session
     from gearline.images import Image
     from gearline.runtime.state import State
@@ -70,7 +71,7 @@ else:
         "api.info": "ModelInfo ValueInfo",
         "api.loading": "workspace_bytes",
         "api.model": "Model",
-        "api.operators": "op register_op",
+        "api.operators": "compile_op op register_op",
         "api.session": "Session",
         "images": "Image",
         "runtime.state": "State",

@@ -63,7 +63,8 @@ def test_an_ort_file_says_which_file_to_use(tmp_path):
 @pytest.mark.parametrize("op_type", ["Inverse", "Sampling"])
 def test_a_registered_operator_replaces_one_of_onnx_runtime(op_type, monkeypatch):
     key = "com.microsoft", op_type
-    monkeypatch.setattr(custom, "_registered", set())
+    monkeypatch.setattr(custom, "_registered", {})
+    monkeypatch.setattr("gearline.plugins.replaced", set())
     for table in (registry.CONVERTERS, custom.HOST_OPERATORS):  # to be put back afterwards
         monkeypatch.setitem(table, key, table.get(key))
     gearline.register_op(op_type, domain=key[0], shapes=lambda x: (x.dtype, x.shape), function=np.negative)

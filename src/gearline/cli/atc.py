@@ -40,6 +40,11 @@ _FOR_ASCEND = (
     "tiling_schedule_optimize op_compiler_cache_mode op_compiler_cache_dir op_bank_path mdl_bank_path"
 )
 
+_FOR_A_MODEL = (
+    "input_shape", "input_shape_range", "dynamic_batch_size", "dynamic_image_size", "dynamic_dims", "out_nodes",
+    "output_type", "input_fp16_nodes", "insert_op_conf", "keep_dtype",
+)  # fmt: skip
+
 Axis = tuple[str, int]  # of an input
 
 
@@ -58,6 +63,7 @@ AscendFlags: Any = dataclasses.make_dataclass(
 class AtcFlags(AscendFlags):  # type: ignore[misc]
     model: Annotated[str | None, _flag("model", "MODEL", "In place of the argument.")] = None
     framework: Annotated[str | None, _flag("framework", "5", "Only ONNX.")] = None
+    singleop: Annotated[str | None, _flag("singleop", "FILE.json", "Compile a list of single operators.")] = None
     input_shape: Annotated[str | None, _flag("input_shape", "a:-1,3;b:4", "Shapes of inputs; -1 varies.")] = None
     input_shape_range: Annotated[str | None, _flag("input_shape_range", "a:[8~20,3,-1]", "Bounds of shapes.")] = None
     dynamic_batch_size: Annotated[str | None, _flag("dynamic_batch_size", "1,2,4", "Gears for axis 0.")] = None
@@ -79,7 +85,7 @@ class AtcFlags(AscendFlags):  # type: ignore[misc]
 
     def files(self) -> list[Path]:
         """The files that these flags have a command read."""
-        return [Path(name) for name in (self.insert_op_conf, self.keep_dtype) if name]
+        return [Path(name) for name in (self.insert_op_conf, self.keep_dtype, self.singleop) if name]
 
     def options(self, source: str, outputs: Collection[str] | None) -> dict[str, Any]:
         """The flags that were given, as keywords. `outputs` are those of Gearline's own flag."""
@@ -88,6 +94,8 @@ class AtcFlags(AscendFlags):  # type: ignore[misc]
                 notice(f"note: --{name} concerns only Ascend hardware and its tools, and is ignored.")
         if self.framework is not None and self.framework.strip() != "5":
             raise InvalidOption(f"--framework must be 5, which is ONNX, not {self.framework!r}. Convert the model.")
+        if self.singleop is not None and (flag := next((x for x in _FOR_A_MODEL if vars(self)[x] is not None), None)):
+            raise InvalidOption(f"--{flag} is for a model, and --singleop describes its operators itself.")
         names = _Names(source)
         options: dict[str, Any] = self._shapes() | {
             "outputs": [names.value("--out_nodes", item) for item in _items(self.out_nodes)],

@@ -10,8 +10,8 @@ import typer
 
 from gearline.cli.atc import AtcFlags
 from gearline.cli.flags import ONNX_MODEL, CompileFlags, Json, with_groups
-from gearline.cli.models import compile_onnx, refuse_compiled
-from gearline.cli.output import say, show_json, show_table, size_text
+from gearline.cli.models import compile_onnx, merged_options, refuse_compiled
+from gearline.cli.output import progress, say, show_json, show_table, size_text
 from gearline.cli.overwriting import refuse_to_overwrite
 from gearline.errors import InvalidFile
 
@@ -31,8 +31,11 @@ def compile(
 
     Example: gearline compile model.onnx -o model.gear --dim batch=1 --dim sequence=1:512
     """
-    if (source is None) == (atc.model is None):
-        raise typer.BadParameter("Name the model once: as the argument, or with --model.")
+    if [source, atc.model, atc.singleop].count(None) != 2:
+        raise typer.BadParameter("Name the model once: as the argument, or with --model or --singleop.")
+    if atc.singleop is not None:
+        _compile_single_ops(Path(atc.singleop), output or Path(), flags, atc, as_json)
+        return
     source = source or atc.model or ""
     if output and atc.given and output.suffix != ".gear":  # atc adds the suffix
         output = Path(f"{output}.gear")
@@ -52,6 +55,24 @@ def compile(
     if times:
         show_stages(stages)
     say(f"Wrote {output} in {seconds:.1f} s: {size_text(size)}, {len(info.tasks)} tasks for {info.target}.")
+
+
+def _compile_single_ops(path: Path, folder: Path, flags: CompileFlags, atc: AtcFlags, as_json: bool) -> None:
+    """Writes a file for each operator of the list, once all have compiled."""
+    from gearline.cli.singleop import compile_list
+    from gearline.system.writing import made_folder
+
+    with flags.encrypting(), progress("Compiling"):
+        models = compile_list(path, merged_options(flags.options(), atc.options("", None)))
+    paths = [folder / name for name in models]
+    refuse_to_overwrite(paths, str(path), flags.files())
+    made_folder(folder)
+    for written, model in zip(paths, models.values(), strict=True):
+        model.save(written, key=flags.key)
+        if not as_json:
+            say(f"Wrote {written}: ({', '.join(x.name for x in model.inputs)}) for {model.info.target}.")
+    if as_json:
+        show_json({"files": {str(written): written.stat().st_size for written in paths}})
 
 
 def show_stages(stages: dict[str, float]) -> None:

@@ -33,7 +33,7 @@ def compile_onnx(
     from gearline.diagnostics import compile_times
 
     refuse_compiled(source)
-    options = _merged(flags.options(), atc.options(source, flags.outputs) if atc else {})
+    options = merged_options(flags.options(), atc.options(source, flags.outputs) if atc else {})
     with flags.encrypting(), progress("Compiling") as watcher, compile_times(watcher) as stages:
         model = gearline.compile(source, threads=threads, **options)
     if nodes := model.info.host_nodes:
@@ -41,7 +41,7 @@ def compile_onnx(
     return model, stages
 
 
-def _merged(own: dict[str, Any], atc: dict[str, Any]) -> dict[str, Any]:
+def merged_options(own: dict[str, Any], atc: dict[str, Any]) -> dict[str, Any]:
     merged = own | atc
     for name in sorted(own.keys() & atc.keys()):
         ours, theirs = own[name], atc[name]

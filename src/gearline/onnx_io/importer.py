@@ -18,6 +18,7 @@ from gearline.onnx_io.coded_strings import has_strings, with_coded_strings
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
 from gearline.onnx_io.custom import find_operators, registered_in
+from gearline.onnx_io.deferral import Demand
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
 from gearline.onnx_io.host_operators.table import OWN
@@ -63,6 +64,7 @@ class Survey:
 
     placements: Placements
     values: Mapping[str, Value]  # by their names in the model's own graph
+    demand: Demand  # what the deferred nodes wait for
 
 
 def import_model(source: Source, options: ImportOptions) -> Imported:
@@ -75,7 +77,7 @@ def import_model(source: Source, options: ImportOptions) -> Imported:
 
 def survey(source: Source, options: ImportOptions) -> Survey:
     job = _Import(source, options)
-    return Survey(job.walker.placements, job.scope)
+    return Survey(job.walker.placements, job.scope, job.walker.demand)
 
 
 def _opsets(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> dict[str, int]:
