@@ -70,7 +70,9 @@ class Call:
                 graph.initializer.append(numpy_helper.from_array(x, name))
             else:
                 lengths = x.shape if name in fixed.shapes else [f"{name}[{axis}]" for axis in range(x.ndim)]
-                graph.input.add(name=name, type=tensor_proto(x.dtype, lengths))
+                declared = graph.input.add(name=name, type=tensor_proto(x.dtype, lengths))
+                if self.node.op_type == "Transpose" and x.ndim:  # for a batch of one row it would get no blocked kernel
+                    declared.type.tensor_type.shape.dim[0].denotation = "DATA_FEATURE"
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.node.output if name)
         opsets = {"": NEWEST_OPSETS[""], self.node.domain: self.opset}
         return helper.make_model(graph, opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()])

@@ -112,19 +112,31 @@ class InputTypes:
         dtype, lengths = element_type(declared.type), self._shapes.get(declared.name, declared_shape(declared.type))
         if dtype is None and declared.type.WhichOneof("value") in (None, "tensor_type"):
             raise InvalidModel(f"Input {declared.name!r} has no element type.", input=declared.name)
-        shape = None if lengths is None else tuple(self.dim(declared.name, *axis) for axis in enumerate(lengths))
+        first = next(iter(declared.type.tensor_type.shape.dim), None)
+        batched = first is None or first.denotation in ("", "DATA_BATCH")
+        axes = enumerate(lengths or ())
+        shape = None if lengths is None else tuple(self.dim(declared.name, *axis, batched=batched) for axis in axes)
         if dtype is None or shape is None or not is_storable(dtype):
             return Opaque(declared.type.SerializeToString(), type_text(declared.type), dtype, shape)
         return Type(dtype, shape)
 
-    def dim(self, input_name: str, axis: int, length: int | str, within: tuple[int, int] = (0, LONGEST)) -> Dim:
-        """`within` is the range of a new dim that the option `dims` does not name."""
+    def dim(
+        self,
+        input_name: str,
+        axis: int,
+        length: int | str,
+        within: tuple[int, int] = (0, LONGEST),
+        *,
+        batched: bool = True,
+    ) -> Dim:
+        """`within` is the range of a new dim that the option `dims` does not name. A batch is typically 1 long."""
         if isinstance(length, int) and length >= 0:
             return length
         name = f"{input_name}[{axis}]" if str(length) in _MEANINGLESS else str(length)
         if name not in self._dims:
             low, high = self._ranges.get(name, within)
-            self._dims[name] = low if low == high else Symbol(name, low, high, typical=typical_length(axis)).dim
+            typical = typical_length(axis if batched else 1)
+            self._dims[name] = low if low == high else Symbol(name, low, high, typical=typical).dim
         return self._dims[name]
 
     def check_options(self) -> None:
