@@ -47,6 +47,7 @@ __all__ = [
     "load",
     "op",
     "register_op",
+    "save_stage",
     "workspace_bytes",
 ]
 
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from gearline import layouts
     from gearline.api.backend import backend
     from gearline.api.check import check
-    from gearline.api.create import compile, load
+    from gearline.api.create import compile, load, save_stage
     from gearline.api.info import ModelInfo, ValueInfo
     from gearline.api.loading import workspace_bytes
     from gearline.api.model import Model
@@ -67,7 +68,7 @@ else:
     _HOMES = {
         "api.backend": "backend",
         "api.check": "check",
-        "api.create": "compile load",
+        "api.create": "compile load save_stage",
         "api.info": "ModelInfo ValueInfo",
         "api.loading": "workspace_bytes",
         "api.model": "Model",

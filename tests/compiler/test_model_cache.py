@@ -65,7 +65,7 @@ def test_the_target_and_the_package_count(tmp_path, monkeypatch):
     for target in ("x86-64-v2", "aarch64", "x86-64-v2"):
         assert gearline.compile(adding(1), cache=tmp_path, target=target).info.target == target
     outcome(adding(1), tmp_path)
-    monkeypatch.setattr(model_cache, "_package_digest", lambda: "a later commit")
+    monkeypatch.setattr(model_cache, "package_digest", lambda: "a later commit")
     assert outcome(adding(1), tmp_path) == (True, 1)
 
 

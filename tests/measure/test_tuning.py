@@ -52,3 +52,27 @@ def test_inputs_that_do_not_fit_are_an_error_that_says_what_to_do(model):
         gearline.compile(model, tune={"x": np.zeros(3, np.float32)})
     with pytest.raises(gearline.InvalidOption, match="tune must be"):
         gearline.compile(model, tune="yes")
+
+
+def test_results_are_exported_and_used_without_measuring(model, monkeypatch, tmp_path):
+    times = [[Row("", ("conv", "product"), "", 1, seconds, 0, 0)] for seconds in (2, 1)]
+    monkeypatch.setattr(tuning, "_profiles", lambda old, new, feeds: times)
+    gearline.compile(model, tune=True).save(tmp_path / "tuned.gear")
+    (tuned := gearline.load(tmp_path / "tuned.gear")).save_tuning(results := tmp_path / "tuning.json")
+    gearline.save_stage(model, tmp_path / "tuned.stage", tune=True)
+
+    monkeypatch.setattr(tuning, "tuned", None)
+    plain = gearline.compile(model, cache=tmp_path)
+    assert kernels(gearline.compile(model, tune=results, cache=tmp_path)) == kernels(tuned) != kernels(plain)
+    assert kernels(gearline.compile(tmp_path / "tuned.stage")) == kernels(tuned)
+    with pytest.warns(RuntimeWarning, match="for another model, options or target"):
+        gearline.compile(model, tune=results, dims={"n": 3})
+    with pytest.raises(gearline.InvalidOption, match="no tuning results"):
+        plain.save_tuning(results)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": "gearline tuning 1", "choices": {"a": []}}'])
+def test_a_file_without_results_is_refused(model, text, tmp_path):
+    (tmp_path / "tuning.json").write_text(text)
+    with pytest.raises(gearline.InvalidFile, match="tuning results"):
+        gearline.compile(model, tune=tmp_path / "tuning.json")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +14,15 @@ from gearline.errors import InvalidOption
 from gearline.program.record import Program
 from gearline.system import budget
 from gearline.system.reading import PathOrBuffer
+from gearline.system.writing import checked_path
 from gearline.validation import check_flags, optional_count
 
 if TYPE_CHECKING:
     import onnx
 
+    from gearline.compiler.options import Options
+    from gearline.compiler.saved_stage import SavedStage
+    from gearline.compiler.stages import Given
     from gearline.images import Image
 
 # The parameters of `compile` that are not fields of the compiler's `Options`.
@@ -52,13 +58,14 @@ def compile(
     freeze: bool = False,
     seed: int | None = None,
     keep_source: bool = False,
-    tune: bool | Mapping[str, Any] = False,
+    tune: bool | Mapping[str, Any] | str | os.PathLike[str] = False,
     cache: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles an ONNX model to machine code.
 
     Args:
         source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://[type/]owner/repo[@revision]/path.onnx".
+            Or what `save_stage` has written, to go on from there.
         threads: The most threads that one run uses. By default, one for each core that this process may use.
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
@@ -89,53 +96,123 @@ def compile(
         seed: Makes random operators give the same sequence of results each time the model is compiled or loaded.
         keep_source: Store the ONNX model too, so that `load` can compile it for a processor that the code does not fit.
         tune: Time variants of the heavy kernels and keep the fastest: on made-up inputs for True, or on these feeds.
+            Or the path that `Model.save_tuning` has written, whose choices are used without timing.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
-    options = {name: value for name, value in locals().copy().items() if name not in _HANDLED_HERE}
-
-    require_room_for_onnx()
-    from gearline.images import read_option
-    from gearline.onnx_io import hub
-
-    threads = optional_count("threads", threads)
-    if not isinstance(tune, bool | Mapping):
-        raise InvalidOption(
-            f"tune must be True, False, or a dict of sample inputs, not {tune!r}.", option="tune", given=tune
-        )
-    check_flags(keep_source=keep_source)
-    samples = None
-    if calibration is not None or tolerance is not None:
-        from gearline.measure.calibration import Calibration
-
-        samples = Calibration.of(calibration, tolerance)
-    options["preprocess"] = read_option(preprocess)  # so that the cache's key has a file's contents, not its path
-    source = hub.pinned(source)  # it may be read more than once, and a branch may move meanwhile
-
-    def compiled() -> Program:
-        # Imported here, so that programs which only load and run models never pay for ONNX and LLVM.
-        from gearline.compiler import kept_source
-        from gearline.compiler.options import Options
-        from gearline.compiler.stages import build
-        from gearline.measure.tuning import tuned
-
-        checked, kept = Options(**options), kept_source.serialised(source) if keep_source else None
-
-        def trial(variant: Options) -> Model:
-            return Model(build(kept or source, variant), threads)
-
-        if samples:
-            checked = samples.apply(trial, checked)
-        sample = None if isinstance(tune, bool) else tune
-        program = tuned(trial, checked, sample, threads) if tune else build(kept or source, checked)
-        return kept_source.with_source(program, kept, checked) if kept else program
-
+    request = _Request(**locals())
     if cache is None:
-        return Model(compiled(), threads)
+        return Model(request.program(), request.threads)
     from gearline.compiler.model_cache import cached_program
 
-    key = options | {"tune": bool(tune), "keep_source": bool(keep_source), "calibration": samples and samples.digest()}
     with budget.reported("The compile"):
-        return Model(cached_program(cache, source, key, compiled), threads)
+        return Model(cached_program(cache, request.source, request.cache_key(), request.program), request.threads)
+
+
+def save_stage(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    path: str | os.PathLike[str],
+    *,
+    after: str = "optimise",
+    **options: Any,
+) -> None:
+    """Compiles a model up to a stage, and saves that. `compile` goes on from the file, in this release only.
+
+    Args:
+        source: What `compile` takes, which may be an earlier stage.
+        path: The file to write. It holds the weights and the options, so the ONNX model is not needed again.
+        after: "import", the name of a pass, or "optimise" for all passes.
+        options: Those of `compile`, but for `cache` and `keep_source`.
+    """
+    defaults = compile.__kwdefaults__ or {}
+    for name, value in options.items():
+        if name not in defaults or (name in ("cache", "keep_source") and value):
+            raise InvalidOption(f"{name!r} is not an option of a compile that stops after a stage.", option=name)
+    checked_path(path)
+    _Request(source=source, **defaults | options).save_stage(after, path)
+
+
+class _Request:
+    """The arguments of `compile`. The compiler is imported only to compile, so a hit in the cache never pays for it."""
+
+    def __init__(self, **given: Any) -> None:
+        require_room_for_onnx()
+        from gearline.images import read_option
+        from gearline.onnx_io import hub
+
+        self.threads = optional_count("threads", given["threads"])
+        self._tune, self._picks, self._keep_source = given["tune"], None, given["keep_source"]
+        if isinstance(self._tune, str | os.PathLike) and os.path.lexists(self._tune):
+            from gearline.program.tuning import read_tuning
+
+            self._tune, self._picks = False, read_tuning(self._tune)
+        elif not isinstance(self._tune, bool | Mapping):
+            wanted = "True, False, a dict of sample inputs, or the path of saved results that exist"
+            raise InvalidOption(f"tune must be {wanted}, not {self._tune!r}.", option="tune", given=self._tune)
+        check_flags(keep_source=self._keep_source)
+        self._samples = None
+        if given["calibration"] is not None or given["tolerance"] is not None:
+            from gearline.measure.calibration import Calibration
+
+            self._samples = Calibration.of(given["calibration"], given["tolerance"])
+        self._options = {name: value for name, value in given.items() if name not in _HANDLED_HERE}
+        self._options["preprocess"] = read_option(given["preprocess"])  # so that the cache's key has a file's contents
+        self.source = hub.pinned(given["source"])  # it may be read more than once, and a branch may move meanwhile
+
+    def cache_key(self) -> dict[str, Any]:
+        tune, calibration = self._picks or bool(self._tune), self._samples and self._samples.digest()
+        return self._options | {"tune": tune, "keep_source": bool(self._keep_source), "calibration": calibration}
+
+    def program(self) -> Program:
+        from gearline.compiler import kept_source
+        from gearline.compiler.stages import build
+
+        source, options = self._checked()
+        kept = kept_source.serialised(self.source) if self._keep_source else None
+        options, tuned = self._measured(kept or source, options)
+        program = tuned or build(kept or source, options)
+        if self._picks and (unused := self._picks.keys() - options.choices.sites.keys()):
+            message = f"{len(unused)} of {len(self._picks)} tuning results are for another model, options or target."
+            warnings.warn(f"{message} They are not used.", RuntimeWarning, stacklevel=3)
+        return kept_source.with_source(program, kept, options) if kept else program
+
+    def save_stage(self, after: str, path: str | os.PathLike[str]) -> None:
+        from gearline.compiler.stages import build_until, stop_points
+
+        source, options = self._checked()
+        if after not in (known := list(stop_points(options.backend))):
+            message = f"A compile stops after one of {', '.join(known)}, and not after {after!r}."
+            raise InvalidOption(message, option="after", given=after, expected=known)
+        build_until(after, source, self._measured(source, options)[0], path)
+
+    def _checked(self) -> tuple[Given | SavedStage, Options]:
+        from gearline.compiler.options import Options
+        from gearline.compiler.saved_stage import SavedStage
+        from gearline.onnx_io.source import is_saved_stage
+        from gearline.passes.choices import Choices
+
+        options = Options(**self._options, choices=Choices(self._picks or {}))
+        if not is_saved_stage(self.source):
+            return self.source, options
+        stage = SavedStage(self.source)
+        if stage.after != "import" and (self._tune or self._samples):
+            raise stage.too_late("tune" if self._tune else "calibration")
+        return stage, stage.options(options)
+
+    def _measured(self, source: Given | SavedStage, options: Options) -> tuple[Options, Program | None]:
+        """The options with what calibration and tuning have found, and the program if tuning has left one."""
+        from gearline.compiler.stages import build
+        from gearline.measure.tuning import tuned
+        from gearline.passes.choices import Choices
+
+        def trial(variant: Options) -> Model:
+            return Model(build(source, variant), self.threads)
+
+        if self._samples:
+            options = self._samples.apply(trial, options)
+        if not self._tune:
+            return options, None
+        program = tuned(trial, options, None if self._tune is True else self._tune, self.threads)
+        return dataclasses.replace(options, choices=Choices(program.options.tuning or {})), program
 
 
 def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False, key: bytes | None = None) -> Model:

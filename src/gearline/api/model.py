@@ -170,6 +170,12 @@ class Model:
         """
         file.save(self.program, path, key)
 
+    def save_tuning(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `tune` has chosen as JSON. `compile(tune=path)` uses it on any machine, and measures nothing."""
+        from gearline.program.tuning import save_tuning
+
+        save_tuning(self.program, path)
+
     def close(self) -> None:
         """Waits for runs in flight or queued, then releases the memory. Arrays that runs returned stay valid."""
         self._requests.close()

@@ -117,6 +117,7 @@ class CompileFlags(GraphFlags, KeyFlags):
     padding: Annotated[str | None, _compiling("--padding", "INPUT", "Do no work where this mask is 0.")] = None
     seed: Annotated[int | None, _compiling("--seed", "N", "Make random operators repeatable.")] = None
     tune: Annotated[bool, _compiling("--tune", None, "Time variants of heavy kernels, and keep the best.")] = False
+    tuning: Annotated[Path | None, _compiling("--tuning", "FILE", "Use what --save-tuning has written.")] = None
     cache: Annotated[Path | None, _compiling("--cache", "FOLDER", "Keep compiled models here, and reuse them.")] = None
     streams: Annotated[int | None, _compiling("--streams", "N", "The most streams to use.")] = None
     mark: Annotated[Repeated, _compiling("--mark", "NODE=stream=a,...", "A node's stream, group or stage.")] = None
@@ -137,18 +138,20 @@ class CompileFlags(GraphFlags, KeyFlags):
 
     def files(self) -> list[Path]:
         """The files that these flags have a command read."""
-        named = [self.preprocess, self.key_file, *(self.plugin or ())]
+        named = [self.preprocess, self.tuning, self.key_file, *(self.plugin or ())]
         return [*_sample_files(self.calibration or []), *filter(None, named)]
 
     def options(self) -> dict[str, Any]:
         if self.preprocess and self.image:
             raise InvalidOption("--preprocess and --image exclude each other.")
+        if self.tune and self.tuning:
+            raise InvalidOption("--tune and --tuning exclude each other.")
         several = {
             "gears": [assignments("--gear", text.split(","), int, "batch=8,sequence=128") for text in self.gear or ()],
             "keep_source": self.keep_source,
             "disable": _names(self.disable),
             "state": assignments("--state", self.state, str, "past.*=present.*"),
-            "tune": self.tune,
+            "tune": self.tuning or self.tune,
             "marks": assignments("--mark", self.mark, _mark, "conv1=stream=side,stage=1"),
             "keep_precision": self.keep_precision,
             "calibration": self.calibration and _samples(self.calibration),

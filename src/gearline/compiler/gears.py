@@ -82,10 +82,8 @@ def gear_graphs(
     options: ImportOptions,
     interface: Declared,
     declare: Callable[[ImportOptions], Declared],
-    optimise: Callable[[Graph], None],
 ) -> Iterator[Graph]:
-    """Imports and optimises the model for each gear in turn, so that only one graph has its own packed weights."""
-    constants = Interner()
+    """Imports the model for each gear in turn."""
     for binding in (*gears.bindings, *gears.rests()):
         ranges = {**options.ranges, **{name: (length, length) for name, length in binding.items()}}
         subject = f"Among the gears, for {binding_text(binding) if binding in gears.bindings else 'general code'}"
@@ -96,7 +94,14 @@ def gear_graphs(
                 raise reworded(error, f"{subject}: {error}", dims=binding) from None
         if _outline(declared) != _outline(interface):
             raise Unsupported(f"{subject}: the variables change in another way than for other shapes.")
-        optimise(graph := declared[0].graph)
+        yield declared[0].graph
+
+
+def optimised_in_turn(graphs: Iterable[Graph], optimise: Callable[[Graph], None]) -> Iterator[Graph]:
+    """Optimises each gear only when it is asked for, so that only one graph has its own packed weights."""
+    constants = Interner()
+    for graph in graphs:
+        optimise(graph)
         for value in (value for part in graph.walk() for value in part.uses()):
             if value.data is not None and not value.opaque:
                 value.data = constants.intern(value.data).reshape(value.data.shape)

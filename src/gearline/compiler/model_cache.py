@@ -75,7 +75,7 @@ def _own_key(source: Given, options: Mapping[str, Any]) -> str | None:
     """None for a source that can be read only once, and for what the compiler will refuse with a better message."""
     target = dataclasses.asdict(find_target(str(options["target"])))
     try:
-        decisive = [_package_digest(), target, options, sorted(plugins.replaced)]
+        decisive = [package_digest(), target, options, sorted(plugins.replaced)]
         recipe = json.dumps(decisive, sort_keys=True, default=_for_json)
     except (TypeError, ValueError):
         return None
@@ -87,9 +87,11 @@ def _whole_key(source: Given, own_key: str) -> str | None:
     """The key with the external data counted. None if the model calls a user's code, which no hash can follow."""
     from gearline.onnx_io.custom import is_registered
     from gearline.onnx_io.order import domain_of, walk
-    from gearline.onnx_io.source import read_model
+    from gearline.onnx_io.source import is_saved_stage, read_model
     from gearline.onnx_io.stored import external_tensors
 
+    if is_saved_stage(source):  # it, too, may call a user's code
+        return None
     parsed = read_model(source)
     nodes = (node for owner in (parsed.model.graph, *parsed.model.functions) for node in walk(owner.node))
     if any(is_registered(domain_of(node), node.op_type) for node in nodes):
@@ -133,7 +135,7 @@ def _for_json(value: Any) -> object:
 
 
 @functools.cache
-def _package_digest() -> str:
+def package_digest() -> str:
     """Covers the version, and also the changes between two commits that have the same one."""
     root, digest = Path(errors.__file__).parent, hashlib.sha256()
     for path in sorted(root.rglob("*.py")) or sorted(root.rglob("*.pyc")):

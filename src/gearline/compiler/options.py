@@ -44,7 +44,7 @@ class Options:
     precision: str = "f32"
     weights: str | None = None
     keep_precision: Sequence[str] = ()
-    target: str = "host"
+    target: str | Target = "host"
     engines: Sequence[str] = ENGINES
     disable: Sequence[str] = ()
     freeze: bool = False
@@ -79,7 +79,7 @@ class Options:
 
     @cached_property
     def processor(self) -> Target:
-        return find_target(str(self.target))
+        return self.target if isinstance(self.target, Target) else find_target(str(self.target))
 
     @cached_property
     def backend(self) -> Backend:

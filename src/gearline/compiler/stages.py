@@ -10,17 +10,20 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from gearline.compiler.gears import Declared, GearedEmitter, for_all_gears, gear_graphs
+from gearline.compiler import saved_stage
+from gearline.compiler.gears import Declared, GearedEmitter, for_all_gears, gear_graphs, optimised_in_turn
 from gearline.compiler.options import Options
 from gearline.compiler.padding import declare_padding
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
+from gearline.compiler.saved_stage import SavedStage
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
-from gearline.errors import Stage, during
+from gearline.errors import InvalidOption, Stage, during
+from gearline.graph.checks import verify
 from gearline.graph.core import Graph
 from gearline.images import to_records
 from gearline.onnx_io.boundary import declared_shape
-from gearline.onnx_io.custom import plugins_of
+from gearline.onnx_io.custom import require_registered
 from gearline.onnx_io.importer import Imported, ImportOptions, import_model
 from gearline.onnx_io.lanes import assign_lanes
 from gearline.onnx_io.marks import read_marks
@@ -53,6 +56,7 @@ class Unit:
     layers: Sequence[Layer]
     gear_graphs: Iterable[Graph] | None = None
     independent_rows: bool = False
+    passes_done: int = 0  # of the backend's
 
 
 @contextmanager
@@ -61,12 +65,29 @@ def _stage(name: Stage) -> Iterator[None]:
         yield
 
 
-def build(given: Given, options: Options, backend: Backend | None = None) -> Program:
+def build(given: Given | SavedStage, options: Options, backend: Backend | None = None) -> Program:
     """Compiles a model, by default with the backend that the options name."""
     backend = backend or options.backend
-    unit = read(given, options)
-    independent = not unit.state.variables and has_independent_rows(unit.imported.graph)
-    return generate(_optimised(replace(unit, independent_rows=independent), backend), backend)
+    return generate(_optimised(_begun(given, options), backend), backend)
+
+
+def stop_points(backend: Backend) -> dict[str, int]:
+    """The stages after which a compile can stop, with how many passes have then run. A pass counts at its last run."""
+    names = [step.__name__ for step in backend.passes]
+    return {"import": 0, **{name: number for number, name in enumerate(names, 1)}, "optimise": len(names)}
+
+
+def build_until(after: str, given: Given | SavedStage, options: Options, path: str | os.PathLike[str]) -> None:
+    """Compiles a model up to one of `stop_points`, and saves that for `build` to go on from."""
+    unit, stop = _begun(given, options), stop_points(options.backend)[after]
+    if stop < unit.passes_done:
+        raise InvalidOption(f"The stage was saved later than {after}, so it cannot stop there.", option="after")
+    unit = _optimised(unit, options.backend, stop)
+    unit = replace(unit, gear_graphs=unit.gear_graphs and list(unit.gear_graphs))
+    fields = {name: value for name, value in vars(unit).items() if name not in ("source", "options", "settings")}
+    with _stage("save"):
+        saved_stage.save(path, after, unit.source.model, options, fields)
+    report("done")
 
 
 @_stage("import")
@@ -98,6 +119,30 @@ def generate(unit: Unit, backend: Backend) -> Program:
     return program
 
 
+def _begun(given: Given | SavedStage, options: Options) -> Unit:
+    """Takes up a saved stage. Or imports a model, and notes what only its unoptimised graph shows."""
+    if isinstance(given, SavedStage):
+        return _resumed(given, options)
+    unit = read(given, options)
+    return replace(unit, independent_rows=not unit.state.variables and has_independent_rows(unit.imported.graph))
+
+
+@_stage("import")
+def _resumed(stage: SavedStage, options: Options) -> Unit:
+    report("read")
+    outline, fields = stage.contents()
+    with stage.well_formed():
+        source = read_model(outline)
+    settings = _settings(source.model, options)
+    with stage.well_formed():
+        unit = Unit(source, options, settings, **fields)
+        for graph in unit.imported.graph, *(unit.gear_graphs or ()):
+            verify(graph, stage.after)
+    with during("load"):
+        require_registered(unit.imported.registered, unit.imported.plugins)
+    return unit
+
+
 def _settings(model: onnx.ModelProto, options: Options) -> Settings:
     kept = options.measured.kept | named_nodes("keep_precision", model, options.keep_precision)
     marks = read_marks(model, options.marks, streams=options.streams != 1)
@@ -116,18 +161,25 @@ def _declared(source: Source, options: Options, settings: Settings, wanted: Impo
     return declare_variables(imported, pairs, options.outputs or (), settings)
 
 
-@_stage("optimise")
-def _optimised(unit: Unit, backend: Backend) -> Unit:
+def _optimised(unit: Unit, backend: Backend, stop: int | None = None) -> Unit:
+    """Runs the passes that have not run yet, up to `stop`."""
     options, settings, imported, probe = unit.options, unit.settings, unit.imported, unit.settings.precision.probe
+    passes = backend.passes[unit.passes_done : stop]
+
+    @_stage("optimise")
+    def run_passes(graph: Graph, settings: Settings) -> None:
+        if passes:
+            optimise(graph, settings, passes, report)
+
+    graphs, unit = unit.gear_graphs, replace(unit, gear_graphs=None, passes_done=unit.passes_done + len(passes))
     if options.checked_gears.bindings and not probe:  # what calibration measures holds for all gears
         agreeing = replace(settings, choices=replace(settings.choices, packings={}))
         declare = functools.partial(_declared, unit.source, options, settings)
-        each = functools.partial(_stage("optimise")(optimise), settings=agreeing, passes=backend.passes, report=report)
-        graphs = gear_graphs(options.checked_gears, options.for_import, (imported, unit.state), declare, each)
-        return replace(unit, gear_graphs=graphs)
+        graphs = graphs or gear_graphs(options.checked_gears, options.for_import, (imported, unit.state), declare)
+        return replace(unit, gear_graphs=optimised_in_turn(graphs, functools.partial(run_passes, settings=agreeing)))
     if probe:
         probe.graph = imported.graph
-    optimise(imported.graph, settings, backend.passes, report)
+    run_passes(imported.graph, settings)
     if probe and probe.kind == "inputs":
         return replace(unit, imported=replace(imported, output_names=(*imported.output_names, *probe.layers)))
     return unit
@@ -167,13 +219,14 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
             kept=tuple(sorted(settings.precision.kept)),
             calibrated=options.calibrated,
             padding=options.padding,
+            tuning=dict(options.choices.picks) or None,
         ),
         gears=emitter.gears if isinstance(emitter, GearedEmitter) else options.checked_gears,
         input_layouts={name: outer for name, (outer, _) in boundary.inputs.layouts.items()},
         output_layouts={name: outer for name, (outer, _) in boundary.outputs.layouts.items()},
         preprocess=to_records(imported.images),
         registered=imported.registered,
-        plugins=plugins_of(imported.registered),
+        plugins=dict(imported.plugins),
         state=unit.state,
         seed=None if options.seed is None else int(options.seed),
         regions=tuple(emitter.asm.regions),

@@ -279,7 +279,8 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 _derived: weakref.WeakValueDictionary[tuple[Kind, object], Derived] = weakref.WeakValueDictionary()
 
 
-def _derive(kind: Kind, args: tuple[Dim, ...], low: float, high: float) -> Dim:
+def derive(kind: Kind, args: tuple[Dim, ...], low: float, high: float) -> Dim:
+    """The atom for a function of these dims, as it is: nothing is simplified."""
     if low == high:
         return int(low)
     key = kind, args if kind in ("floordiv", "select") else frozenset(args)
@@ -296,7 +297,7 @@ def floordiv(a: Dim, n: Dim) -> Dim:
     low, high = bounds(rest)
     if low >= 0 and at_most(rest, n - 1):
         return quotient
-    return quotient + _derive("floordiv", (rest, n), min(low, 0), max(high, 0))
+    return quotient + derive("floordiv", (rest, n), min(low, 0), max(high, 0))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -318,7 +319,7 @@ def _floordiv_by_number(a: Dim, n: int) -> Dim:
     if isinstance(inner, Derived) and isinstance(m, int) and m * n <= LONGEST:  # a divisor must fit a register
         return quotient + _floordiv_by_number(inner.args[0] + constant * m, m * n)
     low, high = (end if math.isinf(end) else end // n for end in bounds(rest))
-    return quotient + _derive("floordiv", (rest, n), low, high)
+    return quotient + derive("floordiv", (rest, n), low, high)
 
 
 def ceildiv(a: Dim, n: Dim) -> Dim:
@@ -359,7 +360,7 @@ def _extreme(kind: Kind, pick: Callable[[Iterable[float]], float], dims: Sequenc
     if len(kept) == 1:
         return kept[0]
     lows, highs = zip(*map(bounds, kept), strict=True)
-    return _derive(kind, tuple(kept), pick(lows), pick(highs))
+    return derive(kind, tuple(kept), pick(lows), pick(highs))
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -377,7 +378,7 @@ def select(test: Dim, a: Dim, b: Dim) -> Dim:
     if at_most(test, -1):
         return b
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-    return _derive("select", (test, a, b), min(a_low, b_low), max(a_high, b_high))
+    return derive("select", (test, a, b), min(a_low, b_low), max(a_high, b_high))
 
 
 def equality(a: Dim, b: Dim) -> Dim:
@@ -391,7 +392,7 @@ def broadcast(*dims: Dim) -> Dim:
     if len(kept) <= 1 or any(isinstance(dim, int) for dim in kept):
         return next((dim for dim in kept if isinstance(dim, int)), kept[0] if kept else 1)
     lows, highs = zip(*map(bounds, kept), strict=True)
-    return _derive("broadcast", tuple(kept), min(lows), max(highs))
+    return derive("broadcast", tuple(kept), min(lows), max(highs))
 
 
 _FUNCTIONS: dict[Kind, Callable[..., Dim]] = {

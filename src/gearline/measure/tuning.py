@@ -32,7 +32,7 @@ _CLEAR_GAIN = 0.97  # a smaller difference may be noise
 
 
 def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | None) -> Program:
-    def variant(picks: Mapping[str, int]) -> tuple[Trial, dict[str, Site]]:
+    def variant(picks: Mapping[str, str]) -> tuple[Trial, dict[str, Site]]:
         choices = Choices(picks)
         return build(dataclasses.replace(options, choices=choices)), choices.sites
 
@@ -41,25 +41,25 @@ def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | N
     feeds = sample or _plain_feeds(best.program)
     used = min(threads or default_threads(), usable_cpus())
     conditions = f"{processor_name()} {used} {[np.shape(x) for x in feeds.values()]}"
-    picks: dict[str, int] = {}
+    picks: dict[str, str] = {}
     # A pass's picks decide which sites later passes meet, so the families are settled in the passes' order.
     while family := next((site.family for key, site in sites.items() if key not in picks), None):
         members = {key: site for key, site in sites.items() if site.family == family and key not in picks}
-        winners = {key: pick for key in members if (pick := _recall(_entry(conditions, key))) is not None}
+        winners = {key: pick for key in members if (pick := _recall(_entry(conditions, key)))}
         unknown = {key: site for key, site in members.items() if key not in winners}
         ratios = {key: [_CLEAR_GAIN] for key in unknown}
-        for number in range(1, max((site.variants for site in unknown.values()), default=0)):
-            trying = {key: number for key, site in unknown.items() if number < site.variants}
+        for number in range(1, max((len(site.variants) for site in unknown.values()), default=0)):
+            trying = {key: site.variants[number] for key, site in unknown.items() if number < len(site.variants)}
             old, new = _profiles(best, variant(picks | trying)[0], feeds)
             for key in trying:
                 ratios[key].append(_seconds(new, unknown[key]) / _seconds(old, unknown[key]))
         for key, found in ratios.items():
-            winners[key] = found.index(min(found))
+            winners[key] = unknown[key].variants[found.index(min(found))]
             _remember(_entry(conditions, key), winners[key])
         picks |= winners
-        if any(winners.values()):
+        if any(pick != members[key].variants[0] for key, pick in winners.items()):
             best, sites = variant(picks)
-    return best.program
+    return dataclasses.replace(best.program, options=dataclasses.replace(best.program.options, tuning=picks))
 
 
 def _plain_feeds(program: Program) -> Feeds:
@@ -98,12 +98,11 @@ def _entry(conditions: str, key: str) -> str:
     return hashlib.sha256(f"{conditions} {key}".encode()).hexdigest()
 
 
-def _recall(entry: str) -> int | None:
-    stored = tuning_cache().read(entry)
-    return int(stored) if stored else None
+def _recall(entry: str) -> str:
+    return (tuning_cache().read(entry) or b"").decode()
 
 
-def _remember(entry: str, pick: int) -> None:
+def _remember(entry: str, pick: str) -> None:
     cache = tuning_cache()
     with suppress(InvalidFile):
-        cache.trim(cache.write(entry, str(pick).encode()))
+        cache.trim(cache.write(entry, pick.encode()))

@@ -17,7 +17,7 @@ from gearline.onnx_io.boundary import InputTypes, OnnxTypes, type_text
 from gearline.onnx_io.coded_strings import has_strings, with_coded_strings
 from gearline.onnx_io.constants import initializers
 from gearline.onnx_io.containers import Container
-from gearline.onnx_io.custom import find_operators, registered_in
+from gearline.onnx_io.custom import find_operators, plugins_of, registered_in
 from gearline.onnx_io.deferral import Demand
 from gearline.onnx_io.fallback import call_host, without_shapes
 from gearline.onnx_io.functions import opsets_of, without_functions
@@ -56,6 +56,7 @@ class Imported:
     registered: tuple[str, ...] = ()  # the users' operators that a run needs
     images: Mapping[str, Image] = field(default_factory=dict)  # the preprocessing of inputs
     layouts: Mapping[str, tuple[str, str, Shape]] = field(default_factory=dict)  # as `Adapters.layouts` gives them
+    plugins: Mapping[str, str] = field(default_factory=dict)  # for those of `registered` that came from one, its name
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def import_model(source: Source, options: ImportOptions) -> Imported:
     if job.walker.placements.blockers:
         raise refusal(job.walker.placements.blockers)
     graph = job.interpreted() if options.engines[0] == "host" else job.compiled()
-    return Imported(graph, job.outputs, job.defaults, registered_in(graph), job.images, job.layouts)
+    registered = registered_in(graph)
+    return Imported(graph, job.outputs, job.defaults, registered, job.images, job.layouts, plugins_of(registered))
 
 
 def survey(source: Source, options: ImportOptions) -> Survey:

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from gearline.onnx_io.files import ModelFiles, file_bytes, refuse_lfs_pointer
 from gearline.onnx_io.wire import OWN_BYTES, parse_without_weights
 from gearline.system import budget
 from gearline.system.disk_cache import GEAR_MAGICS
+
+STAGE_MAGIC = b"GEARSTEP"  # how the file of a stopped compile starts
 
 # ONNX packs these types into fewer bits than the byte that NumPy gives each element.
 _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
@@ -136,6 +139,16 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto | Source
     return Source(_parse(data, f"The model {path}"), ModelFiles(data, path.absolute(), hub_file, copy))
 
 
+def is_saved_stage(source: object) -> bool:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source[: len(STAGE_MAGIC)]) == STAGE_MAGIC
+    with suppress(OSError, ValueError):
+        if isinstance(source, str | os.PathLike) and Path(source).is_file():  # a pipe can be read only once
+            with Path(source).open("rb") as file:
+                return file.read(len(STAGE_MAGIC)) == STAGE_MAGIC
+    return False
+
+
 def _locations(tensors: Iterable[onnx.TensorProto]) -> list[str]:
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return sorted(locations - {OWN_BYTES})
@@ -146,6 +159,8 @@ def _parse(data: memoryview, subject: str) -> onnx.ModelProto:
         raise InvalidModel(f"{subject} is empty.")
     if bytes(data[:8]) in GEAR_MAGICS:
         raise InvalidModel(f"{subject} is a .gear file, which is compiled already. Open it with gearline.load.")
+    if is_saved_stage(data):
+        raise InvalidModel(f"{subject} is a saved stage of a compile, and this needs the ONNX model itself.")
     if bytes(data[4:8]) == b"ORTM":
         raise InvalidModel(f"{subject} is in ONNX Runtime's own .ort format. Use the .onnx file that it was made from.")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,13 +17,13 @@ class Site:
     """All nodes that have one operator and the same input types, and so make one choice."""
 
     family: str
-    variants: int
+    variants: tuple[str, ...]  # by their text, the default first
     nodes: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
 class Choices:
-    picks: Mapping[str, int] = field(default_factory=dict)
+    picks: Mapping[str, str] = field(default_factory=dict)  # a variant for some sites, by their keys
     sites: dict[str, Site] = field(default_factory=dict)  # those met so far
     packings: dict[Hashable, Any] | None = None  # with gears: what the first chose for each layer
 
@@ -38,7 +39,10 @@ class Choices:
 
     def pick(self, family: str, node: Node, variants: Sequence[Variant]) -> Variant:
         """Gives the variant that tuning has chosen for this node, or else the first."""
-        key = f"{node.op} {' '.join(str(x.type) for x in node.inputs)} {family} {list(variants)}"
-        self.sites.setdefault(key, Site(family, len(variants))).nodes.update(node.origin)
-        wanted = variants[self.picks.get(key, 0) % len(variants)]
+        named = {str(variant): variant for variant in variants}
+        # Sorted, since their order follows a cost model, and the key must be the same on another machine.
+        layer = f"{node.op} {' '.join(str(x.type) for x in node.inputs)} {sorted(named)}"
+        key = f"{family} {hashlib.sha256(layer.encode()).hexdigest()[:16]}"
+        self.sites.setdefault(key, Site(family, tuple(named))).nodes.update(node.origin)
+        wanted = named.get(self.picks.get(key, ""), variants[0])
         return agreed if (agreed := self.agreed(family, node, wanted)) in variants else wanted

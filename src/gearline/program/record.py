@@ -134,6 +134,7 @@ class CompiledWith:
     kept: tuple[str, ...] = ()  # the nodes that are exempt from both
     calibrated: bool = False
     padding: str | None = None  # the mask whose zeros are skipped, and are zeros in the outputs
+    tuning: dict[str, str] | None = None  # the kernel that was chosen for each kind of layer; None if it was not tuned
 
 
 @dataclass(frozen=True)
