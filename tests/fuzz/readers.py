@@ -126,7 +126,7 @@ def garbled_flags(rng):
 def read_flags(case):
     own, atc, steps = case
     with suppress(gearline.Error):
-        dumps._step_filter(steps)
+        dumps.step_filter(steps)
     repeated = {field.name for field in dataclasses.fields(CompileFlags) if "Repeated" in field.type}
     flags = CompileFlags(**{name: [text] if name in repeated else text for name, text in own.items()})
     import_with(flags.options() | AtcFlags(**atc).options(MODEL, None))

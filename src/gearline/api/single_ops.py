@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -145,6 +145,9 @@ class CompiledOps:
     def __init__(self) -> None:
         self._fixed: dict[Hashable, Fixed] = {}  # by a call's form: its node, and its inputs' types and ranks
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self.watch: Callable[[str, Model], None] | None = (
+            None  # is shown each call's operator and model, before the run
+        )
         self._restart()
         after_fork(self._restart)
 
@@ -158,6 +161,8 @@ class CompiledOps:
         if fixed is None or (model := self._find(_key(form, call, fixed))) is None:
             model, fixed = general_model(call, constants, {}, fix_values=True)
             self._keep(form, call, fixed, model)
+        if watch := self.watch:
+            watch(call.node.op_type, model)
         return list(model.run({name: x for name, x in call.arrays.items() if name not in fixed.values}).values())
 
     def clear(self) -> None:

@@ -46,13 +46,12 @@ class Dump(Probe):
     """
 
     def __init__(self, stepper: Stepper, folder: object, layers: object, steps: object, mode: object) -> None:
-        if not isinstance(mode, str) or mode not in _MODES:
-            raise InvalidOption(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}.")
+        roles = roles_of(mode)
         self.files: list[DumpedTensor] = []
         self.notes: dict[str, str] = {}
-        self._is_wanted, self._steps, self._thread = _step_filter(steps), itertools.count(), threading.local()
+        self._is_wanted, self._steps, self._thread = step_filter(steps), itertools.count(), threading.local()
         self._layers, self._in_place = Layers(stepper.debug_info, stepper.steps), dict[str, list[Port]]()
-        ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, _MODES[mode])]
+        ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, roles)]
         self._sites = self._layers.by_step(dict.fromkeys(ports))
         self._folder = made_folder(folder)
         for note in self.notes.values() if layers is not None else ():
@@ -87,7 +86,9 @@ class Dump(Probe):
 
         def save(port: Port, round_: int, array: Array, _: Step) -> None:
             suffix = f".round{round_}" if round_ else ""
-            path = _save(self._folder / str(step) / f"{_stem(port.layer)}.{port.role}.{port.index}{suffix}.npy", array)
+            path = _save(
+                self._folder / str(step) / f"{file_stem(port.layer)}.{port.role}.{port.index}{suffix}.npy", array
+            )
             self.files.append(DumpedTensor(step, port.layer, port.role, port.index, round_, port.tensor, path))
 
         return PortObserver(self._sites, save) if self._is_wanted(step) else None
@@ -152,7 +153,13 @@ class ExceptionDump(Probe):
         return folder
 
 
-def _step_filter(steps: object) -> Callable[[int], bool]:
+def roles_of(mode: object) -> tuple[str, ...]:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise InvalidOption(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}.")
+    return _MODES[mode]
+
+
+def step_filter(steps: object) -> Callable[[int], bool]:
     if steps is None:
         return lambda step: True
     parts = (
@@ -165,7 +172,7 @@ def _step_filter(steps: object) -> Callable[[int], bool]:
     return lambda step: any(step in span for span in spans)
 
 
-def _stem(name: str) -> str:
+def file_stem(name: str) -> str:
     """A file name for any text: different for different texts, without a separator, and not hidden."""
     stem = re.sub(r"^\.", "%2E", quote(name, safe="", errors="surrogatepass"))
     if len(stem) <= _LONGEST_STEM:
