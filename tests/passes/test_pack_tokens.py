@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import gearline
+from gearline.cli import main
 from gearline.compiler.options import Options
 from gearline.compiler.stages import read
 from gearline.diagnostics import compare, missed_fusions
@@ -335,3 +336,16 @@ def test_dumps_and_comparisons_show_packed_layers_with_their_padding(tmp_path):
     result = compare(encoder(), RIGHT, compiled=compiled(padding="mask"))
     assert result.first is None
     assert {"norm1", "norm2"} <= {layer.layer for layer in result.layers}
+
+
+def test_calibration_measures_the_packed_tokens():
+    model = gearline.compile(encoder(), padding="mask", precision="int8", calibration=[RIGHT])
+    assert_same(model.run(RIGHT)["y"], compiled(padding="mask").run(RIGHT)["y"], atol=0.3)
+
+
+def test_the_command_line_takes_the_option_and_makes_up_a_full_mask(tmp_path):
+    onnx.save(encoder(), source := tmp_path / "model.onnx")
+    with pytest.raises(SystemExit) as stopped:
+        main(["run", str(source), "--padding", "mask", "--length", "s=12", "-o", str(tmp_path / "y.npz")])
+    assert stopped.value.code == 0
+    assert np.load(tmp_path / "y.npz")["y"].any(-1).all()

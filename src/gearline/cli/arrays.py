@@ -16,6 +16,7 @@ from gearline.cli.flags import FeedFlags, assignments
 from gearline.cli.input_files import named_arrays, one_array
 from gearline.cli.output import notice
 from gearline.errors import InvalidInput, InvalidOption, OutOfMemory
+from gearline.program.abi import NUMBER_TOKENS
 from gearline.runtime.arrays import Array
 from gearline.system.writing import saving
 from gearline.validation import unknown_name
@@ -78,8 +79,10 @@ def completed(given: Mapping[str, Any], flags: FeedFlags, model: Model, *, value
     defaults = {dim: min(max(1, low), high) for dim, (low, high) in model.program.ranges.items()}
     defaults |= dict(*model.program.gears.extremes(lengths)[:1])
     generator = np.random.default_rng(0)
+    # Zeros in a mask would hide work from a timing.
+    least = int(any(task.kind == NUMBER_TOKENS for task in model.info.tasks))
     for value in missing:
-        feeds[value.name] = _made_up(value, defaults | lengths, generator)
+        feeds[value.name] = _made_up(value, defaults | lengths, least, generator)
     if missing:
         notice("note: made up " + ", ".join(f"{value.name} {list(feeds[value.name].shape)}" for value in missing))
     return feeds
@@ -112,8 +115,8 @@ def _with_true_dtype(array: Array, value: ValueInfo) -> Array:
     return array
 
 
-def _made_up(value: ValueInfo, lengths: Mapping[str, int], generator: np.random.Generator) -> Array:
-    """A random input. Floats are normally distributed; integers are 0 or 1, which suits indices and masks."""
+def _made_up(value: ValueInfo, lengths: Mapping[str, int], least: int, generator: np.random.Generator) -> Array:
+    """A random input. Floats are normally distributed; integers are `least` or 1, which suits indices and masks."""
     if value.dtype is None or value.shape is None:
         raise InvalidInput(f"Input {value.name!r} is not a tensor of known rank, so it cannot be made up.")
     shape = [lengths.get(dim, 1) if isinstance(dim, str) else dim for dim in value.shape]
@@ -121,7 +124,7 @@ def _made_up(value: ValueInfo, lengths: Mapping[str, int], generator: np.random.
         if value.dtype == object:
             return np.full(shape, "text", object)
         if value.dtype == bool or "int" in value.dtype.name:
-            return generator.integers(0, 2, shape, np.int8).astype(value.dtype)
+            return generator.integers(least, 2, shape, np.int8).astype(value.dtype)
         return generator.standard_normal(shape, np.float32).astype(value.dtype)
     except (MemoryError, ValueError):
         raise OutOfMemory(f"Input {value.name!r} of shape {shape} needs more memory than there is.") from None

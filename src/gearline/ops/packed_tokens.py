@@ -20,6 +20,7 @@ from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, I64, Array, working
 from gearline.ops.attention import Attention
 from gearline.ops.base import Access, Anchor, Indexed
+from gearline.program.abi import NUMBER_TOKENS
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class NumberTokens(Anchor):
     - Twice `[batch * sequence]`: each token's row, and its position. Zeros follow the last.
     """
 
-    kind = "number_tokens"
+    kind = NUMBER_TOKENS
     takes_epilogue = False
 
     def infer(self, keep: Value, whole: Value) -> Sequence[Type]:

@@ -170,9 +170,12 @@ class Region:
     def _is_weights(self, x: Value, spot: Spot, rank: int) -> bool:
         """Whether an input of a node is known in time, and can tell positions apart. `spot` is for this rank."""
         shape = (1,) * (rank - unspread(x).rank) + unspread(x).shape
-        rows = (1, self.grid.batch) if spot.row is None or spot.row.axis != spot.position.axis else ()
-        length = self.grid.length if rows else self.grid.batch * self.grid.length
-        plain = shape[spot.position.axis] == length and not (rows and spot.row and shape[spot.row.axis] not in rows)
+        row, position = spot
+        if row and row.axis == position.axis:
+            plain = shape[row.axis] == dims.product(self.grid.shape)
+        else:
+            plain_rows = not row or (row.outer == 1 and shape[row.axis] in (1, self.grid.batch))
+            plain = plain_rows and shape[position.axis] == self.grid.length
         return plain and x in self.fed and not self.is_late(x)
 
     def _weighted_sum(self, node: Node) -> Gate | None:

@@ -18,6 +18,7 @@ WORD = 8
 ALIGNMENT = 64
 LONGEST_AXIS = 1 << 48
 PREFETCH = "prefetch"  # the kind of the tasks that fill a weight pool
+NUMBER_TOKENS = "number_tokens"  # and of the task that finds the padding which a run skips
 
 RUN, HELP, WORKER, INVITE = "gearline_run", "gearline_help", "gearline_worker", "gearline_invite"
 
