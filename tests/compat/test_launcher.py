@@ -86,3 +86,20 @@ print(type(b).__module__, 0 < abs(a.run(None, feeds)[0] - b.run(None, feeds)[0])
 """)
     done = python("-m", "gearline.compat", "tools.py", cwd=tmp_path)
     assert done.stdout == "gearline.compat.session True\n", done.stderr
+
+
+def test_skips_padding_where_a_model_allows_it(tmp_path):
+    start = "g (float[b, s, 2] x, int64[b, s] attention_mask) => (y) { h = MatMul(x, w) "
+    for name, rest in {"apart": "y = Relu(h) }", "mixed": "y = Softmax<axis = 1>(h) }"}.items():
+        onnx.save(with_weights(start + rest, w=np.eye(2, dtype=np.float32)), tmp_path / f"{name}.onnx")
+    onnx.save(with_weights("g (float[b, s, 2] x) => (y) { y = Relu(x) }"), tmp_path / "plain.onnx")
+    (tmp_path / "app.py").write_text("""
+import numpy as np, onnxruntime
+feeds = {"x": np.ones((1, 2, 2), "f"), "attention_mask": np.array([[1, 0]])}
+for name in "apart", "mixed", "plain":
+    session = onnxruntime.InferenceSession(f"{name}.onnx")
+    print(session.run(None, {x.name: feeds[x.name] for x in session.get_inputs()})[0].ravel())
+""")
+    done = python("-m", "gearline.compat", "--skip-padding", "app.py", cwd=tmp_path)
+    assert done.stdout == "[1. 1. 0. 0.]\n[0.5 0.5 0.5 0.5]\n[1. 1. 1. 1.]\n", done.stderr
+    assert done.stderr.count("cannot be skipped: node 'Softmax:y' reads masked positions") == 1
