@@ -30,6 +30,7 @@ NO_GRADIENT = {
     "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
     "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
     "tokens are packed only for inference": "NumberTokens PackedAttention Unpack",
+    "so are caches in pages": "PagedAttention StorePages",
     "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
     "as do those on packed blocks": "LookUp RoundedMatMul RoundRows",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",

@@ -17,6 +17,7 @@ from gearline.compiler.padding import declare_padding
 from gearline.compiler.precision import named_nodes
 from gearline.compiler.progress import report
 from gearline.compiler.saved_stage import SavedStage
+from gearline.compiler.steps import declare_step
 from gearline.compiler.variables import declare_variables, next_values, with_next_values
 from gearline.errors import InvalidOption, Stage, during
 from gearline.graph.checks import verify
@@ -38,6 +39,7 @@ from gearline.plan.emitter import Emitter
 from gearline.plan.overlap import Overlap
 from gearline.program.debug_info import Layer
 from gearline.program.record import CompiledWith, Default, Image, Origin, Program
+from gearline.program.steps import METADATA
 from gearline.program.variables import StatePlan
 from gearline.system import budget, encryption
 
@@ -155,6 +157,8 @@ def _declared(source: Source, options: Options, settings: Settings, wanted: Impo
     """Imports a model and declares its variables. That precedes the passes, which could transpose a cache."""
     pairs = next_values(source.model, options.state or {})
     imported = import_model(source, with_next_values(wanted, source.model, pairs))
+    for cache_type in (entry.value for entry in source.model.metadata_props if entry.key == METADATA):
+        imported = declare_step(imported, cache_type, settings)
     if options.padding is not None:
         declare_padding(imported.graph, options.padding)
     assign_lanes(imported.graph, settings.marks)

@@ -16,6 +16,7 @@ from gearline.cpu.kernels.forest import forest
 from gearline.cpu.kernels.ngrams import count_ngrams, tokenise
 from gearline.cpu.kernels.non_max_suppression import non_max_suppression
 from gearline.cpu.kernels.packed_tokens import number_tokens, packed_attention
+from gearline.cpu.kernels.paged import paged_attention, store_pages
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
 from gearline.cpu.kernels.sort import argsort
@@ -33,6 +34,7 @@ from gearline.ops.multi_output import MultiOutput
 from gearline.ops.ngrams import CountNgrams, Tokenise
 from gearline.ops.non_max_suppression import NonMaxSuppression
 from gearline.ops.packed_tokens import NumberTokens, PackedAttention
+from gearline.ops.paged import PagedAttention, StorePages
 from gearline.ops.preprocess import Preprocess
 from gearline.ops.quantise import QuantiseRows
 from gearline.ops.reduce import Norm, NormGradient, Reduce, Softmax, SoftmaxGradient, neutral
@@ -71,6 +73,7 @@ LOWERINGS: Lowerings = {
     NormGradient: lambda op, k, x, y: rows.norm_gradient(k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred),
     NumberTokens: number_tokens,
     PackedAttention: packed_attention,
+    PagedAttention: paged_attention,
     Preprocess: lambda op, k, x, y: preprocess(k, op.form, x[0], op.settings(k, x[1:]), y[0]),
     QuantiseRows: lambda op, k, x, y: rows.quantise(k, x[0], *y),
     Reduce: _reduce,
@@ -78,5 +81,6 @@ LOWERINGS: Lowerings = {
     Softmax: lambda op, k, x, y: rows.softmax(k, x[0], y[0], log=op.log),
     SoftmaxGradient: lambda op, k, x, y: rows.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
     Tokenise: tokenise,
+    StorePages: store_pages,
     VisibleKeys: visible_keys,
 }

@@ -119,6 +119,12 @@ def make_room(size: int) -> None:
         _ledger.make_room(size)
 
 
+def available() -> int:
+    """The bytes that the process could still fill, without swap."""
+    free, addresses = _free(swap=False), _addresses_left()
+    return free if addresses is None else min(free, addresses)
+
+
 def require(size: int) -> None:
     """Refuses a size that the process is about to fill, and cannot."""
     if size < 0:

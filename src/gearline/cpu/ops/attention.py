@@ -10,6 +10,7 @@ import numpy as np
 
 from gearline.codegen.builder import Builder
 from gearline.cpu.kernels.attention import attention_parts, join_parts
+from gearline.cpu.kernels.paged import paged_parts
 from gearline.cpu.ops.packed import KernelForm
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
@@ -17,6 +18,7 @@ from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, Array
 from gearline.ops.attention import Attention
 from gearline.ops.base import Access
+from gearline.ops.paged import PagedAttention
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class AttentionParts(KernelForm):
 
     kind = "attention"
     takes_epilogue = False
-    whole: Attention
+    whole: Attention | PagedAttention
     parts: Dim
 
     def access(self, position: int) -> Access:
@@ -47,7 +49,10 @@ class AttentionParts(KernelForm):
         return self.whole.flops(*inputs)
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        attention_parts(self.whole, k, inputs, *outputs)
+        if isinstance(self.whole, PagedAttention):
+            paged_parts(self.whole, k, inputs, *outputs)
+        else:
+            attention_parts(self.whole, k, inputs, *outputs)
 
 
 @dataclass(frozen=True)
