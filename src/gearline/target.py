@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gearline.errors import InvalidOption
-from gearline.system.cpus import host_features, l2_bytes
+from gearline.system.cpus import host_features, is_amd, l2_bytes
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Target:
     l2_bytes: int = 1 << 20
     dots: frozenset[str] = frozenset()  # the types, besides int16, in whose dot products it has an advantage
     matrices: bool = False  # whether those use matrix registers
+    long_steps: bool = False  # whether it multiplies two rows of 8 int8 by two columns in one instruction
     flush_denormals: bool = True  # whether the sums of products may count denormal numbers as zero
 
     @property
@@ -79,6 +80,7 @@ _EXTENSIONS = {  # by Linux's names
     "amx_int8": _Extension("opt-in", "+amx-int8", "uint8"),
     "amx_bf16": _Extension("opt-in", "+amx-bf16", "bfloat16"),
     "asimddp": _Extension("aarch64", "+dotprod", "int8"),
+    "i8mm": _Extension("aarch64", "+i8mm", "int8"),
 }
 
 # LLVM ends the process on a name it does not know, so names are looked up here and never handed to it.
@@ -87,11 +89,15 @@ _PROCESSORS = {
     ("x86-64-v3",): "haswell broadwell skylake znver1 znver2 znver3",
     ("x86-64-v3", "avx_vnni"): "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake sierraforest",
     ("x86-64-v4",): "skylake-avx512 cannonlake",
-    ("x86-64-v4", "avx512_vnni"): "cascadelake icelake-client icelake-server tigerlake rocketlake",
-    ("x86-64-v4", "avx512_vnni", "avx512_bf16"): "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
-    ("x86-64-v4", "avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"): "x86-64-v4-amx",
+    ("x86-64-v4", "avx512_vnni"): (
+        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake sapphirerapids emeraldrapids "
+        "graniterapids"
+    ),
+    ("x86-64-v4", "avx512_vnni", "avx512_bf16"): "znver4 znver5",
+    ("x86-64-v4", "avx512_vnni", "amx_tile", "amx_int8", "amx_bf16"): "x86-64-v4-amx",
     ("aarch64",): "cortex-a53 cortex-a72",
-    ("aarch64", "asimddp"): "cortex-a55 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1",
+    ("aarch64", "asimddp"): "cortex-a55 cortex-a76 cortex-a78 neoverse-n1",
+    ("aarch64", "asimddp", "i8mm"): "neoverse-n2 neoverse-v1 neoverse-v2 ampere1",
 }
 
 
@@ -114,6 +120,8 @@ def _host_target() -> Target:
     if not fitting:
         raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")
     level = fitting[-1]
+    if not is_amd():  # on Intel's processors these instructions are no faster than float32's
+        features -= {"avx512_bf16"}
     extensions = [name for name, extension in _EXTENSIONS.items() if extension.level == level.name and name in features]
     return replace(_extend(level, extensions), l2_bytes=l2_bytes() or level.l2_bytes)
 
@@ -121,5 +129,5 @@ def _host_target() -> Target:
 def _extend(level: Target, extensions: list[str]) -> Target:
     flags = [level.llvm_features, *(_EXTENSIONS[name].llvm_features for name in extensions)]
     features, dots = level.features | set(extensions), frozenset(_EXTENSIONS[name].dot for name in extensions)
-    llvm_features, matrices = ",".join(filter(None, flags)), "amx_tile" in features
-    return replace(level, features=features, llvm_features=llvm_features, dots=dots, matrices=matrices)
+    level = replace(level, features=features, llvm_features=",".join(filter(None, flags)), dots=dots)
+    return replace(level, matrices="amx_tile" in features, long_steps="i8mm" in features)

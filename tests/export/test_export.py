@@ -116,6 +116,26 @@ def test_int8_on_arm_uses_dot_products_and_refuses_a_processor_without_them():
     assert example.call(x).stderr.startswith("error 4:")
 
 
+@needs_arm
+def test_int8_on_arm_uses_matrix_instructions_and_refuses_a_processor_without_them():
+    text = """g (uint8[n, 24, 3, 5] x) => (y) {
+        c = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero, middle)  q = Cast <to = 3> (c)
+        t = Transpose <perm = [0, 2, 3, 1]> (q)  y = MatMulInteger(t, v)
+    }"""
+    source, rng = parse(text), np.random.default_rng(0)
+    w, v = rng.integers(0, 256, (40, 24, 3, 3), np.uint8), rng.choice(np.array([-128, 127], np.int8), (40, 19))
+    weights = {"w": w, "v": v, "zero": np.array(7, np.uint8), "middle": np.array(100, np.uint8)}
+    source.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    example = Example(source, **ARM, target="neoverse-v2")
+    code = example.model.program.image.code
+    assert (np.frombuffer(code, np.uint32, len(code) // 4) & 0xFFE0FC00 == 0x4E80A400).any()  # smmla
+    for count in 1, 2:
+        x = rng.integers(0, 256, (count, 24, 3, 5), np.uint8)
+        np.testing.assert_array_equal(example(x, threads=2), interpreted(source, {"x": x}))
+    example.emulator += ["-cpu", "neoverse-n1"]
+    assert example.call(x).stderr.startswith("error 4:")
+
+
 @needs("qemu-x86_64")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a C compiler for x86-64")
 def test_an_older_x86_processor_is_refused():

@@ -23,14 +23,14 @@ from tests.fuzz.guards import guarded_runs, seeds
 from tests.fuzz.layers import LAYERS, Case, group_norm, suppression
 from tests.support import assert_same, imported, interpreted, onnxruntime_outputs
 
-_PROCESSORS = ["host", "x86-64-v2", "x86-64-v3", "alderlake", "znver4", "neoverse-n1", "x86-64-v4-amx"]
+_PROCESSORS = ["host", "x86-64-v2", "x86-64-v3", "alderlake", "znver4", "neoverse-n1", "neoverse-v2", "x86-64-v4-amx"]
 
 
 def like_another_processor(case):
     """Its own instructions if this one has them, or else its choices in the instructions that this one has."""
     host, other = target.find_target("host"), target.find_target(case.pick(*_PROCESSORS))
     if other.architecture != host.architecture or not other.features <= target.host_features() or other.matrices:
-        choices = "lanes", "tile_rows", "tile_vectors", "dots", "matrices"
+        choices = "lanes", "tile_rows", "tile_vectors", "dots", "matrices", "long_steps"
         other = replace(host, **{name: getattr(other, name) for name in choices})
     return replace(other, l2_bytes=case.pick(8 << 10, 64 << 10, 256 << 10, 2 << 20))
 

@@ -28,18 +28,19 @@ _X86_BITS = {  # by leaf, subleaf and register
 }  # fmt: skip
 _X86_STATE = {"avx": 0x6, "avx512f": 0xE0, "amx_tile": 0x60000}
 
-_ARM_BITS = {"asimd": 1, "asimddp": 20}
-_AT_HWCAP = 16
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_BITS = {_AT_HWCAP: {"asimd": 1, "asimddp": 20}, _AT_HWCAP2: {"i8mm": 13}}
 
-KNOWN_FEATURES = frozenset(_ARM_BITS).union(*_X86_BITS.values())
+KNOWN_FEATURES = frozenset[str]().union(*_ARM_BITS.values(), *_X86_BITS.values())
 
 
 def require_processor(k: Runtime) -> None:
     features = set(k.program.features)
     assert features <= KNOWN_FEATURES, f"no test for {features - KNOWN_FEATURES}"
     if k.program.architecture == "aarch64":
-        wanted = sum(1 << _ARM_BITS[name] for name in features)
-        k.leave_if((k.c("getauxval", _AT_HWCAP) & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
+        for word, bits in _ARM_BITS.items():
+            if wanted := sum(1 << bit for name, bit in bits.items() if name in features):
+                k.leave_if((k.c("getauxval", word) & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
         return
 
     state = sum(bits for name, bits in _X86_STATE.items() if name in features)

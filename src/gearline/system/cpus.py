@@ -30,6 +30,11 @@ def host_features() -> frozenset[str]:
     return frozenset(about.get("flags", about.get("Features", "")).split())
 
 
+@functools.cache
+def is_amd() -> bool:
+    return proc.fields("/proc/cpuinfo").get("vendor_id") == "AuthenticAMD"
+
+
 def processor_name() -> str:
     """A text that tells one kind of processor from another."""
     about = proc.fields("/proc/cpuinfo")

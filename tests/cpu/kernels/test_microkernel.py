@@ -39,6 +39,16 @@ def test_the_tallest_tile_has_its_instruction_and_keeps_its_sums_in_registers(na
     assert not re.findall(r".*(?:[xyz]mm.*\(%r[sb]p\)|\(%rsp\).*[xyz]mm|\bq\d+, \[sp).*", loop)
 
 
+@pytest.mark.parametrize("columns", [8, 12, 768])
+def test_long_steps_take_one_matrix_instruction_for_four_sums(columns):
+    target = find_target("neoverse-v2")
+    tile = Tile.choose(target, columns, Operands(I8, I8, long_steps=True))
+    blocks = re.split(r"^\.LBB\w+:", assembly(microkernel_routine(target, tile).text, target), flags=re.MULTILINE)
+    loop = re.split(r"\n\s+(?:b\.\w+|cbn?z)\s", max(blocks, key=lambda block: block.count("smmla")))[0]
+    assert loop.count("smmla") == UNROLL * tile.rows * tile.panel // 4
+    assert not re.findall(r"\b[qd]\d+, \[sp", loop)
+
+
 @pytest.mark.parametrize(("rows", "weights", "instruction"), [(U8, I8, "tdpbusd"), (BF16, BF16, "tdpbf16ps")])
 def test_the_matrix_tile_sums_four_products_of_four_loads(rows, weights, instruction):
     target = find_target("x86-64-v4-amx")

@@ -28,6 +28,17 @@ def dot(total: Val, a: Val, b: Val, element: DType) -> Val:
     return _integers(total, a.view(element), b.view(I16 if element == I16 else I8), features)
 
 
+def two_by_two(total: Val, rows: Val, columns: Val) -> Val:
+    """Adds the dot products of two rows and two columns, each 8 int8 in an int64, to four sums in row-major order."""
+    k, x, y = total.k, rows.view(I8), columns.view(I8)
+    if "i8mm" in k.target.features:
+        return k.call("llvm.aarch64.neon.smmla.v4i32.v16i8", I32, total, x, y, lanes=4, pure=True)
+    x, y = x.to(I32), y.to(I32)
+    for i in range(8):
+        total += k.shuffle(x, x, [i, i, i + 8, i + 8]) * k.shuffle(y, y, [i, i + 8, i, i + 8])
+    return total
+
+
 def _integers(total: Val, x: Val, y: Val, features: frozenset[str]) -> Val:
     k, lanes = total.k, total.lanes
     if x.dtype != I8 and not features.isdisjoint({"avx_vnni", "avx512_vnni"}):

@@ -21,7 +21,7 @@ from gearline.codegen.memory import Memory
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.amx import TileRegisters
 from gearline.cpu.kernels.codes import code, header
-from gearline.cpu.kernels.dot import dot
+from gearline.cpu.kernels.dot import dot, two_by_two
 from gearline.cpu.kernels.operands import FLOATS, Blocks, Operands
 from gearline.cpu.primitives import set_flushing
 from gearline.graph import dims
@@ -69,15 +69,15 @@ class Tile:
         spare_registers = operands == FLOATS and "fma" in target.features
         choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
         vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors
-        return cls(min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, target.lanes, operands)
+        return cls(_rows(target, operands, vectors), vectors, target.lanes, operands)
 
     def variants(self, target: Target) -> list[Tile]:
         """This tile, and others that may be faster on some processor."""
         if self.operands.sums == F64:
             return [self]
-        registers, widest = target.tile_rows * target.tile_vectors, 3 * (self.operands == FLOATS)
+        widest = 3 * (self.operands == FLOATS)
         shapes = [v for v in (2, 3, 4) if v != self.vectors and v <= max(target.tile_vectors, widest)]
-        reshaped = [replace(self, rows=min(registers // v, _MOST_ROWS), vectors=v) for v in shapes]
+        reshaped = [replace(self, rows=_rows(target, self.operands, v), vectors=v) for v in shapes]
         return [self, *reshaped, *(replace(self, block=block) for block in (8, 20, 64))]
 
     @property
@@ -93,7 +93,7 @@ class Tile:
     def paired_rows(self) -> int:
         """The most rows for which the microkernel can take a pair of panels."""
         busy = _BUSY // 2 if isinstance(self.operands.weights, Blocks) or self.operands.sums == F64 else _BUSY
-        return 0 if self.in_matrices else min(busy // (2 * self.vectors), FEW_ROWS)
+        return 0 if self.in_matrices or self.operands.long_steps else min(busy // (2 * self.vectors), FEW_ROWS)
 
     @property
     def widened(self) -> Tile:
@@ -110,6 +110,14 @@ class Tile:
     def fetches(self) -> int:
         """The lines that one round of the unrolled loop may prefetch."""
         return dims.static(dims.ceildiv(self.widened.bytes(UNROLL), _FEWEST_TILES * CACHE_LINE))
+
+
+def _rows(target: Target, operands: Operands, vectors: int) -> int:
+    """The height of a tile that fills the registers. Long steps take twice as many for weights, and rows in twos."""
+    sums = target.tile_rows * target.tile_vectors
+    return min(
+        (sums - 2 * target.tile_vectors) // vectors // 2 * 2 if operands.long_steps else sums // vectors, _MOST_ROWS
+    )
 
 
 class Rows(NamedTuple):
@@ -186,19 +194,56 @@ def microkernel(
 ) -> list[list[Val]]:
     """Writes the multiply-add loop in line, for a height that is a number, and gives each row's sums for all panels."""
     height, operands = dims.static(rows.height), tile.operands
-    zero = k.spread(k.constant(0, operands.sums))
-    sums = [[k.variable(zero) for _ in range(len(panels) * tile.vectors)] for _ in range(height)]
+    sums = (_Squares if operands.long_steps else _Sums)(k, operands, height, len(panels) * tile.vectors)
     for tap in _live_taps(k, rows):
         starts = [k.pointer(rows.table[r * rows.stride + tap], operands.step) + rows.start for r in range(height)]
-        for i, place, weights in _steps(
-            k, tile, [panel + tap * tile.words(rows.depth) for panel in panels], rows.depth
-        ):
+        own = [panel + tap * tile.words(rows.depth) for panel in panels]
+        for i, place, weights in _steps(k, tile, own, rows.depth):
             _issue_prefetches(k, tile, prefetch, tap * rows.depth + i, place)
-            for row, totals in zip(starts, sums, strict=True):
-                x = row[i]
-                for total, w in zip(totals, weights, strict=True):
-                    total.set(k.pin(dot(total.get(), x, w, operands.rows)))
-    return [[total.get() for total in totals] for totals in sums]
+            sums.add([start + i for start in starts], weights)
+    return sums.by_row()
+
+
+class _Sums:
+    """A tile's sums in registers, a vector of one row in each."""
+
+    def __init__(self, k: Memory, operands: Operands, height: int, vectors: int) -> None:
+        self._k, self._element, zero = k, operands.rows, k.spread(k.constant(0, operands.sums))
+        self._sums = [[k.variable(zero) for _ in range(vectors)] for _ in range(height)]
+
+    def add(self, steps: Sequence[Pointer], weights: Sequence[Val]) -> None:
+        for step, totals in zip(steps, self._sums, strict=True):
+            x = step[0]
+            for total, w in zip(totals, weights, strict=True):
+                total.set(self._k.pin(dot(total.get(), x, w, self._element)))
+
+    def by_row(self) -> list[list[Val]]:
+        return [[total.get() for total in totals] for totals in self._sums]
+
+
+class _Squares:
+    """A tile's sums of long steps in registers, two rows by two columns in each. An odd last row is taken twice."""
+
+    def __init__(self, k: Memory, operands: Operands, height: int, vectors: int) -> None:
+        self._k, self._height, zero = k, height, k.constant(0, operands.sums, 4)
+        self._sums = [[k.variable(zero) for _ in range(vectors * k.target.lanes // 2)] for _ in range(0, height, 2)]
+
+    def add(self, steps: Sequence[Pointer], weights: Sequence[Val]) -> None:
+        k = self._k
+        columns = [k.shuffle(w, w, [c, c + 1]) for w in weights for c in range(0, w.lanes, 2)]
+        for top, totals in zip(range(0, self._height, 2), self._sums, strict=True):
+            rows = k.gather_lanes([steps[min(r, self._height - 1)][0] for r in (top, top + 1)])
+            for total, pair in zip(totals, columns, strict=True):
+                total.set(k.pin(two_by_two(total.get(), rows, pair)))
+
+    def by_row(self) -> list[list[Val]]:
+        k, result = self._k, []
+        for r in range(self._height):
+            parts = [k.shuffle(x := total.get(), x, [r % 2 * 2, r % 2 * 2 + 1]) for total in self._sums[r // 2]]
+            while parts[0].lanes < k.target.lanes:
+                parts = [k.shuffle(a, c, range(2 * a.lanes)) for a, c in zip(parts[::2], parts[1::2], strict=True)]
+            result.append(parts)
+        return result
 
 
 def _amx_microkernel(k: Memory, tile: Tile, rows: Rows, panel: Pointer, out: Pointer, stride: Dim, onto: Dim) -> None:

@@ -1,8 +1,8 @@
 """The operand types of a gemm, and how a panel (a strip of packed weights, a few vectors wide) holds them.
 
 A *step* is what one instruction adds to a sum: the 32 bits of a row that hold one float32, or a *group* of narrower
-neighbours along the depth, or else one float64. A panel has a vector of weights for each step, and each vector of its
-columns.
+neighbours along the depth, or else one float64. A *long* step has 64 bits of int8, for Arm's matrix instruction. A
+panel has a vector of weights for each step, and each vector of its columns.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, F32, I32, DType, is_float, working
+from gearline.graph.dtypes import BF16, F32, I32, I64, DType, is_float, working
 
 # A header of 16 bits has the zero, in quarters, in its low 6. The other 10 are bits 19 to 28 of the scale's float32,
 # whose bit 29 is set. So the scale has 5 significant bits, and lies between 2**-63 and 2.
@@ -65,10 +65,11 @@ class Operands:
 
     rows: DType = F32
     weights: DType | Blocks = F32
+    long_steps: bool = False
 
     @property
     def group(self) -> int:
-        return max(4 // self.rows.itemsize, 1)
+        return max((8 if self.long_steps else 4) // self.rows.itemsize, 1)
 
     @property
     def sums(self) -> DType:
@@ -77,7 +78,7 @@ class Operands:
     @property
     def step(self) -> DType:
         """The type in which a row is read."""
-        return self.rows if self.group == 1 else I32
+        return self.rows if self.group == 1 else I64 if self.long_steps else I32
 
     @property
     def word(self) -> DType:
@@ -96,7 +97,7 @@ class Operands:
         return Operands(self.rows, self.rows) if narrow else self
 
     def __str__(self) -> str:
-        return f"{self.rows.name}_{self.weights}"
+        return f"{self.rows.name}_{self.weights}{'_long' * self.long_steps}"
 
 
 FLOATS = Operands()

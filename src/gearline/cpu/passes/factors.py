@@ -8,9 +8,10 @@ import numpy as np
 
 from gearline.cpu.kernels.operands import BF16_PAIRS, FLOATS, Operands
 from gearline.graph import dims
-from gearline.graph.core import Value
+from gearline.graph.core import Value, constant
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8, Array, DType
+from gearline.ops.base import Movement
 from gearline.passes.quantised_products import as_code, byte_source
 from gearline.passes.rewrite import Rewriter, Settings, operands
 
@@ -74,17 +75,57 @@ def _narrowest(w: Array, settings: Settings) -> DType:
 
 
 def _integers(b: Rewriter, x: Value, w: Value, settings: Settings) -> Factors:
-    narrow = w.data is not None and w.data.min(initial=0) >= -128 and w.data.max(initial=0) < 128
+    wanted = byte_type(settings)
+    if w.data is None:
+        narrow = wanted is not None and (source := byte_source(w)) is not None and source.dtype == I8
+    else:
+        narrow = _fits_int8(w.data)
     if not narrow or "narrow_weights" in settings.disabled:
         return Factors(Operands(I16, I16), x, w)
-    wanted = byte_type(settings)
-    wide, *zeros = operands(x, "sub") or [x]
-    codes = byte_source(wide)
-    by_row = codes and codes.shape == x.shape and all(z.shape[-1:] in ((), (1,)) and as_code(z, codes) for z in zeros)
-    if wanted is None or codes is None or not by_row:
+    if wanted is None or (found := _as_bytes(b, x, wanted, -1)) is None:
         return Factors(Operands(I16, I8), x, w)
-    zero = b.cast(zeros[0], I32) if zeros else None
+    long_steps = settings.target.long_steps and w.shape[-2] % 8 == 0
+    return Factors(Operands(wanted, I8, long_steps), found[0], w, found[1])
+
+
+def shifted_weights(b: Rewriter, x: Value, w: Value, settings: Settings) -> tuple[Value, Value | None]:
+    """Splits integer weights into a part that fits int8 and an int32 shift for each column, which add up to them.
+
+    Only weights with a zero point need a shift, and it pays only if the processor multiplies bytes and `x` has them.
+    """
+    wanted = byte_type(settings)
+    if x.dtype != I16 or wanted is None or "narrow_weights" in settings.disabled or not _as_bytes(b, x, wanted, -1):
+        return w, None
+    if w.data is None:
+        codes, zero = _as_bytes(b, w, I8, -2) or (None, None)
+        return b.cast(codes or w, I16), zero and b.sub(0, zero)
+    if _fits_int8(w.data):
+        return w, None
+    shift = w.data.min(tuple(range(w.rank - 1))).astype(I32) + 128
+    return (constant(rest.astype(I16)), constant(shift)) if _fits_int8(rest := w.data - shift) else (w, None)
+
+
+def _fits_int8(w: Array) -> bool:
+    return bool(w.min(initial=0) >= -128 and w.max(initial=0) < 128)
+
+
+def _as_bytes(b: Rewriter, x: Value, wanted: DType, depth_axis: int) -> tuple[Value, Value | None] | None:
+    """Splits int16 into `codes - zero`: bytes of the wanted type, and any int32 that is constant along the depth."""
+    moves: list[Movement] = []
+    while moved := x.made_by(Movement):
+        moves.insert(0, moved[0])
+        (x,) = moved[1]
+    wide, *zeros = operands(x, "sub") or [x]
+    if (codes := byte_source(wide)) is None or codes.shape != x.shape:
+        return None
+    for z in zeros:
+        along_depth = z.size if moves else z.shape[depth_axis] if z.rank >= -depth_axis else 1
+        if along_depth != 1 or not as_code(z, codes):
+            return None
+    zero = b.cast(b.reshape(zeros[0], ()) if moves else zeros[0], I32) if zeros else None
     if codes.dtype != wanted:
         codes = b.bitcast(b.map("xor", b.bitcast(codes, U8), 128), wanted)
         zero = b.add(zero or b.constant(0, I32), 128 if wanted == U8 else -128)
-    return Factors(Operands(wanted, I8), codes, w, zero)
+    for move in moves:
+        codes = b.emit(move, codes)
+    return codes, zero

@@ -23,7 +23,7 @@ from gearline.cpu.ops.packed import (
 from gearline.cpu.ops.panels import pack, padded
 from gearline.cpu.passes import long_sums
 from gearline.cpu.passes.denormals import flushed
-from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors
+from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors, shifted_weights
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dims import Dim
@@ -67,6 +67,8 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
         x, w = node.inputs
         if _may_not_flush(node):
             w = flushed(b, w, settings)
+        plain = isinstance(node.op, MatMul) or (node.op.groups == 1 and w.data is not None)
+        w, shift = shifted_weights(b, x, w, settings) if plain else (w, None)
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif _is_better_turned(x, w):
@@ -84,9 +86,17 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             y = b.reduce("add", b.mul(b.unsqueeze(x, -2), b.unsqueeze(b.move_axis(w, -1, -2), -3)), [-1], keep=False)
         else:
             y = b.reduce("add", b.mul(b.unsqueeze(x, -1), b.unsqueeze(w, -3)), [-2], keep=False)
+        if shift:
+            y = b.add(y, b.mul(_product_with_ones(b, node.op, x, w), shift))
         return b.cast(y, node.output.dtype)
 
     rewrite(graph, rule)
+
+
+def _product_with_ones(b: Rewriter, op: MatMul | Conv, x: Value, w: Value) -> Value:
+    """The sum of the integers that each result of a product reads."""
+    sums = b.reduce("add", b.cast(x, I32), [-1])
+    return sums if isinstance(op, MatMul) else _unfolded(b, op, sums, b.full((*w.shape[:-2], 1, 1), 1, I32))
 
 
 def _is_better_turned(x: Value, w: Value) -> bool:
@@ -125,7 +135,8 @@ def _centred(b: Rewriter, y: Value, f: Factors, depth_axes: tuple[int, ...]) -> 
     """Takes off what the zero point has added to the sums."""
     if f.zero is None:
         return y
-    assert f.w.data is not None
+    if f.w.data is None:
+        return b.sub(y, b.mul(f.zero, b.reduce("add", b.cast(f.w, I32), depth_axes)))
     return b.sub(y, b.mul(f.zero, constant(f.w.data.sum(depth_axes, I32, keepdims=True))))
 
 
