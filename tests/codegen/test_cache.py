@@ -1,11 +1,14 @@
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from gearline.codegen import cache
 from gearline.codegen.llvm import compile_module
+from gearline.errors import InternalError
 from gearline.system.disk_cache import DiskCache
 from gearline.target import find_target
 
@@ -93,3 +96,29 @@ def late():
 threading.Thread(target=late).start()
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ELF\n"
+
+
+@pytest.mark.parametrize("most_ahead", [1, 48])
+def test_modules_that_are_begun_early_give_the_same_objects_and_are_cached(folder, monkeypatch, most_ahead):
+    monkeypatch.setattr(cache, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(cache, "_MOST_AHEAD", most_ahead)
+    modules, late = [module(number) for number in range(6)], []
+    monkeypatch.setattr(cache, "compile_module", lambda text, target: late.append(text) or compile_module(text, target))
+    with closing(cache.Compilation(TARGET)) as compilation:
+        for text in *modules[:4], modules[0]:
+            compilation.begin(text)
+        assert compilation.objects(modules) == [compile_module(text, TARGET) for text in modules]
+    assert modules[0] not in late
+    assert set(modules[4:]) <= set(late)
+    assert len(entries(folder)) == len(modules)
+
+
+def test_a_compile_that_is_given_up_leaves_no_thread(monkeypatch):
+    monkeypatch.setattr(cache, "usable_cpus", lambda: 2)
+    before = set(threading.enumerate())
+    with closing(cache.Compilation(TARGET)) as compilation:
+        for number in range(20):
+            compilation.begin(module(number))
+        with pytest.raises(InternalError, match="cannot parse"):
+            compilation.begin("not IR")
+    assert set(threading.enumerate()) <= before

@@ -201,7 +201,6 @@ class _Request:
     def _measured(self, source: Given | SavedStage, options: Options) -> tuple[Options, Program | None]:
         """The options with what calibration and tuning have found, and the program if tuning has left one."""
         from gearline.compiler.stages import build
-        from gearline.measure.tuning import tuned
         from gearline.passes.choices import Choices
 
         def trial(variant: Options) -> Model:
@@ -211,6 +210,8 @@ class _Request:
             options = self._samples.apply(trial, options)
         if not self._tune:
             return options, None
+        from gearline.measure.tuning import tuned
+
         program = tuned(trial, options, None if self._tune is True else self._tune, self.threads)
         return dataclasses.replace(options, choices=Choices(program.options.tuning or {})), program
 

@@ -111,6 +111,9 @@ class Function:
 
     def alike(self, *operands: Operand) -> list[Val]:
         """Converts the operands to values of one type and one number of lanes."""
+        a, b = operands[0], operands[-1]
+        if len(operands) == 2 and type(a) is Val and type(b) is Val and a.dtype is b.dtype and a.lanes == b.lanes:
+            return [a, b]  # as most are
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Val | Variable))
         values = [self.value(operand, dtype) for operand in operands]
         lanes = max(value.lanes for value in values)

@@ -7,15 +7,18 @@ The symbol `lane` stands for the position within a vector: an index that involve
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gearline.codegen.function import Function
 from gearline.codegen.values import Operand, Val
 from gearline.graph import dims
-from gearline.graph.dims import Atom, Derived, Dim, Expr, Symbol
+from gearline.graph.dims import Atom, Derived, Dim, Expr, Monomial, Symbol
 from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.target import Target
+
+_LANES_AND_DEPTH = operator.attrgetter("lanes", "depth")
 
 
 class Indices(Function):
@@ -28,6 +31,7 @@ class Indices(Function):
         self.mask: Val | None = None  # the active lanes, when not all are; at least one always is
         self._atoms: dict[Atom, Val] = {self._lane: self.vector(range(target.lanes), I64)}
         self._prefixes: dict[Val, int] = {}  # masks that are known to hold for just so many first lanes
+        self._terms: dict[tuple[Monomial, int], Val] = {}
         self._own: set[Symbol] = {self._lane}
         self._varying: set[Symbol] = {self._lane}
 
@@ -59,11 +63,15 @@ class Indices(Function):
     def summands(self, dim: Dim) -> list[Val]:
         """The run-time values of a dim's terms, sorted so that loop-invariant ones are added first."""
         terms = []
-        for monomial, coefficient in dims.ordered_terms(dim):
-            factors = [self.constant(coefficient, I64)] * (coefficient != 1 or not monomial)
-            factors += sorted(map(self._atom, monomial), key=lambda factor: (factor.depth, factor.lanes))
-            terms.append(functools.reduce(Val.__mul__, factors))
-        return sorted(terms, key=lambda term: (term.lanes, term.depth))
+        for term in dims.ordered_terms(dim):
+            # A term's code lies at the level of its innermost atom, so it is in scope for as long as they all are.
+            if (value := self._terms.get(term)) is None:
+                monomial, coefficient = term
+                factors = [self.constant(coefficient, I64)] * (coefficient != 1 or not monomial)
+                factors += sorted(map(self._atom, monomial), key=lambda factor: (factor.depth, factor.lanes))
+                value = self._terms[term] = functools.reduce(Val.__mul__, factors)
+            terms.append(value)
+        return sorted(terms, key=_LANES_AND_DEPTH)
 
     def _atom(self, atom: Atom) -> Val:
         if atom not in self._atoms:

@@ -56,7 +56,7 @@ def literal(number: float, dtype: DType) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # never changed, but a frozen one takes four times as long to make
 class Val:
     """A value in a register. `depth` is the nesting level of the code that defines it."""
 
@@ -72,7 +72,7 @@ class Val:
         return llvm_type(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{llvm_type(self.dtype, self.lanes)} {self.ref}"
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth at compile time: use `when` or `select`")
@@ -201,7 +201,7 @@ class Variable:
         return self
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # as `Val`
 class Pointer:
     """An address of elements of one type. `p[i]` loads and `p[i] = x` stores.
 

@@ -70,7 +70,9 @@ def _stage(name: Stage) -> Iterator[None]:
 def build(given: Given | SavedStage, options: Options, backend: Backend | None = None) -> Program:
     """Compiles a model, by default with the backend that the options name."""
     backend = backend or options.backend
-    return generate(_optimised(_begun(given, options), backend), backend)
+    unit = _begun(given, options)
+    with _stage("generate"), backend.working_ahead():
+        return generate(_optimised(unit, backend), backend)
 
 
 def stop_points(backend: Backend) -> dict[str, int]:
@@ -113,10 +115,12 @@ def generate(unit: Unit, backend: Backend) -> Program:
     arguments = imported.graph, imported.output_names, backend, options.disable, overlap
     gears = options.checked_gears
     emitter = GearedEmitter(gears, unit.gear_graphs, *arguments) if unit.gear_graphs else Emitter(*arguments)
+    report("pack weights")  # while the backend is still at work on the kernels
+    defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
+    weights = emitter.weights.blob(unit.source.drop_pages)
     report("generate code")
     image = emitter.link(functools.partial(report, "generate code"))
-    report("pack weights")
-    program = _program(unit, emitter, image)
+    program = _program(unit, emitter, image, defaults, weights)
     report("done")
     return program
 
@@ -189,10 +193,9 @@ def _optimised(unit: Unit, backend: Backend, stop: int | None = None) -> Unit:
     return unit
 
 
-def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
+def _program(unit: Unit, emitter: Emitter, image: Image, defaults: dict[str, Default], weights: memoryview) -> Program:
     source, options, settings, imported = unit.source, unit.options, unit.settings, unit.imported
     target, model, boundary = options.processor, source.model, options.for_import.boundary
-    defaults = {name: Default(data.shape, emitter.weights.add(data)) for name, data in imported.defaults.items()}
     return Program(
         target=target.name,
         architecture=target.architecture,
@@ -246,6 +249,6 @@ def _program(unit: Unit, emitter: Emitter, image: Image) -> Program:
         plan=emitter.asm.steps.tobytes(),
         contents=emitter.debug_info.packed(unit.layers, emitter.input_symbols),
         attachments=tuple(emitter.attachments),
-        weights=emitter.weights.blob(source.drop_pages),
+        weights=weights,
         origin=Origin(secret=encryption.secret.get()),
     )

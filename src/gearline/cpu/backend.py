@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 from gearline.codegen.builder import Builder, Kernel
 from gearline.codegen.tensors import Sink, Source
@@ -23,6 +25,10 @@ from gearline.plan.tasks import Tasks
 from gearline.plan.weights import Weights
 from gearline.program.opcodes import Private
 from gearline.program.record import Image
+from gearline.schedule.jobs import Job
+
+if TYPE_CHECKING:
+    from gearline.codegen.cache import Compilation
 
 # What one core does in a nanosecond, roughly, and the nanoseconds that it takes to start a task.
 _FLOPS, _BYTES, _START = 64, 32, 50
@@ -32,6 +38,27 @@ class CpuBackend(Backend):
     passes = PIPELINE
     lowerings = LOWERINGS
 
+    _compilation: Compilation | None = None
+
+    @contextmanager
+    def working_ahead(self) -> Iterator[None]:
+        from gearline.codegen.cache import Compilation  # it loads LLVM, which checking the options must not
+
+        with closing(Compilation(self.target)) as self._compilation:
+            try:
+                for text in task_loop.modules(self.target, forks=False):  # most of which a plan with forks has too
+                    self._compilation.begin(text)
+                yield
+            finally:
+                self._compilation = None
+
+    def kernel(self, job: Job) -> Kernel:
+        kernel = super().kernel(job)
+        if self._compilation:
+            for text in *(routine.text for routine in kernel.routines), kernel.text:
+                self._compilation.begin(text)
+        return kernel
+
     def copy(self, k: Builder, source: Source, sink: Sink, cost: int) -> None:
         loops.copy(k, source, sink, cost)
 
@@ -40,12 +67,14 @@ class CpuBackend(Backend):
         return Cost(nanoseconds, dims.typical(kernel.chunks))
 
     def image(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None], *, forks: bool) -> Image:
-        from gearline.codegen.cache import cached_objects  # it loads LLVM, which checking the options must not
+        from gearline.codegen.cache import cached_objects
 
         functions: dict[str, str] = {}
         for kernel in kernels:
             functions |= {kernel.name: kernel.text} | {routine.name: routine.text for routine in kernel.routines}
         modules = [*task_loop.modules(self.target, forks=forks), *functions.values()]
+        if self._compilation:
+            return link(self._compilation.objects(modules, progress), self.target)
         return link(cached_objects(modules, self.target, progress), self.target)
 
     def prefetch_kernel(self) -> Kernel:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, TypeVar
@@ -24,6 +25,7 @@ LONGEST = 1 << 48  # no axis is longer
 _PROOF_DEPTH = 4
 _SHOWN_DEPTH = 8
 _serials = itertools.count()
+_SERIAL = operator.attrgetter("serial")
 
 
 class Atom:
@@ -98,6 +100,8 @@ class Expr:
         raise TypeError(f"the truth of {self} is not known at compile time")
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr) and not other:
+            return self
         total = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             if summed := total.get(monomial, 0) + coefficient:
@@ -108,10 +112,12 @@ class Expr:
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
-            return Expr({monomial: c * int(other) for monomial, c in self.terms.items()}) if other else 0
+            if (factor := int(other)) in (0, 1):
+                return self if factor else 0
+            return Expr({monomial: c * factor for monomial, c in self.terms.items()})
         total: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
-            monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            monomial = tuple(sorted(left + right, key=_SERIAL)) if left and right else left or right
             total[monomial] = total.get(monomial, 0) + a * b
         return from_terms(total)
 
@@ -154,7 +160,9 @@ def terms_of(dim: Dim) -> dict[Monomial, int]:
 
 def ordered_terms(dim: Dim) -> list[tuple[Monomial, int]]:
     """The terms in an order that does not depend on how the dim was computed, with the constant last."""
-    return sorted(terms_of(dim).items(), key=lambda term: (not term[0], [atom.serial for atom in term[0]]))
+    if len(terms := list(terms_of(dim).items())) > 1:
+        terms.sort(key=lambda term: (not term[0], *map(_SERIAL, term[0])))
+    return terms
 
 
 def from_terms(terms: dict[Monomial, int]) -> Dim:
@@ -172,7 +180,7 @@ def as_atom(dim: Dim) -> Atom | None:
 
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.symbols for dim in dims for monomial in terms_of(dim) for atom in monomial))
+    return frozenset().union(*[atom.symbols for dim in dims for monomial in terms_of(dim) for atom in monomial])
 
 
 def depth(dim: Dim) -> int:
@@ -199,8 +207,13 @@ def bounds(dim: Dim) -> tuple[float, float]:
             least: float = coefficient
             most = least
             for atom in monomial:
-                corners = [x * y if x and y else 0 for x in (least, most) for y in (atom.low, atom.high)]
-                least, most = min(corners), max(corners)
+                if atom.low >= 0 and atom.high and least > 0:  # the usual cases need no search
+                    least, most = least * atom.low, most * atom.high
+                elif atom.low >= 0 and atom.high and most < 0:
+                    least, most = least * atom.high, most * atom.low
+                else:
+                    corners = [x * y if x and y else 0 for x in (least, most) for y in (atom.low, atom.high)]
+                    least, most = min(corners), max(corners)
             low, high = low + least, high + most
         dim._bounds = low, high
     return dim._bounds
@@ -208,6 +221,10 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False means "not known"."""
+    if not isinstance(a, Expr) or not isinstance(b, Expr):  # then intervals settle most cases, without arithmetic
+        (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+        if a_high <= b_low or a_low > b_high:
+            return a_high <= b_low
     gap = b - a
     return _nonnegative(gap, _PROOF_DEPTH) if isinstance(gap, Expr) else gap >= 0
 
@@ -250,11 +267,14 @@ def _divide(dim: Dim, monomial: Monomial, coefficient: int) -> tuple[Dim, Dim]:
     """The quotient of the terms that one term divides exactly, and the other terms."""
     quotient, rest = {}, {}
     for term, c in terms_of(dim).items():
+        if c % coefficient or (monomial and monomial[0] not in term):
+            rest[term] = c
+            continue
         left = list(term)
         for atom in monomial:
             if atom in left:
                 left.remove(atom)
-        if c % coefficient == 0 and len(left) == len(term) - len(monomial):
+        if len(left) == len(term) - len(monomial):
             quotient[tuple(left)] = c // coefficient
         else:
             rest[term] = c
@@ -284,7 +304,7 @@ def derive(kind: Kind, args: tuple[Dim, ...], low: float, high: float) -> Dim:
     if low == high:
         return int(low)
     key = kind, args if kind in ("floordiv", "select") else frozenset(args)
-    return _derived.setdefault(key, Derived(kind, args, low, high)).dim
+    return (_derived.get(key) or _derived.setdefault(key, Derived(kind, args, low, high))).dim
 
 
 def floordiv(a: Dim, n: Dim) -> Dim:
@@ -450,7 +470,7 @@ def static(dim: Dim) -> int:
 
 
 def is_static(*dims: Dim) -> bool:
-    return not any(isinstance(dim, Expr) for dim in dims)
+    return Expr not in map(type, dims)
 
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:

@@ -159,8 +159,9 @@ class GraphBuilder:
 
     def same(self, a: Dim, b: Dim, what: str = "two lengths") -> Dim:
         """Guards that two dims are equal, and gives the simpler one."""
-        if a != b:
-            self.require(dims.equality(a, b), f"{what} must be equal, but are ", a, " and ", b)
+        if a == b:
+            return a
+        self.require(dims.equality(a, b), f"{what} must be equal, but are ", a, " and ", b)
         return min(a, b, key=_complexity)
 
     def fit(self, x: Value, shape: Sequence[Dim], what: str = "two lengths") -> Value:
@@ -212,6 +213,8 @@ class GraphBuilder:
 
     def aligned(self, *operands: Value) -> list[Value]:
         """The operands, made to broadcast as core operators demand."""
+        if len({x.shape for x in operands} - {()}) < 2:
+            return list(operands)
         shape = self.broadcast_shape(*(x.shape for x in operands))
         return [self.broadcastable(x, shape) for x in operands]
 

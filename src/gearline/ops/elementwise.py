@@ -253,6 +253,8 @@ GRADIENTS: dict[str, tuple[Callable[..., Value], ...]] = {
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Broadcasts shapes, stretching only lengths that are the number 1. `GraphBuilder` handles the rest."""
+    if len(distinct_shapes := set(filter(None, shapes))) < 2:
+        return next(iter(distinct_shapes), ())
     rank = max(map(len, shapes))
     result = []
     for lengths in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):

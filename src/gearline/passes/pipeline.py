@@ -61,7 +61,7 @@ def optimise(
     report: Callable[[str], None] = lambda name: None,
 ) -> None:
     """Runs the passes on a graph and its subgraphs, and verifies the result of each. `report` hears each name."""
-    sound: set[tuple[Node, tuple[Value, ...]]] = set()
+    sound: dict[Node, list[Value]] = {}
     passed(IMPORT, graph)
     for step in passes:
         if step.__name__ not in settings.disabled:

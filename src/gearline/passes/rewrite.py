@@ -66,7 +66,8 @@ def rewrite(graph: Graph, rule: Rule) -> None:
     b, nodes, graph.nodes = Rewriter(graph), graph.nodes, []
     replacements: dict[Value, Value] = {}
     for node in nodes:
-        node.inputs = [replacements.get(value, value) for value in node.inputs]
+        if not replacements.keys().isdisjoint(node.inputs):
+            node.inputs = [replacements.get(value, value) for value in node.inputs]
         b.origin = node.origin
         _expect_memory(node)
         if (result := rule(b, node)) is None:
@@ -90,7 +91,11 @@ def rule_pass(rule: Rule) -> Pass:
 
 def _expect_memory(node: Node) -> None:
     """Asks the memory budget for a rule's copies of a node's constants, and a few temporaries of their size."""
-    if size := sum(value.data.nbytes for value in node.inputs if value.data is not None):
+    size = 0
+    for value in node.inputs:  # every pass comes here for every node, and a generator would take thrice as long
+        if value.data is not None:
+            size += value.data.nbytes
+    if 4 * size >= budget.LEAST_COUNTED:
         budget.expect(size + min(3 * size, _MOST_TEMPORARIES))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from gearline.codegen.builder import Builder, Kernel
@@ -48,6 +49,11 @@ class Backend(ABC):
     @abstractmethod
     def image(self, kernels: Sequence[Kernel], progress: Callable[[int, int], None], *, forks: bool) -> Image:
         """Compiles and links the kernels and a task loop, which must handle streams if the plan has `forks`."""
+
+    @contextmanager
+    def working_ahead(self) -> Iterator[None]:
+        """Within this block, a backend may start to compile each kernel as it is written, for `image` to find."""
+        yield
 
     def prefetch_kernel(self) -> Kernel:
         """The kernel that fills a weight pool."""

@@ -7,49 +7,22 @@ own polynomial. As in zlib, a polynomial's highest bit is its constant term.
 from __future__ import annotations
 
 import functools
-import threading
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 
-from gearline.system.budget import affordable_threads
-from gearline.system.cpus import unpinned
 from gearline.system.memory import HUGE_PAGE
+from gearline.system.parallel import for_each
 
 PIECE = HUGE_PAGE  # no two threads fault in the same page, and a piece is still in the cache when it is summed
 
-_MOST_THREADS = 8  # more would only wait for memory
-_PIECES_FOR_A_THREAD = 2
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31
 
 
 def crc32_in_pieces(size: int, piece: Callable[[int, int], bytes | memoryview], threads: int) -> int:
     """The checksum of `size` bytes. `piece(start, stop)` gives some of them, and is called once for each piece."""
     spans = [(start, min(start + PIECE, size)) for start in range(0, size, PIECE)]
-    waiting, sums = spans[::-1], {}
-    failures: list[BaseException] = []
-
-    def work() -> None:
-        try:
-            while not failures:
-                try:
-                    span = waiting.pop()
-                except IndexError:
-                    return
-                sums[span] = zlib.crc32(piece(*span))
-        except BaseException as error:
-            failures.append(error)
-
-    helpers = []
-    with unpinned(), suppress(RuntimeError):  # the system may refuse a thread, and the caller can finish alone
-        for _ in range(affordable_threads(min(threads, _MOST_THREADS, len(spans) // _PIECES_FOR_A_THREAD) - 1)):
-            (helper := threading.Thread(target=work, name="gearline-checksum")).start()
-            helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
+    sums: dict[tuple[int, int], int] = {}
+    for_each(spans, lambda span: sums.setdefault(span, zlib.crc32(piece(*span))), threads)
     total = 0
     for start, stop in spans:
         total = concatenated(total, sums[start, stop], stop - start)

@@ -68,24 +68,30 @@ _G = {
 }
 
 
-def _may_be_exact(w: Array) -> bool:
+def _may_be_exact(w: Array, largest: Array) -> bool:
     """Whether some weights give exact sums of small integers, as those that count do.
 
     They are the nine taps of a filter if those are integers, or all of an output's if they are short binary fractions.
+    `largest` is each output's greatest magnitude. Only filters and outputs whose first taps pass are looked at in full.
     """
-    filters = (w == np.rint(w)).all((0, 1)) & w.any((0, 1))
-    largest = np.abs(w).max((0, 1, 2))
-    steps = np.ldexp(w, _COARSE_BITS - np.frexp(largest)[1])
-    outputs = (steps == np.rint(steps)).all((0, 1, 2)) & (largest >= np.finfo(F32).tiny)
-    return bool(filters.any() or outputs.any())
+    filters = w[:, :, w[0, 0] == np.rint(w[0, 0])]
+    shifts = _COARSE_BITS - np.frexp(largest)[1]
+    first = np.ldexp(w[0, 0], shifts)
+    outputs = (first == np.rint(first)).all(0) & (largest >= np.finfo(F32).tiny)
+    steps = np.ldexp(w[..., outputs], shifts[outputs])
+    are_integers = (filters == np.rint(filters)).all((0, 1)) & filters.any((0, 1))
+    return bool(are_integers.any() or (steps == np.rint(steps)).all((0, 1, 2)).any())
 
 
 def _magnitudes(w: Array) -> tuple[Array, Array]:
     """`total` and `least`, as `[channels, outputs]`. A product may count denormal weights as 0."""
-    magnitudes = np.abs(w)
-    magnitudes[magnitudes < np.finfo(F32).tiny] = 0
-    total = magnitudes.sum((0, 1))
-    return np.where(total > 0, np.maximum(total, _FAINT), 0), np.minimum(magnitudes.min((0, 1)), total * _LEAST_SHARE)
+    total, least = np.zeros(w.shape[2:], F32), np.full(w.shape[2:], np.inf, F32)
+    for tap in np.ndindex(w.shape[:2]):  # a ninth at a time, which stays in the cache
+        magnitudes = np.abs(w[tap])
+        magnitudes[magnitudes < np.finfo(F32).tiny] = 0
+        total += magnitudes
+        np.minimum(least, magnitudes, out=least)
+    return np.where(total > 0, np.maximum(total, _FAINT), 0), np.minimum(least, total * _LEAST_SHARE)
 
 
 def suitable(w: Array, tile: Tile) -> bool:
@@ -93,7 +99,8 @@ def suitable(w: Array, tile: Tile) -> bool:
 
     They will not where an output's taps are very unequal, as when many are 0.
     """
-    if not w.size or not np.abs(w).max() <= _LARGEST or _may_be_exact(w):
+    largest = np.maximum(w.max((0, 1, 2), initial=0), -w.min((0, 1, 2), initial=0))
+    if not w.size or not largest.max() <= _LARGEST or _may_be_exact(w, largest):
         return False
     total, least = _magnitudes(w)
     failing = total.sum(0) > MOST_SPREAD / 2 * least.sum(0)
@@ -103,7 +110,8 @@ def suitable(w: Array, tile: Tile) -> bool:
 def transformed_weights(w: Array, cut: Patches) -> Array:
     """Transforms `[3, 3, channels, outputs]` into the gemms' weights, `[cut.matrices * channels, outputs]`."""
     total, least = _magnitudes(w)
-    taps, matrices = np.where(total > 0, w, 0).reshape(9, -1), np.empty((cut.matrices, total.size), F32)
+    taps = (w if total.all() else np.where(total > 0, w, 0)).reshape(9, -1)
+    matrices = np.empty((cut.matrices, total.size), F32)
     matrices[PEAK] = total.ravel() * _HEADROOM
     matrices[FLOOR] = least.ravel() * (_HEADROOM * PEAK_SCALE * MOST_SPREAD)
     both_axes = np.kron(_G[cut.size], _G[cut.size])  # in float64, so that the order of BLAS's sums does not show

@@ -55,8 +55,11 @@ def winograd(graph: Graph, settings: Settings) -> None:
             return float(9 * work * live * _SAFE_GAIN if size == 1 else cut(size).rows * (work + transforms))
 
         size = settings.choices.pick("winograd", node, sorted((1, 2, 4), key=time))
-        taps = np.moveaxis(w.data.reshape(planes, 3, 3, channels, outputs), 0, 2).reshape(3, 3, -1, outputs)
-        if size == 1 or not suitable(taps, tile):
+        if size == 1:
+            return None
+        taps = np.moveaxis(w.data.reshape(planes, 3, 3, channels, outputs), 0, 2)
+        taps = np.ascontiguousarray(taps).reshape(3, 3, -1, outputs)  # files have the taps last, where sums are slow
+        if not suitable(taps, tile):
             return None
         weights, fields = pack(b, constant(transformed_weights(taps, cut(size))), tile), vars(cut(size))
         shares = x.rank == 4 and outputs > tile.panel and (patches(size) < _MANY_PATCHES or channels > _MOST_CHANNELS)
