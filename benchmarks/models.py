@@ -17,10 +17,9 @@ import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
 
-from benchmarks.catalogue import CASES, DEFAULT_ROOT, Case, select
+from benchmarks.catalogue import BUILDERS, CASES, DEFAULT_ROOT, Case, Recipe, select
 
 Feeds = dict[str, np.ndarray]
-Recipe = Callable[[Path], Feeds]  # writes the model to the path, and returns its inputs
 
 BATCH = {0: "batch"}
 TEXT = {0: "batch", 1: "sequence"}
@@ -205,7 +204,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="groups or models; all by default")
     parser.add_argument("--root", type=Path, default=DEFAULT_ROOT)
     args = parser.parse_args()
-    for case in select(args.names):
+    for case in select(args.names, [group for group, builder in BUILDERS.items() if builder == "models"]):
         build(case, args.root)
         print(case.folder(args.root), flush=True)
 

@@ -159,7 +159,6 @@ def measure(name: str, race: Race) -> str:
     study = STUDIES[name](name, Variants(folder / "model.onnx", race.scratch), dict(np.load(folder / "inputs.npz")))
     os.sync()  # or the kernel would write the files out while an engine is being timed
     common = {"inputs": folder / "inputs.npz", "threads": race.threads, "seconds": race.seconds}
-    common["outputs"] = race.scratch / "outputs.npz"
     rounds = [
         [race.work("time_runs", engine=v.engine, model=v.path, **common)["ms"] for v in study.variants]
         for _ in range(race.rounds)

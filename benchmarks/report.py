@@ -5,12 +5,22 @@ python -m benchmarks.report [--json benchmarks/results.json] [--page docs/perfor
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
 from benchmarks.catalogue import CASES, DEFAULT_RESULTS, GROUPS, PEERS
-from benchmarks.figures import ENGINE_NAMES, GROUP_NAMES, Record, cases_in, cost, gain, limit_of
+from benchmarks.figures import (
+    ENGINE_NAMES,
+    GROUP_NAMES,
+    Record,
+    cases_in,
+    cost,
+    counted_speeds,
+    gain,
+    is_counted,
+    limit_of,
+    mean,
+)
 from benchmarks.harness import DOCS, figure, table, with_section
 
 
@@ -36,42 +46,49 @@ def compile_allowance_mb(case: Record) -> float:
 def summary(results: Record) -> str:
     rows = []
 
-    def add(label: str, ratios: dict[str, float], group: str, worst: Any = min, left_out: int = 0) -> None:
+    def add(label: str, ratios: dict[str, float], total: int, worst: Any = min) -> None:
         if ratios:
-            total = sum(case.group == group for case in CASES.values()) - left_out
             label += "" if len(ratios) == total else f" (only {len(ratios)} of {total})"
             name = worst(ratios, key=ratios.get)
-            rows.append((label, f"{statistics.geometric_mean(ratios.values()):.2f}", f"{ratios[name]:.2f} ({name})"))
+            rows.append((label, f"{mean(ratios):.2f}", f"{ratios[name]:.2f} ({name})"))
 
     for group in GROUPS:
-        speeds = {name: gain(case, "ms") for name, case in cases_in(results, group).items()}
-        add(f"{GROUP_NAMES[group]}: times as fast as the faster peer", speeds, group)
-    zoo = cases_in(results, "zoo")
-    floats = {name: gain(case, "ms") for name, case in zoo.items() if limit_of(results, case) is not None}
-    add("Zoo in float32: times as fast as the faster peer", floats, "zoo", left_out=len(zoo) - len(floats))
+        total = sum(case.group == group and is_counted(results, name) for name, case in CASES.items())
+        add(f"{GROUP_NAMES[group]}: times as fast as the faster peer", counted_speeds(results, group), total)
+    apart = {name: case["speed"] for name, case in cases_in(results, *GROUPS).items() if not is_counted(results, name)}
+    total = sum(case.is_int8 for case in CASES.values())
+    add("int8 files, which without VNNI the means above leave out", apart, total)
+    zoo, total = cases_in(results, "zoo"), sum(case.group == "zoo" for case in CASES.values())
     for label, key in (("first result, times as soon", "first_s"), ("peak memory, times as low", "peak_mb")):
-        add(f"Zoo: {label} as the better peer's", {name: gain(case, key) for name, case in zoo.items()}, "zoo")
+        add(f"Zoo: {label} as the better peer's", {name: gain(case, key) for name, case in zoo.items()}, total)
     times = {name: compile_ratio(case) for name, case in zoo.items()}
-    add("Zoo: cold compile over OpenVINO's uncached time to its first result (lower is better)", times, "zoo", max)
+    add("Zoo: cold compile over OpenVINO's uncached time to its first result (lower is better)", times, total, max)
     peaks = {name: case["compile"]["peak_mb"] / compile_allowance_mb(case) for name, case in zoo.items()}
-    add("Zoo: compile's peak memory over twice the weights plus 400 MB (lower is better)", peaks, "zoo", max)
+    add("Zoo: compile's peak memory over twice the weights plus 400 MB (lower is better)", peaks, total, max)
     return table(("Ratio", "Geometric mean", "Worst"), rows)
 
 
 def speed(results: Record, group: str) -> str:
+    cases = cases_in(results, group)
+    has_limits = all("demand" in case for case in cases.values())
     rows = [
         (
             name,
             CASES[name].about,
-            *(figure(case["engines"][engine]["ms"]) for engine in ENGINE_NAMES),
-            figure(limit_of(results, case)),
-            f"**{gain(case, 'ms'):.2f}**",
+            *(milliseconds(case["engines"].get(engine)) for engine in ENGINE_NAMES),
+            *([figure(limit_of(results, case))] if has_limits else []),
+            f"**{case['speed']:.2f}**",
             f"{case['engines']['gearline']['error']:.0e}",
         )
-        for name, case in cases_in(results, group).items()
+        for name, case in cases.items()
     ]
-    times = (f"{name} ms" for name in (*ENGINE_NAMES.values(), "Limit"))
-    return table(("Model", "Input", *times, "Speed", "Error"), rows, words=2)
+    times = (f"{name} ms" for name in (*ENGINE_NAMES.values(), *["Limit"] * has_limits))
+    return table(("Layer" if group == "layers" else "Model", "Input", *times, "Speed", "Error"), rows, words=2)
+
+
+def milliseconds(engine: Record | None) -> str:
+    """With three digits, also for a run of microseconds."""
+    return f"{engine['ms']:#.3g}" if engine and engine["ms"] < 1 else figure(engine and engine["ms"])
 
 
 def start(results: Record) -> str:
@@ -81,7 +98,7 @@ def start(results: Record) -> str:
             *(figure(cost(case, engine, "first_s")) for engine in ENGINE_NAMES),
             *(f"{cost(case, engine, 'peak_mb'):.0f}" for engine in ENGINE_NAMES),
         )
-        for name, case in cases_in(results, "zoo", "heldout").items()
+        for name, case in cases_in(results, "zoo").items()
     ]
     text = table(("Model", *(f"{name} {unit}" for unit in ("s", "MB") for name in ENGINE_NAMES.values())), rows)
     for peer in PEERS:
@@ -109,8 +126,8 @@ def compiling(results: Record) -> str:
 def checks(results: Record) -> str:
     lines = []
     if add := results.get("add"):
-        ours, theirs = add["gearline"]["ms"] * 1e3, add[PEERS[0]]["ms"] * 1e3
-        lines.append(f"One run of a 16-element Add takes {ours:.1f} µs, {ours / theirs:.2f} times ONNX Runtime's.")
+        ours = add["engines"]["gearline"]["ms"] * 1e3
+        lines.append(f"One run of a 16-element Add takes {ours:.1f} µs, {1 / add['speed']:.2f} times ONNX Runtime's.")
     if compared := {name: case["thread_check"] for name, case in results["cases"].items() if "thread_check" in case}:
         counts = ", ".join(map(str, sorted(set.intersection(*(set(check["counts"]) for check in compared.values())))))
         differing = [name for name, check in compared.items() if not check["identical"]]
@@ -128,7 +145,7 @@ def checks(results: Record) -> str:
 
 
 def fill(page: str, results: Record) -> str:
-    sections = {group: speed(results, group) for group in GROUPS}
+    sections = {f"{group} speed": speed(results, group) for group in GROUPS}
     sections |= {section.__name__: section(results) for section in (machine, summary, start, compiling, checks)}
     for name, text in sections.items():
         page = with_section(page, name, text)

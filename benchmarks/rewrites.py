@@ -6,7 +6,6 @@ Each result is a folder ROOT/rewritten/MODEL-TOOL with model.onnx and inputs.npz
 Needs the `bench-models` extra, and the three models from benchmarks.models.
 """
 
-import argparse
 import functools
 import shutil
 import subprocess
@@ -24,7 +23,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.optimizer import optimize_model
 
-from benchmarks.catalogue import CASES, DEFAULT_ROOT
+from benchmarks.catalogue import CASES, build_all
 from benchmarks.models import Feeds, Recipe
 
 Tool = Callable[[Path, Feeds], None]  # rewrites a model in place, given typical inputs
@@ -139,23 +138,6 @@ def recipes(root: Path) -> dict[str, Recipe]:
         source = CASES["smollm2-decode"].folder(root)
         found[f"smollm2-decode-genai-{precision}"] = functools.partial(built_by_genai, source, precision)
     return found
-
-
-def build_all(description: str | None, group: str, recipes: Callable[[Path], dict[str, Recipe]]) -> None:
-    """The command that builds a group of models. A folder that is already complete is left as it is."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="all by default")
-    parser.add_argument("--root", type=Path, default=DEFAULT_ROOT)
-    args = parser.parse_args()
-    known = recipes(args.root)
-    if unknown := [name for name in args.names if name not in known]:
-        parser.error(f"{unknown[0]!r} is not one of: {', '.join(known)}.")
-    for name in args.names or known:
-        folder = args.root / group / name
-        if not (folder / "inputs.npz").exists():  # written last
-            folder.mkdir(parents=True, exist_ok=True)
-            np.savez(folder / "inputs.npz", **known[name](folder / "model.onnx"))
-        print(folder, flush=True)
 
 
 if __name__ == "__main__":

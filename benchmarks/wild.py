@@ -1,4 +1,4 @@
-"""Builds models that others made, or that their tools rewrote, for benchmarks.parity.
+"""Builds models that others made, or that their tools rewrote, for benchmarks.race and benchmarks.parity.
 
     python -m benchmarks.wild [--root build/models] [NAME ...]
 
@@ -27,8 +27,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
+from benchmarks.catalogue import build_all
 from benchmarks.models import RECIPES, Feeds, Recipe, normal
-from benchmarks.rewrites import Tool, build_all, dynamic_int8, float16, static_int8
+from benchmarks.rewrites import Tool, dynamic_int8, float16, static_int8
 
 zeros = functools.partial(np.zeros, dtype=np.float32)
 

@@ -1,9 +1,11 @@
-"""One measurement in a fresh process, for race.py: takes a job as JSON, and prints its result as JSON.
+"""Measures in a fresh process, which keeps one engine's idle threads and memory out of another's figures.
 
-A process of its own keeps one engine's idle threads and memory out of another's figures.
+It takes one job as JSON and prints its result as JSON, or with `serve` answers the requests of `turns.py`.
 """
 
 import json
+import os
+import pickle
 import statistics
 import sys
 import time
@@ -70,26 +72,26 @@ def memory_mb(field: str = "VmHWM") -> float:
     return int(line.split()[1]) / 1024
 
 
-def time_runs(
-    engine: str, model: str, inputs: str, threads: int, seconds: float, outputs: str, cache: str | None = None
-) -> dict[str, Any]:
+def time_runs(engine: str, model: str, inputs: str, threads: int, seconds: float) -> dict[str, Any]:
+    feeds, run = dict(np.load(inputs)), ENGINES[engine](model, threads)
+    run(feeds)
+    calls: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(calls) < FEWEST_CALLS or time.perf_counter() < end:
+        start = time.perf_counter()
+        run(feeds)
+        calls.append(time.perf_counter() - start)
+    return {"ms": statistics.median(calls) * 1e3}
+
+
+def start_up(engine: str, model: str, inputs: str, threads: int, cache: str | None = None) -> dict[str, Any]:
     feeds = dict(np.load(inputs))
     for path in model, *(Path(cache).iterdir() if cache else ()):
         read_through(path)
     start = time.perf_counter()
     run = ENGINES[engine](model, threads, cache) if cache else ENGINES[engine](model, threads)
-    first = run(feeds)
-    first_s = time.perf_counter() - start
-    first = [array.copy() for array in first]  # OpenVINO's are views of its own memory
-    calls: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(calls) < FEWEST_CALLS or time.perf_counter() < end:
-        start = time.perf_counter()
-        last = run(feeds)
-        calls.append(time.perf_counter() - start)
-    result = {"ms": statistics.median(calls) * 1e3, "first_s": first_s, "peak_mb": memory_mb()}
-    np.savez(outputs, *first, *last)
-    return result
+    run(feeds)
+    return {"first_s": time.perf_counter() - start, "peak_mb": memory_mb()}
 
 
 def compile_cold(model: str, inputs: str, threads: int, gear: str) -> dict[str, Any]:
@@ -99,7 +101,7 @@ def compile_cold(model: str, inputs: str, threads: int, gear: str) -> dict[str, 
     start = time.perf_counter()
     import gearline
 
-    compiled = gearline.compile(model, threads=threads, engines=["native"])
+    compiled = gearline.compile(model, threads=threads)
     compiled.run(feeds)
     result = {"first_s": time.perf_counter() - start, "peak_mb": memory_mb()}
     compiled.save(gear)
@@ -120,6 +122,37 @@ def compare_threads(gear: str, inputs: str, counts: list[int]) -> dict[str, Any]
     return {"identical": len(seen) == 1, "counts": used}
 
 
+def serve(engine: str) -> None:
+    """Answers pickled requests on the standard streams, until the input ends."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # engines may print
+    run, feeds = lambda feeds: [], {}
+    while sys.stdin.buffer.peek(1):
+        match pickle.load(sys.stdin.buffer):
+            case "open", model, feeds, threads:
+                read_through(model)
+                start = time.perf_counter()
+                try:
+                    run = ENGINES[engine](model, threads)
+                    answer = run(feeds), {"first_s": time.perf_counter() - start, "peak_mb": memory_mb()}
+                except Exception as error:  # each peer has errors of its own
+                    answer = str(error), {}
+            case "turn", seconds:
+                calls, end = [], time.perf_counter() + seconds
+                while len(calls) < 2 or time.perf_counter() < end:
+                    start = time.perf_counter()
+                    run(feeds)
+                    calls.append(time.perf_counter() - start)
+                answer = statistics.median(calls[1:]) * 1e3  # the first call wakes threads and refills caches
+            case _:
+                answer = run(feeds)
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
 if __name__ == "__main__":
-    job = {function.__name__: function for function in (time_runs, compile_cold, compare_threads)}[sys.argv[1]]
-    print(json.dumps(job(**json.loads(sys.argv[2]))))
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2])
+    else:
+        jobs = {function.__name__: function for function in (time_runs, start_up, compile_cold, compare_threads)}
+        print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))

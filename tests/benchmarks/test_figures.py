@@ -7,7 +7,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from benchmarks import checks, limits, report
+from benchmarks import checks, fixed_layers, limits, report, turns
+from benchmarks.catalogue import select
 from benchmarks.figures import gain, limit_of
 
 
@@ -46,6 +47,7 @@ def case(gearline, ort, openvino, multiply_adds):
     return {
         "threads": 2,
         "rounds": 3,
+        "speed": min(ort, openvino) / gearline,
         "engines": {name: {"ms": ms, "first_s": 1, "peak_mb": 100, "error": 0} for name, ms in times.items()},
         "demand": {"multiply_adds": multiply_adds, "weight_bytes": 10**8, "read_bytes": 10**8},
         "compile": {"first_s": 2, "peak_mb": 300},
@@ -53,7 +55,7 @@ def case(gearline, ort, openvino, multiply_adds):
 
 
 RESULTS = {
-    "machine": {"processor": "Some CPU", "threads": 2},
+    "machine": {"processor": "Some CPU", "threads": 2, "byte_products": True},
     "rates": {"2": {"gflops": 100, "gb_per_s": 20}},
     "versions": {"gearline": "1"},
     "date": "2000-01-01",
@@ -78,7 +80,25 @@ def test_a_peer_starts_from_its_cache_where_that_is_better():
     assert report.compile_ratio(record) == 2
 
 
-def test_the_mean_in_float32_leaves_the_integer_model_out():
+def test_int8_files_count_only_where_the_processor_multiplies_bytes():
     results = RESULTS | {"cases": RESULTS["cases"] | {"minilm-int8": case(1, 16, 16, None)}}
     assert "faster peer (only 3 of 9) | 4.00 |" in report.summary(results)
-    assert "in float32: times as fast as the faster peer (only 2 of 8) | 2.00 |" in report.summary(results)
+    assert "int8 files" not in report.summary(results)
+    without = report.summary(results | {"machine": RESULTS["machine"] | {"byte_products": False}})
+    assert "faster peer (only 2 of 8) | 2.00 |" in without
+    assert "leave out (only 1 of 5) | 16.00 |" in without
+
+
+def test_a_peer_that_cannot_run_a_model_has_no_time():
+    engines = {"gearline": {"ms": 0.0123, "error": 0}, "ort": {"ms": 0.03}}
+    results = RESULTS | {"cases": {"table-row": {"speed": 2.5, "engines": engines}}}
+    assert "| 0.0123 | 0.0300 | n/a | **2.50** |" in report.speed(results, "wild")
+
+
+def test_speed_pairs_each_round_with_the_peer_that_is_faster_over_all():
+    times = np.array([[1, 2, 9], [2, 5, 4], [4, 12, 13]])
+    assert turns.paired(times) == (2.5, 5)
+
+
+def test_the_catalogue_lists_the_layers_that_are_built():
+    assert [case.name for case in select(["layers"])] == list(fixed_layers.LAYERS)
