@@ -61,7 +61,7 @@ CASES = {
         Case("resnet50-batch-8", "sizes", "8 x 224 px", base="resnet50"),
         Case("resnet50-one-thread", "sizes", "224 px", base="resnet50", threads=1),
         Case("ocr-detect", "wild", "480 x 960 px", tolerance=1e-3),
-        Case("ocr-read", "wild", "6 lines of text", tolerance=1e-3),
+        Case("ocr-read", "wild", "6 lines of text"),
         Case("ocr-turn", "wild", "6 lines of text"),
         Case("silero-vad", "wild", "32 ms of audio"),
         Case("whisper-vad", "wild", "30 s of audio"),
