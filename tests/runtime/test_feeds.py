@@ -1,3 +1,5 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -141,3 +143,10 @@ def test_floats_are_never_advised_to_be_cast_to_pixels():
     executor = toy_executor(inputs=(Slot("x", "uint8", (), (), 0),), defaults={})
     with pytest.raises(InvalidInput, match=r"has float32\. Pass whole numbers: pixels as they are, from 0 to 255\.$"):
         executor.run({"x": np.float32(0.5)})
+
+
+def test_an_unpickled_array_needs_no_closer_look(monkeypatch):
+    inputs, given = Inputs(toy_program(inputs=(Slot("x", "float32", (2,), (20,), 21),), defaults={})), np.ones(2, "f")
+    monkeypatch.delattr("gearline.runtime.feeds.as_tensor")
+    copy = pickle.loads(pickle.dumps(given))
+    assert inputs.arrays({"x": copy})[0] is copy

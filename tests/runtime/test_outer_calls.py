@@ -87,3 +87,36 @@ def test_without_the_pass_the_calls_stay_apart_and_right():
     assert len(apart.program.host_calls) == 5
     for seed in range(2):
         assert_right(apart.run(feeds(2, seed)), feeds(2, seed))
+
+
+def test_labels_share_no_memory_with_the_model_or_with_each_other():
+    source = parse(
+        """g (int64[n] x) => (string[] picked, string[] flat, string[] again, string[] all) <
+            string[2] classes = {"no", "yes"}, int64[1] vector = {-1}
+        > {
+            number = Abs(x)
+            picked = ai.onnx.ml.ArrayFeatureExtractor(classes, number)
+            flat = Reshape(picked, vector)
+            again = Identity(flat)
+            all = Reshape(classes, vector)
+        }""",
+        ai_onnx_ml=1,
+    )
+    model = gearline.compile(source)
+    for _ in range(3):
+        for y, expected in zip(
+            model.run({"x": [-1]}).values(), [[["yes"]], ["yes"], ["yes"], ["no", "yes"]], strict=True
+        ):
+            assert y.tolist() == expected
+            y[...] = "changed"
+
+
+def test_outputs_after_a_branch_are_asked_for_at_the_entry():
+    source = parse("""g (float[n, 2] x, float[m, 2] state, bool c) => (float[] y) {
+        both = Add(x, state)
+        y = If(c) <then_branch = t () => (float[] a) { a = Neg(both) },
+                   else_branch = e () => (float[] b) { b = Abs(both) }>
+    }""")
+    model = gearline.compile(source)
+    assert [(request.outputs, request.at_entry) for request in model.program.results] == [((0,), True)]
+    assert model.run({"x": [[1, 2]], "state": [[1, 1], [2, 2]], "c": True})["y"].tolist() == [[-2, -3], [-3, -4]]

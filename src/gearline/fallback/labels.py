@@ -98,7 +98,8 @@ def _map_maker(labels: Sequence[Any]) -> Function:
         return lambda x: list(map(dict, map(zip, itertools.repeat(labels), np.atleast_2d(x).tolist())))
     numbers = range(len(labels))
     entries, scores = ", ".join(f"label{n}: score{n}" for n in numbers), ", ".join(f"score{n}" for n in numbers)
-    rows = "(x.tolist() if x.ndim == 2 else [x.tolist()])"
+    # A list for each of many rows would keep the garbage collector busy.
+    rows = f"(x.tolist() if x.shape[0] < 8 and x.ndim == 2 else zip(*[iter(x.ravel().tolist())] * {len(labels)}))"
     function: Function = eval(
         f"lambda x: [{{{entries}}} for {scores} in {rows}]", {f"label{n}": label for n, label in enumerate(labels)}
     )

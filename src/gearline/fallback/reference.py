@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ from gearline.string_codes import MARK
 _Run = Callable[..., Any]  # from a node's inputs to its output, or to a tuple of several
 
 # Their results share no memory with anything else.
-_MAKE_NEW = {(ML, op_type) for op_type in ("CategoryMapper", "LabelEncoder", "ZipMap")}
+_MAKE_NEW = {(ML, op_type) for op_type in ("ArrayFeatureExtractor", "CategoryMapper", "LabelEncoder", "ZipMap")}
 
 
 class Evaluator:
@@ -63,8 +64,10 @@ class Evaluator:
             ([x], [y]) for x, y in itertools.zip_longest(inputs, outputs)
         ]
         self.tables = self.codes if only_codes else []
-        read = {name for step in steps for name in step.inputs}
-        new = {node.output[0] for node in graph.node if (node.domain, node.op_type) in _MAKE_NEW} - read
+        uses, new = Counter([*outputs, *(name for step in steps for name in step.inputs)]), set[str]()
+        for node in graph.node:
+            if (node.domain, node.op_type) in _MAKE_NEW or (node.op_type == "Reshape" and node.input[0] in new):
+                new.update(name for name in node.output if uses[name] == 1)
         self.new = [position for position, name in enumerate(outputs) if name in new]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from gearline.codegen.builder import THREAD_COUNT
 from gearline.graph import dims
 from gearline.graph.core import Graph, Value
-from gearline.graph.dims import Dim, Symbol
+from gearline.graph.dims import Derived, Dim, Symbol
 from gearline.ops.control import Host
 from gearline.ops.symbols import RUN_SEED, Bind, Require
 from gearline.plan.assembler import Register
@@ -200,9 +200,14 @@ def _ends_with_call(before: Segment, last: Segment) -> bool:
 
 
 def _is_settled(view: View, known: Collection[Symbol]) -> bool:
-    """Whether an output's shape needs no guard to be sensible: all its lengths are numbers, but one known symbol."""
-    open_lengths = [length for length in view.type.shape if not isinstance(length, int)]
-    return len(open_lengths) <= 1 and all(dims.as_atom(length) in known for length in open_lengths)
+    """Whether an output's shape needs no guard to be sensible: all its lengths are numbers, but one that is known.
+
+    That may be what known lengths broadcast to, which is one of them.
+    """
+    atoms = [dims.as_atom(length) for length in view.type.shape if not isinstance(length, int)]
+    if len(atoms) == 1 and isinstance(atom := atoms[0], Derived) and atom.kind == "broadcast":
+        return all(dims.as_atom(length) in known for length in atom.args)
+    return len(atoms) <= 1 and all(atom in known for atom in atoms)
 
 
 def _sized_at_entry(

@@ -46,7 +46,11 @@ class Inputs:
         arrays = []
         for name, dtype in self._as_they_are:
             value = feeds.get(name, _ABSENT)
-            if type(value) is not np.ndarray or value.dtype is not dtype or value.flags.num & DENSE != DENSE:
+            if (
+                type(value) is not np.ndarray
+                or (value.dtype is not dtype and (dtype is None or value.dtype != dtype))  # unpickled ones are copies
+                or value.flags.num & DENSE != DENSE
+            ):
                 value = as_tensor(self._slots[name], self._default(name, feeds) if value is _ABSENT else value)
             arrays.append(value)
         return arrays

@@ -5,6 +5,7 @@ A pipeline that starts or ends with strings then needs one call of machine code,
 
 from __future__ import annotations
 
+import array
 import operator
 import struct
 from collections.abc import Mapping, Sequence
@@ -14,13 +15,12 @@ import numpy as np
 
 from gearline.program.abi import WORD
 from gearline.program.record import Program
-from gearline.runtime.arrays import Array, address_of, dtype_named, view_of
+from gearline.runtime.arrays import Array, dtype_named, view_of
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
 from gearline.runtime.shapes import Shape, extents_for, shape_reader
 
 _CODES = -1  # the number under which a run keeps its codes alive
-_INT64 = dtype_named("int64")
 
 
 class EarlyCalls:
@@ -65,9 +65,9 @@ class EarlyCalls:
                     x = np.asarray(self._inputs.objects(feeds, [slot])[slot.address])
                     codes[start:] = map(code, x.ravel().tolist())
                 shapes.append(x.shape)
-            objects[_CODES] = array = np.empty(len(codes), _INT64)
-            struct.pack_into(f"{len(codes)}q", array.data, 0, *codes)  # twice as quick as NumPy's own conversion
-            address = address_of(array)
+            # Twice as quick as NumPy's own conversion. The padding gives even no codes an address.
+            objects[_CODES] = packed = array.array("q", struct.pack(f"{len(codes)}q8x", *codes))
+            address = packed.buffer_info()[0]
             for register, start in zip(self._registers, starts):  # noqa: B905  (the keyword takes a noticeable time)
                 words[register] = address + start * WORD
         for site, function, arguments in self._calls:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,10 +56,12 @@ def utf8(x: onnx.TypeProto, *, case_change_action: str | None = None, locale: st
     nothing = [""] if case_change_action else []
 
     def run(texts: Array) -> Any:
-        parts = [change(text).encode("utf-8", "surrogatepass") for text in texts.ravel().tolist() or nothing]
-        ends = list(itertools.accumulate(map(len, parts)))
-        room = _LEAST_ROOM << ((ends[-1] if ends else 0) // _LEAST_ROOM).bit_length()
-        return np.frombuffer(b"".join(parts).ljust(room), U8), np.array(ends, I64)
+        data, ends = bytearray(), []
+        for text in texts.ravel().tolist() or nothing:
+            data += change(text).encode("utf-8", "surrogatepass")
+            ends.append(len(data))
+        room = _LEAST_ROOM << (len(data) // _LEAST_ROOM).bit_length()
+        return np.ndarray(room, U8, data.ljust(room)), np.array(ends, I64)
 
     return Prepared(run, [tensor_proto(U8, [None]), tensor_proto(I64, [None])])
 
