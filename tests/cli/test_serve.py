@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.server.clients import WAIT, Client, answer, wait_until
+from gearline.text import Embedder
+from tests.server.clients import WAIT, Client, answer, floats, wait_until
+from tests.support import parse
 from tests.text import models
 
 
@@ -62,3 +65,27 @@ def is_listening(client):
         return client.ask("/v2/health/live").status == 200
     except ConnectionError:
         return False
+
+
+def test_it_serves_encrypted_models_with_a_plugin(folder, tmp_path, cli):
+    (plugin := tmp_path / "served_ops.py").write_text(
+        "import gearline\n"
+        "gearline.register_op('Half', domain='served', shapes=lambda x: (x.dtype, x.shape), function=lambda x: x / 2)"
+    )
+    (key := tmp_path / "key").write_bytes(bytes(range(32)))
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = served.Half(x) }", served=1), tmp_path / "half.onnx")
+    cli(f"compile {tmp_path}/half.onnx -o {tmp_path}/half.gear --plugin {plugin} --key-file {key}")
+    with Embedder(folder, pooling="mean") as embedder:
+        embedder.save(tmp_path / "text", key=key.read_bytes())
+    assert "is encrypted" in cli(f"serve {tmp_path}/text --port 0", status=1)
+
+    flags = f"half={tmp_path}/half.gear text={tmp_path}/text --plugin {plugin} --key-file {key} --port 0 --json"
+    with subprocess.Popen(
+        [sys.executable, "-m", "gearline", "serve", *flags.split()], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            client = Client(int(json.loads(server.stdout.readline())["url"].rpartition(":")[2]))
+            assert client.ask("/v2/models/half/infer", floats(x=[2, 6])).body["outputs"][0]["data"] == [1, 3]
+            assert client.ask("/v1/embeddings", {"model": "text", "input": "w1 w2"}).status == 200
+        finally:
+            server.kill()

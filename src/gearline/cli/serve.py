@@ -110,7 +110,7 @@ def _opened(
     from gearline.text.saved import saved_kind
 
     given = {name: value for name, value in vars(text).items() if value is not None}
-    session, compiling, loading = stack.enter_context(Session()), flags.options(), dict[str, Any]()
+    session, compiling, loading = stack.enter_context(Session()), flags.options(), {"key": flags.key}
     unused, openers = {*flags.given(), *(f"--{name.replace('_', '-')}" for name in given)}, {}
     for name, source in named.items():
         check_name(name)
@@ -130,7 +130,7 @@ def _opened(
         raise InvalidOption(f"None of these models takes {', '.join(sorted(unused))}.", given=sorted(unused))
     models: dict[str, Any] = dict.fromkeys(named, session)
     for name in named:
-        with progress("Compiling") as watcher, compile_times(watcher):
+        with flags.encrypting(), progress("Compiling") as watcher, compile_times(watcher):
             if name in openers:
                 models[name] = stack.enter_context(openers[name]())
             else:

@@ -77,9 +77,11 @@ class TextModel:
         for name in options.keys() - known:
             raise InvalidOption(f"{self._KIND} has no option {name!r}{suggestion(name, known)}", option=name)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that this class opens with neither the compiler nor the network."""
-        saved.save(folder, self._KIND, self.encoder.model, self._tokenizer_json, dataclasses.asdict(self._settings))
+    def save(self, folder: str | os.PathLike[str], *, key: bytes | None = None) -> None:
+        """Writes a folder that this class opens with neither the compiler nor the network. `key` encrypts its model."""
+        saved.save(
+            folder, self._KIND, self.encoder.model, self._tokenizer_json, dataclasses.asdict(self._settings), key
+        )
 
     def close(self) -> None:
         """Waits for the texts that are queued, then releases the memory."""

@@ -17,13 +17,15 @@ MODEL, TOKENIZER, MANIFEST = "model.gear", "tokenizer.json", "gearline.json"
 _FORMAT = 1
 
 
-def save(folder: PathLike, kind: str, model: Model, tokenizer: str, settings: Mapping[str, Any]) -> None:
+def save(
+    folder: PathLike, kind: str, model: Model, tokenizer: str, settings: Mapping[str, Any], key: bytes | None = None
+) -> None:
     """The two small files replace their old selves only after the model is written, so a failure changes nothing."""
     path = made_folder(folder)
     with saving_together([path / TOKENIZER, path / MANIFEST]) as (tokenizer_file, manifest):
         tokenizer_file.write(tokenizer.encode())
         manifest.write(json.dumps({"format": _FORMAT, "kind": kind, "settings": settings}, indent=2).encode())
-        model.save(path / MODEL)
+        model.save(path / MODEL, key=key)
 
 
 def saved_kind(repository: Repository) -> str | None:
