@@ -23,22 +23,21 @@ from gearline.ops.movement import Expand, Slice, Windows
 from gearline.ops.products import Conv
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
 from gearline.ops.scatter import Scatter
-from tests.support import imported, parse
 
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
-    "no result is floats": "Argsort Bind Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
-    "attention is fused later": "Attention AttentionParts JoinParts VisibleKeys",
+    "no result is floats": "Argsort Bind Compact Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
+    "attention is fused later": "Attention VisibleKeys",
     "tokens are packed only for inference": "NumberTokens PackedAttention Unpack",
     "so are caches in pages": "PagedAttention StorePages",
-    "kernel forms come later": "ExpandDepthwise _InPieces _Unpacked WinogradInput WinogradProduct _Packed",
-    "as do those on packed blocks": "LookUp RoundedMatMul RoundRows",
+    "kernel forms come later": "KernelForm",
+    "as do look-ups in packed blocks": "LookUp",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "CountNgrams Couple Forest Tokenise",
     "they are in no graph": "Decode Repad",
     "what it computes is not known": "Custom Host",
-    "the values of its subgraphs are not kept": "If Loop",
+    "their rules are apart, and so are their tests": "If Loop",
 }
 
 
@@ -249,20 +248,18 @@ def test_backward_nodes_keep_the_name_and_are_marked():
 
 
 def test_all_nodes_without_a_gradient_are_named():
-    graph = imported(parse("""g (float[2] x, bool c) => (y, z) {
-        [first] a = If(c) <then_branch = t () => (r) { r = Neg(x) }, else_branch = e () => (r) { r = Exp(x) }>
-        [second] y = If(c) <then_branch = t () => (r) { r = Neg(a) }, else_branch = e () => (r) { r = Exp(a) }>
-        [aside] z = If(c) <then_branch = t () => (r) { r = Neg(a) }, else_branch = e () => (r) { r = Exp(x) }>
-    }"""))  # fmt: skip
-    b, before = GraphBuilder(graph), list(graph.nodes)
-    with pytest.raises(Unsupported, match=r": 'first' \(if\), 'second' \(if\)$"):
-        gradients(b, [(graph.outputs[0], b.constant(1.0))], graph.inputs[:1])
+    b = GraphBuilder(graph := Graph([x := Value(Type(F64, (2,)))]))
+
+    def opaque(name, x):
+        b.origin = (name,)
+        return b.emit(Map("bitcast", F64), x)
+
+    y = opaque("second", first := opaque("first", x))
+    opaque("aside", first)
+    before = list(graph.nodes)
+    with pytest.raises(Unsupported, match=r": 'first' \(bitcast\), 'second' \(bitcast\)$"):
+        gradients(b, [(y, b.constant(1.0))], [x])
     assert graph.nodes == before
-
-
-def test_a_bitcast_between_floats_has_no_gradient():
-    with pytest.raises(Unsupported, match="'node' \\(bitcast\\)"):
-        gradients_of_sum(emitting(Map("bitcast", F64)), normal(2))
 
 
 def test_integers_have_no_gradient():

@@ -229,11 +229,11 @@ def test_a_row_of_attention_that_is_all_masked_has_a_gradient():
 
 
 def test_an_operator_without_a_gradient_is_named():
-    text = """g (float[n, 3] x, bool c) => (float[n, 2] y) {
-        [choice] y = If(c) <then_branch = a () => (float[n, 2] p) { p = MatMul(x, w) },
-                            else_branch = b () => (float[n, 2] q) { z = MatMul(x, w) q = Neg(z) }>
+    text = """g (float[n, 3] x, int64 count) => (y) {
+        z = MatMul(x, w)
+        [growing] y = Loop(count, , z) <body = b (i, go, p) => (on, q) { on = Identity(go) q = Concat<axis = 0>(p, z) }>
     }"""
-    with pytest.raises(gearline.Unsupported, match=r"no gradient.*'choice'"):
+    with pytest.raises(gearline.Unsupported, match=r"no gradient.*'growing'"):
         linear(text)
 
 

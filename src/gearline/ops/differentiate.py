@@ -4,7 +4,8 @@
 plan serve both. It finds the nodes that lie between the values to differentiate by and the outputs, and visits them
 last to first. Each is `Differentiable`: its rule turns the gradient of its result into a term of the gradient of each
 input. The terms are summed over the axes along which the input was broadcast, and added up in the order of the visit.
-Only floats carry gradients, so comparisons, indices and casts to integers end a path.
+Only floats carry gradients, so comparisons, indices and casts to integers end a path. `control_gradients.py` has the
+rules of branches and loops.
 
 Differentiate after the passes that recognise norms and GELU, whose rules are faster than those of their parts, and
 before those that make fused or packed forms, which have no rules. Do not run `layout` afterwards: the backward graph
@@ -17,7 +18,7 @@ Where there is no derivative, the rules choose as PyTorch does. Relu has 0 at 0,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from gearline.errors import Unsupported
 from gearline.graph import dims
@@ -26,6 +27,8 @@ from gearline.graph.dims import Shape
 from gearline.graph.dtypes import is_float
 from gearline.ops.base import Backward, Differentiable
 from gearline.ops.build import GraphBuilder
+from gearline.ops.control import If, Loop
+from gearline.ops.control_gradients import ControlBackward, if_gradients, keeps_shapes, loop_gradients
 from gearline.ops.elementwise import Map
 from gearline.ops.movement import Expand
 from gearline.ops.reduce import Softmax, SoftmaxGradient
@@ -47,7 +50,7 @@ def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Seque
             raise ShapeError(f"only tensors of floats have gradients, but {x.name!r} is a {x.type}")
     assert all(x.data is None for x in by), "a constant must be made independent before it is used"
     path, varied = _path(b.graph.nodes, [y for y, _ in outputs], by)
-    _refuse([node for node in path if not (isinstance(node.op, Differentiable) and node.op.has_gradient)])
+    _refuse(list(_without_rules(path, varied)))
 
     caller, totals = b.origin, dict[Value, Value]()
 
@@ -58,10 +61,17 @@ def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Seque
     for y, cotangent in outputs:
         add(y, b.expand(b.cast(cotangent, y.dtype), y.shape))
     for node in reversed(path):
-        if node.output not in totals:
+        if not (cotangents := {position: totals[y] for position, y in enumerate(node.outputs) if y in totals}):
+            continue
+        b.origin = tuple(name.removesuffix(BACKWARD) + BACKWARD for name in node.origin)
+        if isinstance(op := node.op, If | Loop):
+            told = ControlBackward(node, _varied_inputs(node, varied), cotangents, gradients)
+            terms = if_gradients(b, op, told) if isinstance(op, If) else loop_gradients(b, op, told)
+            for position, found in zip(told.wanted, terms, strict=True):
+                if node.inputs[position] in varied:
+                    add(node.inputs[position], found)
             continue
         assert isinstance(node.op, Differentiable)
-        b.origin = tuple(name.removesuffix(BACKWARD) + BACKWARD for name in node.origin)
         if scores := _guarded_scores(node):
             add(scores, b.emit(SoftmaxGradient(log=False), node.output, totals[node.output]))
             continue
@@ -81,19 +91,45 @@ def independent(b: GraphBuilder, x: Value) -> Value:
     return node.output
 
 
-def _path(nodes: Sequence[Node], outputs: Sequence[Value], by: Sequence[Value]) -> tuple[list[Node], set[Value]]:
-    """The nodes through which an output depends on a value in `by`, and all floats that depend on one."""
-    varied, reached = set(by), []
+def varied_values(nodes: Sequence[Node], by: Collection[Value]) -> set[Value]:
+    """The values in `by`, and all floats that depend on one."""
+    varied = set(by)
     for node in nodes:
         if not varied.isdisjoint(node.inputs):
-            reached.append(node)
             varied.update(y for y in node.outputs if y.type.dtype is None or is_float(y.type.dtype))
+    return varied
+
+
+def _path(nodes: Sequence[Node], outputs: Sequence[Value], by: Sequence[Value]) -> tuple[list[Node], set[Value]]:
+    """The nodes through which an output depends on a value in `by`, and all floats that depend on one."""
+    varied = varied_values(nodes, by)
     needed, path = varied.intersection(outputs), []
-    for node in reversed(reached):
-        if not needed.isdisjoint(node.outputs):
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs) and not varied.isdisjoint(node.inputs):
             path.append(node)
             needed.update(x for x in node.inputs if x in varied)
     return path[::-1], varied
+
+
+def _varied_inputs(node: Node, varied: Collection[Value]) -> list[int]:
+    """The positions of the inputs of a node's subgraphs that vary, in any round."""
+    found = {position for position, x in enumerate(node.inputs) if x in varied}
+    while isinstance(op := node.op, Loop):
+        inside = varied_values(op.body.nodes, [op.body.inputs[position] for position in found])
+        if not (more := {i for i, y in enumerate(op.body.outputs[: op.carried]) if y in inside} - found):
+            break
+        found |= more
+    return sorted(found)
+
+
+def _without_rules(path: Sequence[Node], varied: Collection[Value]) -> Iterator[Node]:
+    for node in path:
+        if isinstance(op := node.op, If) or (isinstance(op, Loop) and keeps_shapes(op)):
+            wanted = _varied_inputs(node, varied)
+            for part in op.subgraphs:
+                yield from _without_rules(*_path(part.nodes, part.outputs, [part.inputs[i] for i in wanted]))
+        elif not (isinstance(op, Differentiable) and op.has_gradient):
+            yield node
 
 
 def _guarded_scores(node: Node) -> Value | None:
