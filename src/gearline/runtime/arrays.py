@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gearline.errors import OutOfMemory
+from gearline.program.abi import ALIGNMENT
 from gearline.program.dtypes import dtype_named as dtype_named
 from gearline.system import budget
 
@@ -17,6 +18,10 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 DENSE = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED, in `array.flags.num`
+
+# NumPy aligns to 16 bytes, so a vector that a kernel stores would straddle two cache lines. From this size on, that
+# costs more than aligning does.
+LARGE = 1 << 17
 
 # NumPy's ABI puts the data pointer straight after the object's header. Reading it there is ten times quicker than
 # `array.ctypes.data`, which alone would cost as much as all the rest of a small run. Objects start at multiples of 8,
@@ -37,9 +42,13 @@ def has_floats(value: object) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """`np.empty`, for a shape that may be more than the machine can hold."""
+    """`np.empty`, for a shape that may be more than the machine can hold. A large array starts at a cache line."""
+    size = math.prod(shape) * dtype.itemsize
     try:
-        return budget.granted(math.prod(shape) * dtype.itemsize, lambda: np.empty(shape, dtype))
+        if size < LARGE or dtype.hasobject:
+            return budget.granted(size, lambda: np.empty(shape, dtype))
+        room = budget.granted(size, lambda: np.empty(size + ALIGNMENT, np.uint8))
+        return np.ndarray(shape, dtype, room, -address_of(room) % ALIGNMENT)
     except MemoryError as error:
         raise OutOfMemory(f"An array needs more memory than there is. {error}") from None
 

@@ -16,7 +16,7 @@ from gearline.program.abi import Context, Status
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
 from gearline.runtime.admission import admission
-from gearline.runtime.arrays import DATA_POINTERS, Array, DType, address_of, dtype_named, empty
+from gearline.runtime.arrays import DATA_POINTERS, LARGE, Array, DType, address_of, dtype_named, empty
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
@@ -27,7 +27,7 @@ from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, extents_for, shape_reader
 from gearline.runtime.workspace import Workspace
 from gearline.string_codes import MENTION
-from gearline.system import budget, deadline
+from gearline.system import deadline
 from gearline.system.deadline import stop_if_abandoned
 
 # Looking up a member of an enum takes a noticeable share of a small run.
@@ -263,7 +263,7 @@ class Instance:
         make: Callable[[Shape, DType], Array] = np.empty
         for name, shape_in, dtype, register in request.outputs:
             shape = shape_in(words)
-            if not 0 <= math.prod(shape) * dtype.itemsize < budget.LEAST_COUNTED or 0 in shape:
+            if not 0 <= math.prod(shape) * dtype.itemsize < LARGE or 0 in shape:
                 make = empty
             if (array := results.get(name)) is None:  # a graph may list an output twice
                 array = results[name] = callers_array(out, name, shape) if out and name in out else make(shape, dtype)
