@@ -23,6 +23,7 @@ from gearline.ops.movement import Expand, Slice, Windows
 from gearline.ops.products import Conv
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
 from gearline.ops.scatter import Scatter
+from gearline.ops.sort import TopK
 
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
@@ -139,6 +140,7 @@ CASES = {
     "product with zeros": (lambda b, x: b.reduce("mul", x, [1]), with_zeros(12, 3)),
     **{f"pool {f} {form}": (pool(f, *form), normal(2, 7, 6, 2)) for f in ("add", "max") for form in [(2, 2), (3, 2)]},
     **{f"cumulate {f}": (emitting(Cumulate(f, 1)), normal(2, 4, 2)) for f in ("add", "mul", "logaddexp")},
+    "top k": (emitting(TopK(1, 2, largest=True)), normal(2, 5, 3)),
     "cumulate mul with zeros": (emitting(Cumulate("mul", 1)), with_zeros(8, 5)),
     **{f"softmax {log}": (emitting(Softmax(log)), normal(2, 5)) for log in (False, True)},
     **{f"softmax gradient {log}": (alike(SoftmaxGradient(log)), normal(2, 5), normal(5, 2).T) for log in (False, True)},

@@ -20,6 +20,7 @@ from gearline.cpu.kernels.paged import paged_attention, store_pages
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
 from gearline.cpu.kernels.sort import argsort
+from gearline.cpu.kernels.top_k import top_k
 from gearline.cpu.kernels.visible_keys import visible_keys
 from gearline.cpu.ops.packed import KernelForm
 from gearline.ops.attention import Attention, VisibleKeys
@@ -39,7 +40,7 @@ from gearline.ops.preprocess import Preprocess
 from gearline.ops.quantise import QuantiseRows
 from gearline.ops.reduce import Norm, NormGradient, Reduce, Softmax, SoftmaxGradient, neutral
 from gearline.ops.scatter import Scatter
-from gearline.ops.sort import Argsort
+from gearline.ops.sort import Argsort, TopK
 from gearline.plan.backend import Lowerings
 
 _OUTPUT_COST = 12  # instructions for one vector of one result of a `MultiOutput`
@@ -82,5 +83,6 @@ LOWERINGS: Lowerings = {
     SoftmaxGradient: lambda op, k, x, y: rows.softmax_gradient(k, x[0], x[1], y[0], log=op.log),
     Tokenise: tokenise,
     StorePages: store_pages,
+    TopK: top_k,
     VisibleKeys: visible_keys,
 }

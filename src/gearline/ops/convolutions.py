@@ -29,6 +29,8 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     No inserted zeros are multiplied.
     """
     rank, channels, groups, strides = len(image), w.shape[-2], op.groups, op.strides
+    if max(strides) > 1 and dims.product(w.shape[:rank]) == 1:
+        return _spread_out(b, op, y, w, image, bias)
     if _suits_separate_phases(op, w.shape, image):
         return _by_phases(b, op, y, w, image, bias)
     w = _phase_weights(b, op, w)
@@ -53,6 +55,15 @@ def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias
     for axis, (start, length, first, stride) in enumerate(zip(op.before, image, firsts, strides, strict=True), 1):
         x = b.slice(x, axis, start - first * stride, length)
     return x
+
+
+def _spread_out(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias: Value | None) -> Value:
+    """With a kernel of one pixel, the results are those of a stride of 1, with zeros between them."""
+    rank = len(image)
+    x = transposed(b, replace(op, strides=(1,) * rank, before=(0,) * rank), y, w, y.shape[1:-1])
+    for axis in range(rank, 0, -1):
+        x = placed(b, x, axis, -op.before[axis - 1], op.strides[axis - 1], image[axis - 1])
+    return x if bias is None else b.add(x, bias)
 
 
 def _suits_separate_phases(op: Conv, weights: Shape, image: Shape) -> bool:

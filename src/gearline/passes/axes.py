@@ -28,7 +28,7 @@ from gearline.ops.preprocess import Preprocess
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Norm, Reduce, Softmax
 from gearline.ops.scatter import Scatter
-from gearline.ops.sort import Argsort
+from gearline.ops.sort import Argsort, TopK
 from gearline.ops.symbols import Iota, contents
 
 _DEEPEST = 16  # operators in the formula of an element
@@ -54,7 +54,7 @@ def carried(node: Node, position: int, axis: int) -> int | None:
             kept = (op.starts[axis], op.steps[axis]) == (0, 1)
         case Pad():
             kept = op.before[axis] == op.after[axis] == 0
-        case Concat() | Cumulate():
+        case Concat() | Cumulate() | TopK():
             kept = axis != op.axis
         case Reduce():
             kept = axis not in op.axes

@@ -26,7 +26,7 @@ from gearline.ops.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from gearline.ops.products import MatMul
 from gearline.ops.reduce import Norm, Reduce, Softmax, neutral
 from gearline.ops.scatter import Scatter
-from gearline.ops.sort import Argsort
+from gearline.ops.sort import Argsort, TopK
 from gearline.ops.symbols import Iota, Sizes
 from gearline.passes.axes import any_index, formula, joined_part
 
@@ -178,6 +178,8 @@ class Vectoriser:
                     x = b.where(self.inside(old.shape, op.axes), x, b.constant(neutral(op.function, x.dtype), x.dtype))
                 return b.reduce(op.function, x, [axis + 1 for axis in op.axes])
             case Cumulate() | Windows() if not self.is_ragged(*op.expressions()):
+                return b.emit(dataclasses.replace(op, axis=op.axis + 1), x)
+            case TopK() if not self.is_ragged(old.shape[op.axis]):
                 return b.emit(dataclasses.replace(op, axis=op.axis + 1), x)
             case Norm() | Softmax() | Argsort():
                 if self.is_ragged(*old.shape[-2 if isinstance(op, Argsort) else -1 :], *op.expressions()):

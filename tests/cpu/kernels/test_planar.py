@@ -47,3 +47,12 @@ def test_a_pointwise_convolution_between_planes_changes_no_layout(tiles, groups,
     model, feeds = one_node("Conv", x, w, floats(42), constants=[1, 2], symbolic=symbolic, **attributes)
     compare(model, feeds, kinds={"reduce" if groups == 6 else "matmul"})
     assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_many_planes_with_few_outputs_are_not_transposed(tiles, symbolic):
+    x, w, attributes = floats(2, 64, 11, 13), floats(5, 64, 2, 3), {"pads": [2, 0, 1, 3], "dilations": [1, 2]}
+    x[1, 5, 3, 12] = np.nan
+    model, feeds = one_node("Conv", x, w, floats(5), constants=[1, 2], symbolic=symbolic, **attributes)
+    compare(model, feeds, kinds={"matmul"})
+    assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}

@@ -48,6 +48,7 @@ def test_bad_conv(message, attributes):
         ((1, 4, 5), (4, 1, 3), {"strides": [2], "pads": [1, 1], "output_padding": [1], "group": 4}),
         ((1, 2, 6), (2, 3, 2), {"strides": [3], "pads": [7, 2]}),
         ((1, 4, 3, 4), (4, 3, 3, 2), {"strides": [2, 1], "dilations": [2, 3], "group": 2, "pads": [0, 1, 2, 0]}),
+        ((2, 4, 3, 5), (4, 3, 1, 1), {"strides": [2, 3], "group": 2, "pads": [1, 0, 0, 2], "output_padding": [1, 2]}),
         ((1, 2, 3, 4), (2, 2, 3, 4), {"strides": [2, 3], "auto_pad": "SAME_UPPER"}),
         ((1, 2, 3, 4), (2, 2, 3, 4), {"strides": [2, 3], "output_shape": [6, 10]}),
     ],

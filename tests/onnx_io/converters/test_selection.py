@@ -98,3 +98,22 @@ def test_a_small_top_k_of_long_rows(length, largest):
     x = np.random.default_rng(0).integers(200, size=(4, length)).astype(np.float32)
     x[1], x[2], x[3, -1] = np.sort(x[1]), 7, 999 if largest else -1
     check(*one_node("TopK", x, np.int64([3]), outputs=2, constants=[1], symbolic=True, largest=largest))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis", "k"),
+    [("float32", (2, 19, 37), 1, 5), ("float16", (40, 16), 1, 16), ("float64", (9, 3, 11), 0, 1),
+     ("uint8", (21, 20), 0, 12), ("int64", (3, 3, 3, 3), 1, 2)],
+)  # fmt: skip
+def test_top_k_of_many_short_lists(dtype, shape, axis, k, largest):
+    limits = np.iinfo(dtype) if "int" in dtype else None
+    special = [limits.min, limits.max] if limits else [np.nan, -np.nan, np.inf, -np.inf, -0.0, -1.5]
+    choices = np.array([0, 1, 2, *special], dtype)
+    ranks, random = np.unique(choices, return_inverse=True)[1], np.random.default_rng(k)
+    picks = random.integers(len(choices), size=shape)
+    x, order = choices[picks], np.argsort(ranks[picks] * (-1 if largest else 1), axis, kind="stable")
+    order = order.take(range(k), axis)
+    model, feeds = one_node("TopK", x, [k], outputs=2, constants=[1], axis=axis, largest=largest)
+    check(model, feeds, [np.take_along_axis(x, order, axis), order])
+    assert {task.kind for task in gearline.compile(model).program.tasks} - {"loop"} == {"topk"}

@@ -65,7 +65,8 @@ class Tile:
             return dims.typical(dims.round_up(columns, vectors * target.lanes)) * penalty
 
         if operands.sums == F64:  # each vector takes two registers
-            return cls(target.tile_rows, max(target.tile_vectors // 2, 1), target.lanes, operands)
+            vectors = 1 if dims.at_most(columns, target.lanes) else max(target.tile_vectors // 2, 1)
+            return cls(target.tile_rows, vectors, target.lanes, operands)
         spare_registers = operands == FLOATS and "fma" in target.features
         choices = range(1, max(target.tile_vectors, 3 * spare_registers) + 1)
         vectors = min(choices, key=time) if dims.is_static(columns) else target.tile_vectors

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val, Variable
-from gearline.cpu.kernels.loops import strip_room, strips
 from gearline.graph import dims
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, I32, I64
@@ -15,19 +14,12 @@ from gearline.ops.sort import Argsort
 
 _Less = Callable[[Val, Val], Val]
 _Skip = Callable[[Variable, Val], None]
-_FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few keys for each 16 of those
-_HELD = 128  # vectors of keys in the lists of one strip
-_UNROLLED = 8
 _SPARE = 16  # candidates beyond twice the count, so that a tiny count does not sort at every other row
 
 
 def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence[Sink]) -> None:
     (keys,), (y,) = inputs, outputs
-    n, rows = keys.shape[-2], dims.typical(dims.product(keys.shape[:-2]))
-    short = dims.at_most(n, max(_SHORT, _SHORT * dims.typical(op.count) // 16)) and dims.at_most(op.count, _FEW)
-    if short and keys.shape[-1] == 1 and rows >= k.target.lanes and dims.at_most(1, op.count):
-        _insert_side_by_side(k, keys, y, op.count)
-        return
+    n = keys.shape[-2]
     capacity = dims.minimum(n, 2 * op.count + _SPARE)
     room = k.scratch(I64, 2 * capacity)
     for outer in k.grid(keys.shape[:-2], 4 * n + 64 * capacity):
@@ -35,40 +27,6 @@ def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence
             order = _least(k, room, n, op.count, capacity, _comparison(k, keys, outer), _skipping(k, keys, outer))
             for i in k.vectors(op.count):
                 y.store((*outer, i), order[i])
-
-
-def _insert_side_by_side(k: Builder, keys: Stored, y: Sink, count: Dim) -> None:
-    """An insertion sort without branches, in which each lane has a list of its own."""
-    n, lists = keys.shape[-2], Stored(keys.pointer, keys.shape[:-2], keys.strides[:-2])
-    most = max(_HELD // dims.typical(count), 1)
-    room = strip_room(k, lists.shape, most) + k.target.lanes  # uneven, so that the places fall into different sets
-    held_keys, positions = (k.scratch(dtype, count * room) for dtype in (keys.dtype, I32))
-
-    def insert(place: Dim, key: Val, i: Dim, taken: Dim) -> list[Val]:
-        """Inserts a key among the first `taken` of a list, and gives the entry that drops off its end."""
-        carried = [k.variable(value) for value in (key, k.spread(k.integer(i).to(I32), key.lanes))]
-        for rank in range(taken) if isinstance(taken, int) and taken <= _UNROLLED else k.loop(taken):
-            at = rank * room + place
-            held, position = held_keys[at], positions[at]
-            # Written as selections, these would become masked stores, which are slow on many processors.
-            swap = (carried[1].get() ^ position) & -(key < held).to(I32)
-            held_keys[at], positions[at] = k.smaller(carried[0].get(), held), position ^ swap
-            carried[0].set(k.larger(carried[0].get(), held))
-            carried[1].set(carried[1].get() ^ swap)
-        return [entry.get() for entry in carried]
-
-    for strip in strips(k, lists.shape, [lists, y], 8 * count * n, most):
-        for filling, rounds in (True, (0, count)), (False, (count, n)):
-            for i in k.loop(*rounds):
-                for place, outer in strip:
-                    key = k.spread(keys.load((*outer, i, 0)), k.target.lanes if k.varies(place) else 1)
-                    with k.unmasked():
-                        last = insert(place, key, i, i if filling else count)
-                        if filling:
-                            held_keys[i * room + place], positions[i * room + place] = last
-        for rank in k.loop(count):
-            for place, outer in strip:
-                y.store((*outer, rank), positions[rank * room + place].to(I64))
 
 
 def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
+
+import numpy as np
 
 from gearline.cpu.kernels.planar import MOST_OUTPUTS, box_sides, halos
 from gearline.cpu.ops.packed import Planar, unpadded
@@ -46,7 +49,10 @@ def planar(graph: Graph, settings: Settings) -> None:
             return None
         pointwise = dims.product(w.shape[:-2]) == 1 and op == unpadded(op) and _lies_channels_first(x)
         as_product = pointwise and dims.typical(dims.product(node.output.shape[1:-1])) >= _FEWEST_PIXELS
-        if not (few := _suits(b, op, node)) and not (as_product and ends_channels_first(node.output)):
+        if not (few := _suits(b, op, node)) and _is_deep_for_its_taps(b, op, node):
+            changed.append(node)
+            return b.move_axis(_shifted_products(b, op, b.move_axis(x, -1, 1), w, node.output.shape[1:-1]), 1, -1)
+        if not few and not (as_product and ends_channels_first(node.output)):
             return None
         changed.append(node)
         w = b.reshape(flushed(b, w, settings), (*w.shape[:-1], op.groups, w.shape[-1] // op.groups))
@@ -94,6 +100,28 @@ def _product(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -> Value:
     else:
         y = b.matmul(rows, b.reshape(x, (batch, groups, depth, dims.product(image))))
     return b.reshape(y, (batch, groups * outputs, *image))
+
+
+def _is_deep_for_its_taps(b: Rewriter, op: Conv, node: Node) -> bool:
+    """Whether a plane for each tap and output is much less than the input, which would have to be transposed."""
+    x, w = node.inputs
+    *kernel, depth, outputs = numbers(w.shape)
+    plain = op.groups == max(op.strides) == 1 and _lies_channels_first(x) and b.uses[x] == 1
+    large = dims.typical(dims.product(x.shape[1:-1])) >= _FEWEST_PIXELS
+    return plain and large and 1 < math.prod(kernel) <= min(_MOST_TAPS, depth // (2 * outputs))
+
+
+def _shifted_products(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -> Value:
+    """Multiplies the planes by the weights of all taps at once, and adds up the results, each moved to its place."""
+    (*kernel, depth, outputs), (batch, _, *lengths) = numbers(w.shape), x.shape
+    rows = b.reshape(b.move_axis(w, -1, -2), (math.prod(kernel) * outputs, depth))
+    planes = b.matmul(rows, b.reshape(x, (batch, depth, dims.product(lengths))))
+    planes, terms = b.reshape(planes, (batch, rows.shape[0], *lengths)), []
+    for number, tap in enumerate(np.ndindex(*kernel)):
+        before = [pad - t * dilation for pad, t, dilation in zip(op.before, tap, op.dilations, strict=True)]
+        after = [want - start - length for want, start, length in zip(image, before, lengths, strict=True)]
+        terms.append(b.pad(b.slice(planes, 1, number * outputs, outputs), (0, 0, *before), (0, 0, *after)))
+    return functools.reduce(b.add, terms)
 
 
 def _lies_channels_first(x: Value) -> bool:

@@ -16,9 +16,13 @@ from gearline.onnx_io.converters.reductions import as_rows
 from gearline.onnx_io.registry import Context, converts
 from gearline.ops.compact import BLOCK, Compact
 from gearline.ops.cumulate import Cumulate
+from gearline.ops.movement import replaced
 from gearline.ops.non_max_suppression import NonMaxSuppression
 from gearline.ops.scatter import Scatter
-from gearline.ops.sort import Argsort
+from gearline.ops.sort import Argsort, TopK
+
+_FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few elements for each 16 of those
+_FEWEST_LISTS = 8
 
 
 def _flat(b: Context, x: Value) -> Value:
@@ -126,12 +130,21 @@ def _order(b: Context, x: Value, count: dims.Dim, *, descending: bool = False) -
     return b.emit(Argsort(count), b.unsqueeze(b.map("not", keys) if descending else keys, -1))
 
 
+def _are_short_lists(x: Value, axis: int, count: int) -> bool:
+    lists = dims.product(replaced(x.shape, axis, 1))
+    fewest = 2 if dims.product(x.shape[axis + 1 :]) == 1 else 1  # one of a contiguous row is found sooner by reducing
+    short = dims.at_most(x.shape[axis], _SHORT * max(count, 16) // 16)
+    return short and fewest <= count <= _FEW and dims.typical(lists) >= _FEWEST_LISTS
+
+
 @converts("TopK")
 def top_k(b: Context, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     axis = b.axis(axis, x.rank)
     (given,) = b.lengths(b.scalar(k) if isinstance(k, Value) else [k])
     count = b.length(given, "k")
     b.require(x.shape[axis] - count, "k must be at most the length ", x.shape[axis], ", but is ", count)
+    if isinstance(count, int) and _are_short_lists(x, axis, count):
+        return [b.emit(TopK(axis, count, bool(largest), positions), x) for positions in (False, True)]
     if count == 1 and _has_short_keys(x, axis):
         places = _greatest(b, _keys(b, x) if largest else b.map("not", _keys(b, x)), axis)
     else:
