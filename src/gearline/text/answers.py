@@ -49,7 +49,8 @@ class Answer(Conversation):
 
     Attributes:
         listener: Hears each token's text, which may be empty, on the scheduler's thread.
-        picked, logprobs, top_logprobs: So far. They only grow, and each does so before the listener hears.
+        picked, logprobs, top_logprobs, pieces: Of each token so far. They only grow, and do so in this order.
+        most: The most tokens that it will pick.
     """
 
     def __init__(
@@ -59,12 +60,12 @@ class Answer(Conversation):
         super().__init__(prompt, len(prompt) - 1, source)
         self.listener: Callable[[str], object] | None = None
         self.picked: list[int] = []
+        self.pieces: list[str] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.prompt_tokens, self._cached = len(source or prompt), 0
-        self._most, self._alternatives, self._sampler = most, sampling.logprobs, Sampler(sampling, prompt)
+        self.most, self._alternatives, self._sampler = most, sampling.logprobs, Sampler(sampling, prompt)
         self._ends, self._text, self._constraint = ends, text, constraint
-        self._pieces: list[str] = []
 
     def take(self, logits: Array) -> Completion | None:
         row, constraint = logits[0], self._constraint
@@ -82,15 +83,15 @@ class Answer(Conversation):
         is_end = token in self._ends
         piece = "" if is_end else self._text.add(token)
         stops = is_end or self._text.is_stopped or bool(constraint and constraint.advance(token))
-        is_last = stops or len(self.picked) == self._most
-        self._pieces.append(piece + self._text.finish() if is_last else piece)
+        is_last = stops or len(self.picked) == self.most
+        self.pieces.append(piece + self._text.finish() if is_last else piece)
         if self.listener:
-            self.listener(self._pieces[-1])
+            self.listener(self.pieces[-1])
         if not is_last:
             return None
         scores = () if logprobs is None else (self.logprobs, self.top_logprobs)
         reason: Literal["stop", "length"] = "stop" if stops else "length"
-        return Completion("".join(self._pieces), self.picked, reason, self.prompt_tokens, self._cached, *scores)
+        return Completion("".join(self.pieces), self.picked, reason, self.prompt_tokens, self._cached, *scores)
 
 
 class Score(Conversation):

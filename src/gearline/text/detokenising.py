@@ -32,7 +32,7 @@ class Detokeniser:
         text = self._decode(self._window)
         new = text.rstrip(_INCOMPLETE)[self._shown :]
         self._shown += len(new)
-        if new and len(text) == self._shown and _is_whole(own := self._decode(self._window[self._context :])):
+        if new and len(text) == self._shown and (own := self._decode(self._window[self._context :])):
             self._window = self._window[self._context :]
             self._context, self._shown = len(self._window), len(own)
         return self._released(new) if self._stops else new

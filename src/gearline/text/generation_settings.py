@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from gearline.errors import InvalidFile, InvalidModel, InvalidOption
 from gearline.text.repository import Repository
 from gearline.text.sampling import Sampling
+from gearline.text.settings import MODULES
 from gearline.validation import is_count
 
 _CONFIG, _GENERATION, _GENAI, _TOKENIZER = (
@@ -49,6 +50,9 @@ class GenerationSettings:
 
 
 def is_decoder(repository: Repository) -> bool:
+    """Some embedders are built on one, and say so with sentence-transformers' files."""
+    if MODULES in repository.files:
+        return False
     architectures = repository.setting(_CONFIG, "architectures", list) or []
     return _GENAI in repository.files or any(str(name).endswith(_DECODERS) for name in architectures)
 

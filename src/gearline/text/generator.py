@@ -136,12 +136,12 @@ class Generator:
         self.engine.scheduler.submit(answer)
         return answer.future
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that this class opens with neither the compiler nor the network."""
-        models = self.engine.scheduler.stepper.models
+    def save(self, folder: str | os.PathLike[str], *, key: bytes | None = None) -> None:
+        """Writes a folder that this class opens with neither the compiler nor the network. `key` encrypts its model."""
+        models, settings = self.engine.scheduler.stepper.models, dataclasses.asdict(self.engine.settings)
         for part in _ENCODER_PARTS if self.engine.settings.has_encoder else ():
-            models[part].save(made_folder(folder) / f"{part}.gear")
-        saved.save(folder, _KIND, models["model"], self._tokenizer_json, dataclasses.asdict(self.engine.settings))
+            models[part].save(made_folder(folder) / f"{part}.gear", key=key)
+        saved.save(folder, _KIND, models["model"], self._tokenizer_json, settings, key)
 
     def close(self) -> None:
         """Ends the streams that are open, waits for all other requests, and then releases the memory."""

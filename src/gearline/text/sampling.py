@@ -75,8 +75,9 @@ class Sampling:
         return cls(**{**implied, **defaults, **given})
 
 
-def _within(value: object, low: float, high: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= float(value) <= high
+def _within(value: Any, low: float, high: float) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(low <= value <= high)
 
 
 def _check(name: str, value: object, holds: bool, wanted: str) -> None:

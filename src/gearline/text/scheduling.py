@@ -48,6 +48,7 @@ class Conversation(ABC):
     def __init__(self, tokens: list[int], first_wanted: int, source: Sequence[int] = ()) -> None:
         self.tokens, self.first_wanted, self.source = tokens, first_wanted, source
         self.future: Future[Any] = Future()  # pending to its end, so that it can be cancelled at any time
+        self.future.add_done_callback(_tell_waiters)
         self.reused = 0
         self.stored = 0  # tokens in its pages
         self.own, self.cross = Holding(), Holding()
@@ -237,6 +238,12 @@ class Scheduler:
         conversation.stored = 0
         self.pages.release(conversation.own)
         self.pages.release(conversation.cross)
+
+
+def _tell_waiters(future: Future[Any]) -> None:
+    """`concurrent.futures.wait` takes a cancelled future for done only once its executor has seen it."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
 
 
 def fail(future: Future[Any], error: BaseException) -> None:
