@@ -11,7 +11,7 @@ import pytest
 from gearline.text import Embedder
 from tests.server.clients import WAIT, Client, answer, floats, wait_until
 from tests.support import parse
-from tests.text import models
+from tests.text import exports, models
 
 
 @pytest.fixture
@@ -36,6 +36,12 @@ def test_it_does_not_start(cli, folder, flags, message):
 
 def test_a_flag_that_no_model_takes_is_refused(cli, folder):
     assert "takes --pooling" in cli(f"serve {folder}/onnx/model.onnx --port 0 --pooling mean", status=1)
+
+
+def test_a_generator_takes_its_own_flags(cli, tmp_path_factory):
+    saved = exports.saved("optimum-llama", tmp_path_factory)
+    assert "takes --cache-type, --truncate" in cli(f"serve {saved} --port 0 --truncate --cache-type f16", status=1)
+    assert "cache_bytes must be at least" in cli(f"serve {saved} --port 0 --cache-bytes 1K", status=1)
 
 
 def test_it_bounds_headers_and_on_sigterm_finishes_what_was_accepted(folder):

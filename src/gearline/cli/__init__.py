@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import gearline
-from gearline.cli import bench, cache, check, compare, compile, export, inspect, profile, run, serve
+from gearline.cli import bench, cache, check, compare, compile, export, generate, inspect, profile, run, serve
 from gearline.cli.output import notice, show_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -23,6 +23,7 @@ for _command in (
     profile.profile,
     compare.compare,
     export.export,
+    generate.generate,
     serve.serve,
 ):
     app.command(no_args_is_help=True)(_command)

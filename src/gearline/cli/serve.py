@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gearline.cli.flags import CompileFlags, Json, Threads, byte_size, option, with_groups
+from gearline.cli.generate import CacheFlags
 from gearline.cli.models import is_compiled
 from gearline.cli.output import notice, progress, say
 from gearline.errors import InvalidOption, Unsupported
@@ -24,7 +25,7 @@ _text, _limit = (functools.partial(option, panel) for panel in ("Text models", "
 
 @dataclass(frozen=True)
 class TextFlags:
-    """The keywords of `Embedder` and `Reranker`."""
+    """The keywords of `Embedder` and `Reranker`, of which `Generator` has some."""
 
     file: Annotated[str | None, _text("--file", "PATH", "One of a repository's ONNX files.")] = None
     pooling: Annotated[str | None, _text("--pooling", "mean|cls|last", "In place of the model's own.")] = None
@@ -63,6 +64,7 @@ def serve(
         typer.Argument(metavar="[NAME=]SOURCE...", help="An ONNX or .gear file, a text model's folder, or hf://..."),
     ],
     text: TextFlags,
+    caches: CacheFlags,
     limit_flags: LimitFlags,
     flags: CompileFlags,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs a key, or --no-auth.")] = "127.0.0.1",
@@ -72,7 +74,7 @@ def serve(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Serve models over HTTP: OpenAI's embeddings, rerank, and KServe's v2 protocol. GEARLINE_API_KEY sets a key.
+    """Serve models over HTTP: OpenAI's chats and embeddings, rerank, and KServe's v2. GEARLINE_API_KEY sets a key.
 
     Example: gearline serve minilm=hf://Xenova/all-MiniLM-L6-v2 --port 8000
     """
@@ -85,7 +87,8 @@ def serve(
 
     named, limits = named_sources(sources), limit_flags.limits()
     with bound_socket(host, port, no_auth=no_auth) as listener, ExitStack() as stack:
-        application = app(_opened(named, text, flags, threads, stack), limits=limits, no_auth=no_auth)
+        given = {name: value for name, value in vars(text).items() if value is not None} | caches.options()
+        application = app(_opened(named, given, flags, threads, stack), limits=limits, no_auth=no_auth)
         for name, model in application.service.models.items():
             if reason := kserve.objection(model):
                 notice(f"note: requests for {name!r} will be refused: {reason}.")
@@ -99,17 +102,16 @@ def serve(
 
 
 def _opened(
-    named: dict[str, str], text: TextFlags, flags: CompileFlags, threads: int | None, stack: ExitStack
+    named: dict[str, str], given: dict[str, Any], flags: CompileFlags, threads: int | None, stack: ExitStack
 ) -> dict[str, Any]:
     """Each flag applies to the models that can take it. One that none can take is refused, before any is compiled."""
     from gearline.api.session import Session
     from gearline.diagnostics import compile_times
     from gearline.server.sources import check_name, text_class
-    from gearline.text import Embedder
+    from gearline.text import Embedder, Generator, Reranker
     from gearline.text.repository import Repository, is_repository
     from gearline.text.saved import saved_kind
 
-    given = {name: value for name, value in vars(text).items() if value is not None}
     session, compiling, loading = stack.enter_context(Session()), flags.options(), {"key": flags.key}
     unused, openers = {*flags.given(), *(f"--{name.replace('_', '-')}" for name in given)}, {}
     for name, source in named.items():
@@ -121,9 +123,10 @@ def _opened(
         if repository is None:
             session.add(name, source, **options)
             continue
-        kind, keywords = text_class(repository), ["truncate", "max_length"]
+        kind = text_class(repository)
+        keywords = ["max_length", "cache_bytes" if kind is Generator else "truncate"]
         if not is_ready:
-            keywords += ["file", "pooling", "normalize"] if kind is Embedder else ["file"]
+            keywords += ["file", *{Embedder: ["pooling", "normalize"], Generator: ["cache_type"], Reranker: []}[kind]]
         unused -= {f"--{keyword.replace('_', '-')}" for keyword in keywords}
         openers[name] = functools.partial(kind, repository, **{k: given[k] for k in keywords if k in given}, **options)
     if unused:

@@ -13,7 +13,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from gearline.errors import InvalidOption
-from gearline.server import kserve, metrics, openai, rerank
+from gearline.server import completions, kserve, metrics, openai, rerank
 from gearline.server.bodies import json_response
 from gearline.server.errors import Refusal, refusal_for
 from gearline.server.exchange import STALL_SECONDS, Endpoint, Exchange, Service
@@ -21,7 +21,7 @@ from gearline.server.guards import Guard
 from gearline.server.limits import Limits
 from gearline.server.sources import Models, open_models
 
-_ENDPOINTS = [*openai.ENDPOINTS, *rerank.ENDPOINTS, *kserve.ENDPOINTS, *metrics.ENDPOINTS]
+_ENDPOINTS = [*openai.ENDPOINTS, *completions.ENDPOINTS, *rerank.ENDPOINTS, *kserve.ENDPOINTS, *metrics.ENDPOINTS]
 _ROUTES = [(Route(endpoint.path, endpoint.handler, methods=[endpoint.method]), endpoint) for endpoint in _ENDPOINTS]
 _CLIENT_LEFT = 499  # the status in the metrics, as in nginx's logs
 _PIECE = 1 << 18  # bytes of an answer that are handed over at a time
@@ -34,7 +34,7 @@ def app(models: Models, *, limits: Limits | None = None, no_auth: bool = False) 
     machine get an answer.
 
     Args:
-        models: A dict from names to sources, or to a `Model`, `Embedder` or `Reranker`, or to a `Session` that has a
+        models: A dict from names to sources, or to a `Model` or a text model, or to a `Session` that has a
             graph of that name. Or a `Session`, for all its graphs, or a list of "[NAME=]SOURCE". What is passed
             open stays the caller's to close.
         limits: In place of `Limits()`.

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -32,6 +32,13 @@ _BYTES_PER_NUMBER, _BYTES_PER_ROW = 16, 512  # of a result and its JSON; of a te
 _STRINGS, _FLOATS = np.dtype(object), np.dtype(np.float32)
 
 
+class Counted(Protocol):
+    """What merges a model's requests. It counts the runs so far, and the items in them."""
+
+    runs: int
+    items: int
+
+
 class Served(ABC):
     """A model under its name. All kinds take and give tensors, for the Open Inference Protocol.
 
@@ -44,7 +51,7 @@ class Served(ABC):
     outputs: Sequence[ValueInfo]
     objection = ""
 
-    def __init__(self, name: str, batcher: Batcher[Any, Any]) -> None:
+    def __init__(self, name: str, batcher: Counted) -> None:
         self.name, self.batcher, self.pending = name, batcher, 0
 
     @abstractmethod
@@ -54,6 +61,8 @@ class Served(ABC):
 
 class TensorModel(Served):
     """Any compiled model. It keeps no reference to the program, so that a session can unload it."""
+
+    batcher: Batcher[Tensors, Tensors]
 
     def __init__(self, name: str, program: Program, run: Callable[[Tensors], Tensors]) -> None:
         self.inputs, self.outputs, self._run = input_infos(program), output_infos(program), run

@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 from gearline.api.model import Model
 from gearline.api.session import Session
 from gearline.errors import InvalidOption
+from gearline.server.generating import GeneratingModel
 from gearline.server.models import EmbeddingModel, RerankingModel, Served, TensorModel
-from gearline.text import Embedder, Reranker
+from gearline.text import Embedder, Generator, Reranker
+from gearline.text.generation_settings import is_decoder
 from gearline.text.repository import Repository, hub_name, is_repository
 from gearline.text.saved import saved_kind
 from gearline.text.settings import is_cross_encoder
@@ -39,8 +41,10 @@ def named_sources(arguments: Iterable[str | os.PathLike[str]]) -> dict[str, str]
     return named
 
 
-def text_class(repository: Repository) -> type[Embedder | Reranker]:
+def text_class(repository: Repository) -> type[Embedder | Generator | Reranker]:
     kind = saved_kind(repository)
+    if kind == Generator.__name__ or (kind is None and is_decoder(repository)):
+        return Generator
     return Reranker if kind == Reranker.__name__ or (kind is None and is_cross_encoder(repository)) else Embedder
 
 
@@ -72,6 +76,8 @@ def _served(name: str, model: Any, session: Session, stack: ExitStack) -> Served
     if is_repository(model):
         repository = Repository(model)
         model = stack.enter_context(text_class(repository)(repository))
+    if isinstance(model, Generator):
+        return GeneratingModel(name, model)
     if isinstance(model, Embedder | Reranker):
         model.encoder.warm_up()
         return EmbeddingModel(name, model) if isinstance(model, Embedder) else RerankingModel(name, model)
