@@ -56,3 +56,20 @@ def test_many_planes_with_few_outputs_are_not_transposed(tiles, symbolic):
     model, feeds = one_node("Conv", x, w, floats(5), constants=[1, 2], symbolic=symbolic, **attributes)
     compare(model, feeds, kinds={"matmul"})
     assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}
+
+
+@pytest.mark.parametrize(
+    ("op_type", "image", "attributes"),
+    [
+        ("AveragePool", (9, 30), {"kernel_shape": [3, 3], "pads": [1, 0, 2, 1]}),
+        ("MaxPool", (40, 300), {"kernel_shape": [3, 2], "strides": [2, 2], "dilations": [1, 2], "ceil_mode": 1}),
+        ("MaxPool", (15, 17), {"kernel_shape": [5, 5], "pads": [2, 2, 2, 2]}),
+        ("AveragePool", (2500,), {"kernel_shape": [4], "pads": [3, 1], "count_include_pad": 1}),
+    ],
+)
+def test_a_pool_of_planes_changes_no_layout(tiles, op_type, image, attributes):
+    x = floats(2, 19, *image) - 5  # so that a padding of zeros would win
+    x[1, 3, 5] = np.nan
+    model, feeds = one_node(op_type, x, symbolic=False, **attributes)
+    compare(model, feeds, kinds={"planar"})
+    assert {task.kind for task in gearline.compile(model).program.tasks} == {"planar"}

@@ -1,4 +1,4 @@
-"""Convolution whose groups have few outputs, channels first. The lanes hold neighbouring pixels.
+"""Pools, and convolutions whose groups have few outputs, channels first. The lanes hold neighbouring pixels.
 
 A box of the input is copied to scratch memory with its padding, a plane for each channel and each phase of the strides.
 A tap is then one distance in that copy, so the rows of a box are summed as one long row, with no test and no gather.
@@ -7,16 +7,20 @@ A tap is then one distance in that copy, so the rows of a box are summed as one 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Sink, Stored
-from gearline.codegen.values import Pointer, Variable
+from gearline.codegen.values import Pointer, Val, Variable
 from gearline.cpu.kernels.loops import nest
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I64
+from gearline.ops.elementwise import FUNCTIONS
 from gearline.ops.movement import numbers
 from gearline.ops.products import Conv
+from gearline.ops.reduce import Combiner, neutral
 
 MOST_OUTPUTS = 4  # of a group
 _WIDEST, _AREA = 256, 2048  # of a box of results
@@ -33,10 +37,33 @@ def halos(conv: Conv, kernel: Shape) -> list[int]:
     return [(size - 1) * d // s for size, d, s in zip(numbers(kernel), conv.dilations, conv.strides, strict=True)]
 
 
+class _Terms(NamedTuple):
+    """What a window computes. `step(i)` gives the function that takes a pixel into a total, for weight number `i`."""
+
+    shape: tuple[int, ...]  # [groups, channels of a group, *kernel, outputs]
+    fill: float  # the padding, and the total of no terms
+    step: Callable[[Dim], Callable[[Val, Val], Val]]
+
+
 def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
     """Convolves `[batch, channels, *image]` with dense weights `[groups, channels of a group, *kernel, outputs]`."""
-    (groups, depth, *kernel, outputs), image, lanes = numbers(w.shape), y.shape[2:], k.target.lanes
-    sides, halo, taps = box_sides(image), halos(conv, w.shape[2:-1]), math.prod(kernel)
+
+    def step(number: Dim) -> Callable[[Val, Val], Val]:
+        factor = k.spread(w.pointer[number])
+        return lambda total, pixel: k.fma(pixel, factor, total)
+
+    _slide(k, x, y, conv, _Terms(numbers(w.shape), 0, step))
+
+
+def planar_pool(k: Builder, x: Stored, y: Sink, conv: Conv, kernel: tuple[int, ...], function: Combiner) -> None:
+    """Reduces the windows of a depthwise convolution. The padding adds nothing."""
+    terms = _Terms((conv.groups, 1, *kernel, 1), neutral(function, F32), lambda _: FUNCTIONS[function].kernel)
+    _slide(k, x, y, conv, terms)
+
+
+def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
+    (groups, depth, *kernel, outputs), image, lanes = terms.shape, y.shape[2:], k.target.lanes
+    sides, halo, taps = box_sides(image), halos(conv, tuple(kernel)), math.prod(kernel)
     strides = dims.dense_strides((*conv.strides, *(side + more for side, more in zip(sides, halo, strict=True))))
     by_phase, by_pixel = strides[: len(image)], strides[len(image) :]
     size = dims.static(conv.strides[0] * strides[0])  # of one channel's planes
@@ -68,10 +95,10 @@ def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
                     to = staged + (channel * size + dims.dot(phase, by_phase) + dims.dot((*row, 0), by_pixel))
                     source = [start + i * s for start, i, s in zip(origin, row, conv.strides, strict=False)]
                     line = n, group * depth + first + channel, *source
-                    _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to)
-            weights = w.pointer + (group * depth + first) * taps * outputs
+                    _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to, terms.fill)
+            weight = (group * depth + first) * taps * outputs
             for start in k.loop(0, length, vectors * lanes):
-                totals = _sum(k, staged + start, (channels, size), (distances, taps), weights, vectors, outputs)
+                totals = _sum(k, staged + start, (channels, size), (distances, taps), terms, weight, vectors)
                 places = [o * room + start + v * lanes + k.lane for v in range(vectors) for o in range(outputs)]
                 for _ in k.where(k.less(0, first)):
                     for at, total in zip(places, totals, strict=True):
@@ -85,34 +112,34 @@ def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
 
 
 def _sum(
-    k: Builder, staged: Pointer, channels: tuple[Dim, int], taps: tuple[Pointer, int], weights: Pointer, vectors: int,
-    outputs: int,
+    k: Builder, staged: Pointer, channels: tuple[Dim, int], taps: tuple[Pointer, int], terms: _Terms, weight: Dim,
+    vectors: int,
 ) -> list[Variable]:  # fmt: skip
     """Sums vectors of pixels for each output, over `channels` (count and size) and `taps` (distances and count)."""
-    (depth, size), (distances, count), lanes = channels, taps, k.target.lanes
-    totals = [k.variable(k.constant(0, F32, lanes)) for _ in range(vectors * outputs)]
+    (depth, size), (distances, count), lanes, outputs = channels, taps, k.target.lanes, terms.shape[-1]
+    totals = [k.variable(k.constant(terms.fill, F32, lanes)) for _ in range(vectors * outputs)]
     for channel, tap in nest(k, (depth, count)):
-        factors = [k.spread(weights[(channel * count + tap) * outputs + o]) for o in range(outputs)]
+        steps = [terms.step(weight + (channel * count + tap) * outputs + o) for o in range(outputs)]
         pixels = staged + (channel * size + k.index(distances[tap], 0))
         for v in range(vectors):
             pixel = pixels[v * lanes + k.lane]
-            for total, factor in zip(totals[v * outputs :], factors, strict=False):
-                total.set(k.fma(pixel, factor, total))
+            for total, step in zip(totals[v * outputs :], steps, strict=False):
+                total.set(step(total.get(), pixel))
     return totals
 
 
-def _stage(k: Builder, x: Stored, line: Shape, start: Dim, stride: int, count: Dim, to: Pointer) -> None:
-    """Copies `count` pixels of one row, with zeros for padding. It may write up to a vector more, of zeros."""
+def _stage(k: Builder, x: Stored, line: Shape, start: Dim, stride: int, count: Dim, to: Pointer, fill: float) -> None:
+    """Copies `count` pixels of one row, with `fill` for padding. It may write up to a vector more of that."""
     filled = k.variable(k.constant(0, I64))
     for _ in k.where(k.all_of(*map(k.within, line[2:], x.shape[2:]))):
         low = dims.minimum(dims.maximum(dims.ceildiv(-start, stride), 0), count)
         high = dims.maximum(dims.minimum(dims.ceildiv(x.shape[-1] - start, stride), count), low)
         filled.set(k.integer(high))
         for i in k.loop(0, low, k.target.lanes):
-            to[i + k.lane] = 0
+            to[i + k.lane] = fill
         for i in k.vectors(low, high):
-            pixels = k.or_else(k.spread(x.load((*line, start + i * stride))), 0)
+            pixels = k.or_else(k.spread(x.load((*line, start + i * stride))), fill)
             with k.unmasked():
                 to[i] = pixels
     for i in k.loop(k.index(filled.get(), 0), count, k.target.lanes):
-        to[i + k.lane] = 0
+        to[i + k.lane] = fill

@@ -15,7 +15,7 @@ from gearline.cpu.kernels.depthwise import Window, depthwise
 from gearline.cpu.kernels.gemm import Gemm, Run, gemm, pack_panels
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
-from gearline.cpu.kernels.planar import planar
+from gearline.cpu.kernels.planar import planar, planar_pool
 from gearline.cpu.kernels.small_groups import small_groups
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
@@ -24,8 +24,9 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import I16, Array, is_float, working
 from gearline.ops.base import Access, Anchor
 from gearline.ops.elementwise import broadcast_shapes
-from gearline.ops.movement import Pad
+from gearline.ops.movement import Pad, Windows
 from gearline.ops.products import Conv, MatMul
+from gearline.ops.reduce import Combiner, Reduce, neutral
 
 _TILE_ROWS = 4
 _UNROLLED_TAPS = 7
@@ -274,3 +275,30 @@ class Planar(KernelForm):
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         planar(k, inputs[0], inputs[1], outputs[0], self.conv)
+
+
+@dataclass(frozen=True)
+class PlanarPool(KernelForm):
+    """Reduces the windows of a depthwise convolution over float32 `[batch, channels, *image]`."""
+
+    kind = "planar"
+    conv: Conv
+    kernel: tuple[int, ...]
+    function: Combiner
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [Type(x.dtype, (*x.shape[:2], *self.conv.lengths(x.shape[2:], self.kernel)))]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        conv, lengths = self.conv, self.conv.lengths(x.shape[2:], self.kernel)
+        (x,) = Pad((0, 0, *conv.before), (0, 0, *conv.after)).evaluate(x, np.asarray(neutral(self.function, x.dtype)))
+        for i, window in enumerate(zip(lengths, self.kernel, conv.strides, conv.dilations, strict=True)):
+            (x,) = Windows(2 * i + 2, *window).evaluate(x)
+        taps = tuple(range(3, x.ndim, 2))
+        return [Reduce(self.function, taps).evaluate(x)[0].squeeze(taps)]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        planar_pool(k, inputs[0], outputs[0], self.conv, self.kernel, self.function)

@@ -1,4 +1,4 @@
-"""Computes convolutions channels first where their outputs would leave most lanes empty, or their input lies so."""
+"""Computes convolutions and pools channels first where their input lies so, or outputs would leave lanes empty."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from collections import defaultdict
 import numpy as np
 
 from gearline.cpu.kernels.planar import MOST_OUTPUTS, box_sides, halos
-from gearline.cpu.ops.packed import Planar, unpadded
+from gearline.cpu.ops.packed import Planar, PlanarPool, unpadded
 from gearline.cpu.passes.denormals import flushed
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dims import Shape
 from gearline.graph.dtypes import F32
 from gearline.ops.elementwise import Map
-from gearline.ops.movement import Reshape, Transpose, numbers
+from gearline.ops.movement import Pad, Reshape, Transpose, Windows, numbers
 from gearline.ops.products import Conv
+from gearline.ops.reduce import Reduce, neutral
 from gearline.passes.layout import layout
 from gearline.passes.movements import movements
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -26,6 +27,7 @@ _NARROWEST = 12  # pixels in a row
 _MOST_TAPS = 25  # of a grouped convolution. With more, two changes of layout cost less than unaligned loads.
 _FEWEST_PIXELS = 128  # to be the columns of a product
 _SHALLOW = range(9)  # channels of a group, whose terms a plain loop unrolls
+_LONGEST_POOL_STRIDE = 2  # with more, copying the phases costs as much as changing the layout
 _MOST_WASTE = 2  # pixels of a plane for each result
 
 
@@ -42,6 +44,9 @@ def planar(graph: Graph, settings: Settings) -> None:
         return moves == [Transpose((0, y.rank - 1, *range(1, y.rank - 1)))] and readers[y][0].output in outputs
 
     def rule(b: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, Reshape) and (pooled := _pool(b, node)):
+            changed.append(node)
+            return pooled
         if not isinstance(op := node.op, Conv):
             return None
         x, w = node.inputs
@@ -69,6 +74,46 @@ def planar(graph: Graph, settings: Settings) -> None:
         layout(graph, settings)  # so that what follows each is its epilogue
         movements(graph, settings)
         rewrite(graph, _before_the_reshape)
+
+
+def _pool(b: Rewriter, node: Node) -> Value | None:
+    """Matches what the importer makes of a pool: padding, windows along each axis, a reduction and this reshape."""
+    (y,), rank = node.outputs, node.output.rank - 2
+    if rank not in (1, 2) or y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
+        return None
+    (reduce, (x,)), windows = made, list[Windows]()
+    while (step := x.made_by(Windows)) and step[0].axis == 2 * (rank - len(windows)) - 1:
+        windows, (x,) = [step[0], *windows], step[1]
+    if len(windows) != rank or x.rank != y.rank or reduce.axes != tuple(range(2, 2 * rank + 1, 2)):
+        return None
+    counts, kernel, strides, dilations = zip(*((w.count, w.size, w.stride, w.dilation) for w in windows), strict=True)
+    if y.shape != (x.shape[0], *counts, x.shape[-1]) or not dims.is_static(*kernel, *strides, *dilations, x.shape[-1]):
+        return None
+    fill, none = neutral(reduce.function, F32), (0,) * rank
+    x, pads = _unpadded(x, fill, 1)
+    if not _lies_channels_first(x) or b.uses[x] > 1:
+        return None
+    assert x.producer
+    (x,) = x.producer.inputs
+    x, pads = (x, pads) if pads else _unpadded(x, fill, 2)
+    op = Conv(numbers(strides), numbers(dilations), *(pads or (none, none)), dims.static(x.shape[1]))
+    fits = op.lengths(x.shape[2:], kernel) == counts and _fills_boxes(op, numbers(kernel), counts)
+    if not fits or max(op.strides) > _LONGEST_POOL_STRIDE:
+        return None
+    return b.move_axis(b.emit(PlanarPool(op, numbers(kernel), reduce.function), x), 1, -1)
+
+
+def _unpadded(x: Value, fill: float, first: int) -> tuple[Value, tuple[Shape, Shape] | None]:
+    """Takes off a padding of only the image's axes, which begin at `first`, and gives its amounts."""
+    if not (made := x.made_by(Pad)):
+        return x, None
+    pad, (inner, value) = made
+    before, after = (amounts[first : first + x.rank - 2] for amounts in (pad.before, pad.after))
+    others = (0, 1) if first == 2 else (0, -1)
+    plain = all(pad.before[axis] == pad.after[axis] == 0 for axis in others)
+    if plain and value.data == fill and all(dims.at_most(0, amount) for amount in (*before, *after)):
+        return inner, (before, after)
+    return x, None
 
 
 def _before_the_reshape(b: Rewriter, node: Node) -> Value | None:
@@ -129,15 +174,20 @@ def _lies_channels_first(x: Value) -> bool:
     return moved is not None and moved[0].order == (0, *range(2, x.rank), 1)
 
 
+def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape) -> bool:
+    """Whether most of the pixels that the kernel would copy and sum give results."""
+    sides = box_sides(image)
+    plane = math.prod(side + halo for side, halo in zip(sides[-2:], halos(op, kernel)[-2:], strict=True))
+    dense = plane <= _MOST_WASTE * math.prod(sides) and math.prod(op.strides) <= 2 * math.prod(kernel)
+    return dense and dims.typical(image[-1]) >= _NARROWEST
+
+
 def _suits(b: Rewriter, op: Conv, node: Node) -> bool:
     (x, w), y = node.inputs, node.output
     *kernel, _, outputs = numbers(w.shape)
-    if outputs > op.groups * MOST_OUTPUTS or dims.typical(y.shape[-2]) < _NARROWEST:
+    if outputs > op.groups * MOST_OUTPUTS or not _fills_boxes(op, tuple(kernel), y.shape[1:-1]):
         return False
-    sides, taps = box_sides(y.shape[1:-1]), math.prod(kernel)
-    plane = math.prod(side + halo for side, halo in zip(sides[-2:], halos(op, tuple(kernel))[-2:], strict=True))
-    if plane > _MOST_WASTE * math.prod(sides) or math.prod(op.strides) > 2 * taps:
-        return False
+    taps = math.prod(kernel)
     if _lies_channels_first(x):
         return op.groups == 1 or (taps <= _MOST_TAPS and b.uses[x] == 1)
     return op.groups == 1 and taps > 1
