@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gearline.api.loading import require_room_for_onnx, runnable_program
 from gearline.api.model import Model
 from gearline.errors import InvalidOption
+from gearline.lazy import needs_compiler
 from gearline.program.record import Program
 from gearline.system import budget
 from gearline.system.reading import PathOrBuffer
@@ -99,13 +100,14 @@ def compile(
             Or the path that `Model.save_tuning` has written, whose choices are used without timing.
         cache: A folder in which to keep compiled models, to be used again for the same contents and options.
     """
-    request = _Request(**locals())
-    if cache is None:
-        return Model(request.program(), request.threads)
-    from gearline.compiler.model_cache import cached_program
+    with needs_compiler("Compiling a model"):
+        request = _Request(**locals())
+        if cache is None:
+            return Model(request.program(), request.threads)
+        from gearline.compiler.model_cache import cached_program
 
-    with budget.reported("The compile"):
-        return Model(cached_program(cache, request.source, request.cache_key(), request.program), request.threads)
+        with budget.reported("The compile"):
+            return Model(cached_program(cache, request.source, request.cache_key(), request.program), request.threads)
 
 
 def save_stage(
@@ -128,7 +130,8 @@ def save_stage(
         if name not in defaults or (name in ("cache", "keep_source") and value):
             raise InvalidOption(f"{name!r} is not an option of a compile that stops after a stage.", option=name)
     checked_path(path)
-    _Request(source=source, **defaults | options).save_stage(after, path)
+    with needs_compiler("Compiling a model"):
+        _Request(source=source, **defaults | options).save_stage(after, path)
 
 
 class _Request:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gearline.errors import InvalidFile, InvalidOption, during
+from gearline.lazy import needs_compiler, require_compiler
 from gearline.program import file
 from gearline.program.record import Program
 from gearline.runtime.arena import arena_bytes
@@ -32,14 +33,18 @@ def runnable_program(source: PathOrBuffer, threads: int | None, *, mmap: bool, k
         if program.source is None:
             raise
         require_room_for_onnx()
-        from gearline.compiler.kept_source import recompiled
+        with needs_compiler("The file's code does not fit this machine, and compiling its source"):
+            from gearline.compiler.kept_source import recompiled
 
-        program = recompiled(program, program.source, misfit)
+            program = recompiled(program, program.source, misfit)
+    if nodes := [node for call in program.host_calls for node in call.nodes]:
+        with during("load"):
+            require_compiler(f"The file's node {nodes[0]!r} is not machine code, so it", node=nodes[0], nodes=nodes)
     if program.registered:
         require_room_for_onnx()
-        from gearline.onnx_io.custom import require_registered
+        with during("load"), needs_compiler("A file with registered operators"):
+            from gearline.onnx_io.custom import require_registered
 
-        with during("load"):
             require_registered(program.registered, program.plugins)
     return program
 

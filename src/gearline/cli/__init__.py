@@ -12,6 +12,7 @@ import typer
 import gearline
 from gearline.cli import bench, cache, check, compare, compile, export, generate, inspect, profile, run, serve
 from gearline.cli.output import notice, show_json
+from gearline.lazy import needs_compiler
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
@@ -49,7 +50,7 @@ def _overview(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on an error, and 2 on a command line that cannot be parsed."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needs_compiler("This command"):
             warnings.showwarning = lambda message, *place, **more: notice(f"note: {message}")
             app(arguments, prog_name="gearline")
     except gearline.Error as error:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from gearline.api.create import compile
 from gearline.api.model import Model
 from gearline.errors import InvalidFile, InvalidInput, InvalidOption
+from gearline.lazy import needs_compiler
 from gearline.text import saved
 from gearline.text.encoder import Encoder, compile_encoder
 from gearline.text.repository import Repository, TextSource
@@ -51,7 +52,8 @@ class TextModel:
             model, settings = self._open_saved(repository, given | dict(options))
         else:
             self._check_options(options)
-            onnx_model, settings = prepare(repository)
+            with needs_compiler(f"{repository.name} is not a folder that `save` wrote, so it"):
+                onnx_model, settings = prepare(repository)
             repository.address(saved.TOKENIZER)  # fails now, and not after the compile
             model = compile_encoder(onnx_model, options)
         self.encoder, self._tokenizer_json = Encoder(model), repository.text(saved.TOKENIZER)

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 from gearline.api.create import compile, load
 from gearline.api.model import Model
 from gearline.errors import Error, InvalidInput, InvalidModel, InvalidOption, Unsupported
+from gearline.lazy import needs_compiler
 from gearline.program.steps import CACHE_TYPES
 from gearline.serving.queueing import QUEUE_LIMIT
 from gearline.system.writing import made_folder
@@ -187,6 +188,7 @@ def _compiled(
             option="cache_type",
             given=cache_type,
         )
-    from gearline.text.decoders import compiled_step  # a saved generator needs no ONNX
+    with needs_compiler(f"{repository.name} is not a folder that `save` wrote, so it"):
+        from gearline.text.decoders import compiled_step
 
     return compiled_step(repository, file, context, cache_type or CACHE_TYPES[0], options)

@@ -1,9 +1,12 @@
 """Fine-tunes ONNX models, in one process or on the ranks of an MPI job. See docs/training.md."""
 
-from gearline.train.callbacks import Checkpoint, Progress, Summary
-from gearline.train.collectives import register_collectives
-from gearline.train.optimizers import SGD, Adam, AdamW, cosine_schedule
-from gearline.train.trainer import Trainer
+from gearline.lazy import needs_compiler
+
+with needs_compiler("Training"):
+    from gearline.train.callbacks import Checkpoint, Progress, Summary
+    from gearline.train.collectives import register_collectives
+    from gearline.train.optimizers import SGD, Adam, AdamW, cosine_schedule
+    from gearline.train.trainer import Trainer
 
 __all__ = [
     "SGD",
