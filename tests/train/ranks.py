@@ -53,6 +53,14 @@ def halves_match_the_whole(name, cut, **options):
     assert profile.phases["all-reduce"] > 0
 
 
+def ranks_accumulate_and_sum_once_a_step():
+    trainer, alone, mine = trainer_of("mlp", comm=comm, accumulate=2), trainer_of("mlp"), shares("mlp", 3, 3)
+    parts = [{key: x[part] for key, x in batch.items()} for batch in mine for part in (slice(1), slice(1, None))]
+    losses = trainer.fit(parts if rank else [*parts[:4], mine[2]])["loss"]
+    np.testing.assert_allclose(losses, alone.fit(batches_of("mlp", 3))["loss"], rtol=0, atol=1e-5)
+    assert_ranks_agree(trainer)
+
+
 def failures_stop_all_ranks(folder):
     trainer, batches = trainer_of("cnn", comm=comm), shares("cnn", 6, 3)
     for spoilt, error, text in (
@@ -155,6 +163,7 @@ def work(folder):
     halves_match_the_whole("cnn", 3, batch_statistics=False)
     halves_match_the_whole("transformer", 1)  # unequal shares, and labels that are ignored
     equal_batches_match_one_process()
+    ranks_accumulate_and_sum_once_a_step()
     failures_stop_all_ranks(folder)
     operators()
     operators_overlap_other_work()

@@ -64,7 +64,7 @@ def test_gradients_have_their_weights_layout_and_change_no_bit(name):
 
 def test_every_value_of_a_convolutional_network_can_be_watched():
     trainer, batch = trainer_of("cnn", summaries=["*"], batch_statistics=False), batches_of("cnn")[0]
-    names = [name for node in trainer._source.model.graph.node for name in node.output]
+    names = [name for node in trainer._subject.source.model.graph.node for name in node.output]
     wanted = trainer.evaluator(names).run({"x": batch["x"]})
     trainer.step(batch)
     for name in names:

@@ -242,7 +242,7 @@ def test_an_operator_without_a_gradient_is_named():
     [
         ({"loss": "hinge"}, "loss must be one of"),
         ({"optimizer": "sgd"}, "optimizer must be"),
-        ({"precision": "bf16"}, "only the precision"),
+        ({"precision": "int8"}, "only the precisions"),
         ({"gears": [{"n": 1}]}, "'gears', which is for inference"),
         ({"clip": 1}, "no option 'clip'. It has .*clip_norm"),
         ({"frozen": ["v"]}, "frozen names 'v'"),

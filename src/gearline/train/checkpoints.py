@@ -11,7 +11,6 @@ import safetensors
 
 from gearline.errors import InvalidFile
 from gearline.graph.dtypes import Array, is_float
-from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source
 from gearline.system.writing import PathLike, checked_path, saving
 from gearline.train.collectives import as_bytes
@@ -31,11 +30,10 @@ def _checksum(arrays: Iterable[Array]) -> str:
     return f"{total:08x}"
 
 
-def facts_of(source: Source, variables: Iterable[str]) -> Facts:
-    """Facts that tell this model from others whose variables have the same types."""
+def facts_of(source: Source, variables: Iterable[str], parts: Iterable[str]) -> Facts:
+    """Facts that tell this model from others whose variables have the same types. `parts` has each part's kind."""
     graph, changing = source.model.graph, set(variables)
-    counts = Counter(node.op_type for node in walk(graph.node))
-    facts = {f"the number of {op_type} nodes": str(count) for op_type, count in counts.items()}
+    facts = {f"the number of {kind}": str(count) for kind, count in Counter(parts).items()}
     for tensor in graph.initializer:
         if tensor.name not in changing and is_float((x := source.array(tensor)).dtype):
             facts[f"the checksum of the constant {tensor.name!r}"] = _checksum([x])

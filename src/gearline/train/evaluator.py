@@ -20,7 +20,8 @@ class Evaluator(Model):
 
     def __init__(self, source: Source, options: Options, threads: int, variables: State) -> None:
         self._source, self._options = source, options
-        live = replace(options, state={name: name for name in variables})
+        used = {x.name for x in source.model.graph.initializer}  # an auxiliary head is only there in training
+        live = replace(options, state={name: name for name in variables if name in used})
         super().__init__(build(with_variables(source, variables), live), threads, variables)
 
     def new_state(self, *, shared: PathLike | None = None) -> State:

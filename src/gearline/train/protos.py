@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx
+from onnx import helper
 
 from gearline.onnx_io.order import defined_in, domain_of, needed_nodes, reads
 from gearline.onnx_io.source import Source
@@ -39,3 +41,7 @@ def needed_by(graph: onnx.GraphProto, results: Sequence[str]) -> set[str]:
 def used_in(graph: onnx.GraphProto) -> set[str]:
     """The names that a graph's nodes read, and those of its outputs."""
     return {y.name for y in graph.output}.union(*map(reads, graph.node))
+
+
+def attribute_of(node: onnx.NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)

@@ -3,21 +3,25 @@
 The loop's body is one step: forward, backward, the check that all is finite, and then the updates, which overwrite
 the variables in tasks that cannot fail. The loop is put around it after the passes, which would take the variables
 for values that never change.
+
+Where a step accumulates several batches, there are two loops. The first adds each batch's gradients to sums that
+outlast the run. The second, which has one round or none, updates the variables from those sums.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gearline.compiler.options import Options
 from gearline.compiler.stages import Given, generate, read
+from gearline.cpu.passes.coded_base import coded_base
 from gearline.cpu.pipeline import AFTER_GRADIENTS, BEFORE_GRADIENTS
 from gearline.errors import InvalidOption, Overflow, Unsupported
 from gearline.graph.core import Graph, Type, Value
-from gearline.graph.dims import Symbol
+from gearline.graph.dims import Symbol, dense_strides
 from gearline.graph.dtypes import F32, F64, I64, is_float
 from gearline.onnx_io.importer import Imported
 from gearline.ops.build import GraphBuilder
@@ -38,18 +42,26 @@ from gearline.train.modes import Statistic
 from gearline.train.optimizers import Optimizer
 from gearline.train.summaries import GRADIENT, hand_over
 
-# The loop's own inputs. The last two have a row for each step, as the batches do.
+# The loop's own inputs. FACTORS and HISTORY have a row for each step, and POSITIONS one for each batch.
 COUNTERS = "gearline/counters"  # the steps done, the seed and the rank
 FACTORS = "gearline/factors"  # the optimiser's
 HISTORY = "gearline/history"  # receives the loss and the gradient's norm
+POSITIONS = "gearline/positions"  # how many batches of its step precede each batch
+SUMS = "gearline/sums/"  # begins the names of what a step's batches are added to
+TOTAL, COUNT = SUMS + "loss", SUMS + "terms"
 
 UPDATE = " (update)"  # ends the origin of the nodes that follow the backward pass
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch
+_COUNTERS, _POSITION = Type(I64, (3,)), Type(I64, ())
 
 
 def slot_name(slot: str, weight: str) -> str:
     return f"gearline/{slot}/{weight}"
+
+
+def _sum_name(variable: str) -> str:
+    return f"{SUMS}variables/{variable}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,12 @@ class Recipe:
     ranks: int
     summaries: Sequence[str]  # weights, their gradients, and those in `computed`
     computed: Sequence[str]
+    accumulates: bool
+
+    @property
+    def running(self) -> list[str]:
+        """The running statistics. A layer that is called twice has two entries in `statistics` for each."""
+        return list(dict.fromkeys(x.name for x in self.statistics))
 
 
 def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
@@ -73,12 +91,19 @@ def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
 
 def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:
     """Builds the loop from a graph whose outputs are what the loss reads, `computed`, and the batch's statistics."""
-    graph, index = imported.graph, Symbol("step in the loop")
+    graph = imported.graph
     _check_boundary(graph, imported.output_names[0])
     optimise(graph, settings, BEFORE_GRADIENTS)
-    step = _Step(graph, recipe, index)
-    optimise(graph, settings, AFTER_GRADIENTS)
-    return replace(imported, graph=_looped(graph, step.stacked, index, step.rounds), output_names=())
+    batch = _Body(graph, recipe, "batches" if recipe.accumulates else "steps")
+    step = _Body(Graph([]), recipe, "steps") if recipe.accumulates else batch
+    sums = batch.differentiate()
+    step.update(batch.accumulate(sums, step) if recipe.accumulates else sums)
+    optimise(graph, settings, [coded_base])  # the only rounding to blocks, so that both passes read the same values
+    settings = replace(settings, precision=replace(settings.precision, weight_bits=None))
+    bodies = dict.fromkeys((batch, step))
+    for body in bodies:
+        optimise(body.graph, settings, AFTER_GRADIENTS)
+    return replace(imported, graph=_in_turn([body.looped() for body in bodies]), output_names=())
 
 
 def _check_boundary(graph: Graph, name: str) -> None:
@@ -91,66 +116,138 @@ def _check_boundary(graph: Graph, name: str) -> None:
         raise InvalidOption(f"A loss needs floats, but {name!r} is a {y.type}. `output` can name another value.")
 
 
-class _Step:
-    """Extends the model's graph to a step."""
+class _Body:
+    """Extends a graph to the body of a loop, which has one of `rounds` for each row of its stacked inputs."""
 
-    def __init__(self, graph: Graph, recipe: Recipe, index: Symbol) -> None:
-        self._b = b = GraphBuilder(graph)
-        self._recipe, self.rounds = recipe, Symbol("steps", 1)
-        variables = {x.name: x for x in graph.inputs}
-        weights = [variables[name] for name in recipe.weights]
-        running = [variables[x.name] for x in recipe.statistics]
+    def __init__(self, graph: Graph, recipe: Recipe, rounds: str) -> None:
+        self.graph, self._b, self._recipe = graph, GraphBuilder(graph), recipe
+        self._rounds = Symbol(rounds, 0 if recipe.accumulates else 1)
+        self._index, self._stacked = Symbol("round of the loop"), set[Value]()
+        self._computed: dict[str, Value] = {}
+
+    def differentiate(self) -> list[Value]:
+        """Gives the sum of the loss's terms, their count, that sum's gradients, and the next running statistics."""
+        b, recipe, graph = self._b, self._recipe, self.graph
+        names = {*recipe.weights, *recipe.running}
+        variables = {x.name: x for x in graph.inputs if x.name in names}
         (y, *others), graph.outputs = graph.outputs, []
-        computed, observed = dict(zip(recipe.computed, others, strict=False)), others[len(recipe.computed) :]
+        self._computed.update(zip(recipe.computed, others, strict=False))
 
         b.origin = ("loss",)
         total, count = recipe.loss(b, y if y.dtype == F64 else b.cast(y, F32))
-        self.stacked = {*graph.inputs} - {*weights, *running}
-        self.stacked.add(factors := self._input(FACTORS, Type(F64, (len(recipe.optimizer.factors(0)),))))
-        counters, history = (
-            self._input(COUNTERS, Type(I64, (3,))),
-            self._input(HISTORY, Type(F64, (self.rounds.dim, 2))),
-        )
-        self._key_random_bits(counters)
-        sums = gradients(b, [(total, b.constant(1, total.dtype))], weights)
-        if recipe.ranks > 1:
-            total, count, *shared = summed_over_ranks(b, [total, count, *sums, *observed])
-            sums, observed = shared[: len(sums)], shared[len(sums) :]
+        self._stacked = {*graph.inputs} - {*variables.values()}
+        key = [self._input(COUNTERS, _COUNTERS)]
+        if recipe.accumulates:
+            key.append(self._input(POSITIONS, _POSITION, stacked=True))
+        self._key_random_bits(key)
+        sums = gradients(b, [(total, b.constant(1, total.dtype))], [variables[name] for name in recipe.weights])
+
+        running = {name: self._carried(variables[name]) for name in recipe.running}
+        for statistic, new in zip(recipe.statistics, others[len(recipe.computed) :], strict=True):
+            b.origin, old = (statistic.node + UPDATE,), running[statistic.name]
+            running[statistic.name] = b.add(b.mul(old, statistic.momentum), b.mul(new, 1 - statistic.momentum))
+        return [total, count, *sums, *running.values()]
+
+    def _carried(self, statistic: Value) -> Value:
+        """A running statistic, as the step's earlier batches have left it."""
+        if not self._recipe.accumulates:
+            return statistic
+        return self._b.where(self._is_first(), statistic, self._input(_sum_name(statistic.name), statistic.tensor))
+
+    def _is_first(self) -> Value:
+        return self._b.equal(self._input(POSITIONS, _POSITION), 0)
+
+    def accumulate(self, values: Sequence[Value], reader: _Body) -> list[Value]:
+        """Adds what `differentiate` gave to the step's sums, and gives those as `reader` sees them.
+
+        A gradient is added as it lies in memory, by the kernel that computes it, so it needs no memory of its own.
+        """
+        b, recipe, totals = self._b, self._recipe, []
+        names, running = (TOTAL, COUNT, *map(_sum_name, recipe.weights)), [*map(_sum_name, recipe.running)]
+        with hastened(self.graph):
+            b.origin = ("accumulation" + UPDATE,)
+            first = self._is_first()
+            for name, value in zip((*names, *running), values, strict=True):
+                x, moves = (value, []) if name in running else as_stored(value)
+                buffer = self._input(name, x.tensor)
+                x = x if name in running else b.where(first, x, b.add(buffer, x))
+                b.emit(Write(Strided(0, dense_strides(x.shape), x.shape)), buffer, x)
+                totals.append(
+                    functools.reduce(lambda y, op: reader._b.emit(op, y), moves, reader._input(name, x.tensor))
+                )
+        self._summarise({}, {})
+        return totals
+
+    def update(self, values: Sequence[Value]) -> None:
+        """Checks what `differentiate` gave, writes the history, and overwrites the variables."""
+        b, recipe = self._b, self._recipe
+        total, count, *values = summed_over_ranks(b, values) if recipe.ranks > 1 else values
+        sums = dict(zip(recipe.weights, values, strict=False))
+        weights = {name: self._input(name, x.tensor) for name, x in sums.items()}
+        factors = self._input(FACTORS, Type(F64, (len(recipe.optimizer.factors(0)),)), stacked=True)
 
         b.origin = ("loss" + UPDATE,)
         count = b.cast(count, F64)
-        loss, norm = b.div(b.cast(total, F64), count), b.div(self._norm(sums), count)
-        b.emit(
-            Write(Strided(2 * index.dim, (1,), (2,))), history, b.concat([b.reshape(x, [1]) for x in (loss, norm)], 0)
+        loss, norm = b.div(b.cast(total, F64), count), b.div(self._norm([*sums.values()]), count)
+        history, place = (
+            self._input(HISTORY, Type(F64, (self._rounds.dim, 2))),
+            Strided(2 * self._index.dim, (1,), (2,)),
         )
-        if recipe.summaries:
-            b.origin = ("summaries" + UPDATE,)
-            summed = {w.name + GRADIENT: x for w, x in zip(weights, sums, strict=True)}
-            known = variables | summed | computed
-            divisors = {name: count for name in recipe.summaries if name in summed and name not in computed}
-            hand_over(b, index.dim + 1 - self.rounds.dim, {name: known[name] for name in recipe.summaries}, divisors)
-            b.origin = ("loss" + UPDATE,)
+        b.emit(Write(place), history, b.concat([b.reshape(x, [1]) for x in (loss, norm)], 0))
+        known = weights | {name + GRADIENT: x for name, x in sums.items()}
+        shown = [name for name in recipe.summaries if name not in recipe.computed]
+        self._summarise({name: known[name] for name in shown}, {name: count for name in shown if name not in weights})
+
+        b.origin = ("loss" + UPDATE,)
         scale = self._scale(count, loss, norm)
         numbers = [b.reshape(x, ()) for x in b.split(factors, 0, [1] * len(recipe.optimizer.factors(0)))]
-        for w, gradient in zip(weights, sums, strict=True):
-            self._update(w, gradient, scale, numbers)
-        for statistic, old, new in zip(recipe.statistics, running, observed, strict=True):
-            b.origin, share = (statistic.node + UPDATE,), (1 - statistic.momentum) / recipe.ranks
-            b.emit_all(Overwrite(), old, b.add(b.mul(old, statistic.momentum), b.mul(new, share)))
-        b.origin = ("global step" + UPDATE,)
+        for name, gradient in sums.items():
+            self._update(weights[name], gradient, scale, numbers)
+        for name, new in zip(recipe.running, values[len(sums) :], strict=True):
+            b.origin = (name + UPDATE,)
+            b.emit_all(Overwrite(), self._input(name, new.tensor), b.div(new, recipe.ranks))
+        b.origin, counters = ("global step" + UPDATE,), self._input(COUNTERS, _COUNTERS)
         b.emit_all(Overwrite(), counters, b.add(counters, b.constant([1, 0, 0], I64)))
 
-    def _input(self, name: str, type_: Type) -> Value:
-        self._b.graph.inputs.append(x := Value(type_, name))
+    def _summarise(self, values: Mapping[str, Value], divisors: Mapping[str, Value]) -> None:
+        """Hands these values to Python in the loop's last round, with those that the forward pass has computed."""
+        if values := {**self._computed, **values}:
+            self._b.origin = ("summaries" + UPDATE,)
+            hand_over(self._b, self._index.dim + 1 - self._rounds.dim, values, divisors)
+
+    def looped(self) -> Loop:
+        """The loop around the finished body. Its stacked inputs get one more axis."""
+        graph, rounds = self.graph, self._rounds.dim
+        body = Graph(
+            [Value(Type(x.dtype, (rounds, *x.shape)), x.name) if x in self._stacked else x for x in graph.inputs]
+        )
+        b = GraphBuilder(body)
+        b.origin = ("batch",)
+        rows = {
+            x: b.reshape(b.slice(whole, 0, self._index.dim, 1), x.shape)
+            for x, whole in zip(graph.inputs, body.inputs, strict=True)
+            if x in self._stacked
+        }
+        for node in graph.nodes:
+            node.inputs = [rows.get(x, x) for x in node.inputs]
+        body.nodes += graph.nodes
+        return Loop((), (), self._index, rounds, 0, 0, body)
+
+    def _input(self, name: str, type_: Type, *, stacked: bool = False) -> Value:
+        """The input of this name, which is added if need be."""
+        if (x := next((x for x in self.graph.inputs if x.name == name), None)) is None:
+            self.graph.inputs.append(x := Value(type_, name))
+        if stacked:
+            self._stacked.add(x)
         return x
 
-    def _key_random_bits(self, counters: Value) -> None:
+    def _key_random_bits(self, key: Sequence[Value]) -> None:
         """Seeds random operators from the counters and not the run, so that a checkpoint has all random state."""
         graph = self._b.graph
         nodes = [node for part in graph.walk() for node in part.nodes if isinstance(node.op, RandomBits)]
         if nodes:
             rest, graph.nodes = graph.nodes, []
-            words = self._b.dims(counters)
+            words = [word for x in key for word in self._b.dims(x)]
             graph.nodes += rest
         for node in nodes:
             assert isinstance(node.op, RandomBits)
@@ -183,19 +280,10 @@ class _Step:
             b.emit_all(Overwrite(), old, new)
 
 
-def _looped(step: Graph, stacked: set[Value], index: Symbol, rounds: Symbol) -> Graph:
-    """A graph that runs `step` for each row of the inputs in `stacked`."""
-    body = Graph([Value(Type(x.dtype, (rounds.dim, *x.shape)), x.name) if x in stacked else x for x in step.inputs])
-    b = GraphBuilder(body)
-    b.origin = ("batch",)
-    rows = {
-        x: b.reshape(b.slice(whole, 0, index.dim, 1), x.shape)
-        for x, whole in zip(step.inputs, body.inputs, strict=True)
-        if x in stacked
-    }
-    for node in step.nodes:
-        node.inputs = [rows.get(x, x) for x in node.inputs]
-    body.nodes += step.nodes
-    graph = Graph([Value(x.type, x.name) for x in body.inputs])
-    GraphBuilder(graph).emit_all(Loop((), (), index, rounds.dim, 0, 0, body), *graph.inputs)
-    return graph
+def _in_turn(loops: Sequence[Loop]) -> Graph:
+    """A graph that runs these loops one after another. Their inputs of equal names are the same memory."""
+    inputs = {x.name: Value(x.type, x.name) for loop in loops for x in loop.body.inputs}
+    b = GraphBuilder(Graph([*inputs.values()]))
+    for loop in loops:
+        b.emit_all(loop, *(inputs[x.name] for x in loop.body.inputs))
+    return b.graph

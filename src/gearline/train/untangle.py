@@ -18,8 +18,8 @@ from gearline.onnx_io.source import Source
 from gearline.train.protos import STATISTICS, editable_copy, is_a, remove, used_in
 
 
-def untangled(source: Source) -> Source:
-    """A copy of the model without functions, whose nodes are in order and whose initializers are no inputs."""
+def flattened(source: Source) -> Source:
+    """A copy of the model without functions, whose nodes are in order."""
     source = editable_copy(source)
     model, graph = source.model, source.model.graph
     given = {x.name for x in (*graph.input, *graph.initializer, *(x.values for x in graph.sparse_initializer))}
@@ -30,7 +30,13 @@ def untangled(source: Source) -> Source:
     del graph.node[:], model.functions[:]
     graph.node.extend(nodes)
     model.ir_version = max(model.ir_version, 4)  # older versions list each initializer as an input too
+    return source
 
+
+def untangled(source: Source) -> Source:
+    """A flattened copy of the model, in which each initializer is one parameter, and no input."""
+    source = flattened(source)
+    model, graph = source.model, source.model.graph
     _constants_to_initializers(graph)
     if model.producer_name == "pytorch":
         _undo_aliases(graph)

@@ -40,9 +40,9 @@ def choose_weights(source: Source, trainable: Sequence[str] | None, frozen: Sequ
     for node in walk(graph.node):
         if is_a(node, "BatchNormalization"):
             statistics.update(name for position, name in enumerate(node.input) if position in STATISTICS)
-    held = _matching("frozen", frozen, arrays, readers)
+    held = matching("frozen", frozen, arrays, readers)
     if trainable is not None:
-        wanted = _matching("trainable", trainable, arrays, readers)
+        wanted = matching("trainable", trainable, arrays, readers)
         found = (found & wanted) | (wanted & set(trainable))  # only its exact name makes a weight of another constant
         held |= statistics - wanted
     found -= held | statistics
@@ -54,7 +54,7 @@ def choose_weights(source: Source, trainable: Sequence[str] | None, frozen: Sequ
     return found, held
 
 
-def _matching(option: str, patterns: object, names: Collection[str], readers: Readers) -> set[str]:
+def matching(option: str, patterns: object, names: Collection[str], readers: Readers) -> set[str]:
     """The constants that these patterns match, by their own names or those of the nodes that use them."""
     if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(x, str) for x in patterns):
         raise InvalidOption(f"{option} must be a list of names or patterns, not {patterns!r}.")

@@ -50,7 +50,7 @@ class _Lowering:
             # A residual reads the codes too, so that no float32 copy of them need be stored.
             node.inputs = [self._dequantised.get(x, x) for x in node.inputs]
         table = self._tables.get(node)
-        if (w := table.matrix if table else _weights(node)) is None:
+        if (w := table.matrix if table else roundable_weights(node)) is None:
             return None
         layer = Layer(node.origin, w.shape)
         matrix = w if self._precision.weight_bits and not isinstance(node.op, Conv) else None
@@ -137,7 +137,8 @@ def _observed(b: Rewriter, node: Node, *, whole: bool) -> Value:
     return x if whole else b.concat([b.reduce(end, x, range(x.rank)) for end in ("min", "max")], 0)
 
 
-def _weights(node: Node) -> Array | None:
+def roundable_weights(node: Node) -> Array | None:
+    """The constant weights of a product or a convolution, as float32, if rounding them can pay."""
     if not isinstance(node.op, MatMul | Conv):
         return None
     w = node.inputs[1]
