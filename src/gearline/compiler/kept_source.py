@@ -63,19 +63,19 @@ def recompiled(program: Program, source: KeptSource, misfit: InvalidFile) -> Pro
     from gearline.compiler.model_cache import cached_program
     from gearline.system.disk_cache import model_cache
 
-    model, folder = file.kept_source(program), model_cache().folder
+    kept, folder = file.kept_source(program), model_cache().folder
+    model = kept[: source.recipe.get("model_bytes")]
 
     def build() -> Program:
         from gearline.compiler import stages
 
-        end = source.recipe.get("model_bytes", len(model))
-        options, reason = _options(source.recipe, model[end:]), str(misfit).partition(". ")[0]
+        options, reason = _options(source.recipe, kept[len(model) :]), str(misfit).partition(". ")[0]
         notice = f"{reason}. Compiling its source for this processor; the result is kept in {folder}."
         warnings.warn(notice, RuntimeWarning, stacklevel=6)
-        return stages.build(model[:end], options)
+        return stages.build(model, options)
 
     with keeping_secret(program.origin.secret):
-        return cached_program(folder, model, {"target": "host", "recipe": source.recipe}, build)
+        return cached_program(folder, model, {"target": "host", "recipe": source.recipe, "crc": source.crc32}, build)
 
 
 def _recipe(options: Options) -> dict[str, Any]:

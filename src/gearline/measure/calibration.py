@@ -41,7 +41,9 @@ class Calibration:
                 f"calibration must give one dict of inputs after another, as a list does, not be a {kind}.",
                 option="calibration",
             )
-        samples = [_copied(number, sample) for number, sample in enumerate(given)]
+        samples: list[Feeds] = []
+        for number, sample in enumerate(given):
+            samples.append(_copied(number, sample, samples[-1] if samples else {}))
         if not samples:
             raise InvalidOption(
                 "calibration has no samples. A generator that has been used before gives none.", option="calibration"
@@ -73,14 +75,20 @@ class Calibration:
         return options if self.tolerance is None else bench.within(self.tolerance, options)
 
 
-def _copied(number: int, sample: object) -> Feeds:
-    """A copy of a sample, since a generator may fill the same arrays again."""
+def _copied(number: int, sample: object, last: Feeds) -> Feeds:
+    """A copy of a sample, since a generator may fill the same arrays again. It shares what equals the last one's."""
     if not isinstance(sample, Mapping):
         raise InvalidOption(
             f"Sample {number} of calibration must be a dict of inputs, not a {type(sample).__name__}.",
             option="calibration",
         )
-    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
+
+    def copy(new: Array, old: object) -> Array:
+        return (
+            old if isinstance(old, np.ndarray) and old.dtype == new.dtype and np.array_equal(old, new) else new.copy()
+        )
+
+    return {name: copy(x, last.get(name)) if isinstance(x, np.ndarray) else x for name, x in sample.items()}
 
 
 def _changed(options: Options, **changes: Any) -> Options:
@@ -154,10 +162,11 @@ class _Bench:
     def _harms(self, options: Options) -> dict[str, float]:
         """How far the outputs of the first sample move when each matrix alone is rounded."""
         probe, harms = Probe("switches"), {}
-        with self._model(_changed(dataclasses.replace(options, precision="f32"), probe=probe)) as trial:
+        with self._model(_changed(options, probe=probe)) as trial:
 
             def results(key: str | None) -> dict[str, Any]:
-                return next(self._results(trial, {name: np.array(probe.digests[name] == key) for name in probe.layers}))
+                switches = {name: np.array(probe.digests.get(name, "") == key) for name in probe.layers}
+                return next(self._results(trial, switches))
 
             distance = distance_from(results(None))
             for number, key in enumerate(probe.matrices):

@@ -61,7 +61,7 @@ def distance_from(exact: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], flo
     logits = {name: _log_softmax(y) for name, y in floats.items() if "logits" in name and y.shape[-1:] > (1,)}
 
     def divergence(got: Array, want: Array) -> float:
-        return float(np.nansum(np.exp(want) * (want - _log_softmax(got)), dtype=float))
+        return float(np.sum(np.exp(want) * (want - _log_softmax(got)), dtype=float, where=np.isfinite(want)))
 
     def squared_error(got: Array, want: Array) -> float:
         got, want = (y[np.isfinite(want)].astype(float) for y in (got, want))

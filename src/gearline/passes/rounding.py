@@ -138,11 +138,12 @@ def _fit(block: Array, weights: Array) -> tuple[Array, Array]:
 def calibrated(w: Array, bits: int, moments: Moments) -> Coded:
     """Rounds so that the products with rows like the samples change least."""
     depth, h = len(w), moments.matrix.astype(F64)
-    if not (live := h.diagonal()[h.diagonal() > 0]).size:
+    if not (live := h.diagonal()[h.diagonal() > 0]).size or not np.isfinite(h).all():
         return rounded(w, bits)
-    # The fewer the samples, the less their correlations are trusted. An input that stayed 0 still counts a little.
+    # The fewer the samples, the less their correlations and sizes are trusted. An input that stayed 0 counts a little.
     h /= np.median(live)
-    h[np.diag_indices(depth)] += (_DAMPING + depth / moments.rows / 4) * h.diagonal() + _DAMPING
+    doubt = _DAMPING + depth / moments.rows / 4
+    h[np.diag_indices(depth)] += doubt * h.diagonal() + _DAMPING + (doubt / 2) ** 2 * (1 + doubt)
     gains = _gains(h.diagonal(), np.einsum("kn,kn->k", w, w, dtype=F64))
     w = np.multiply(w, gains[:, None], order="C")
     result = _to_bytes(w) if bits == 8 else _compensated(w, h / gains / gains[:, None])
