@@ -7,12 +7,9 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-if TYPE_CHECKING:
-    from gearline.compiler.progress import Watcher
+from gearline.system.terminal import progress as progress
 
 _UNLIMITED = 1 << 16  # the width of a pipe, whose reader wants a row to stay on one line
 
@@ -59,19 +56,3 @@ def size_text(size: int) -> str:
 
 def shape_text(shape: Iterable[object] | None) -> str:
     return "unknown" if shape is None else f"[{', '.join(map(str, shape))}]"
-
-
-@contextmanager
-def progress(activity: str) -> Iterator[Watcher]:
-    """On a terminal, shows a bar until the block ends. Call the result with a stage, its steps done and in all."""
-    if not sys.stderr.isatty():
-        yield lambda stage, done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = TextColumn(activity), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("")
-        # A bar that is full would stop its clock, and more stages may follow.
-        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total + 1)

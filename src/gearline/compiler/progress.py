@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from gearline.system.terminal import progress
+
 Watcher = Callable[[str, int, int], None]
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -19,6 +21,16 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+@contextmanager
+def shown(activity: str) -> Iterator[None]:
+    """Shows the stages as a bar on a terminal, unless the caller watches them itself."""
+    if _watcher.get():
+        yield
+        return
+    with progress(activity) as watcher, watching(watcher):
+        yield
 
 
 def report(stage: str, done: int = 0, total: int = 1) -> None:

@@ -5,6 +5,7 @@ This module alone knows the names that exporters give to files and inputs.
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from gearline.onnx_io.boundary import declared_shape, element_type
 from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source, read_model
 from gearline.program import steps
+from gearline.text.calibrating import calibrated_step
 from gearline.text.repository import Repository
 
 IDS, STATES = "input_ids", "encoder_hidden_states"
@@ -31,13 +33,25 @@ _OWN = "gearline/"  # starts the names of the values that are added
 
 
 def compiled_step(
-    repository: Repository, file: str | None, context: int, cache_type: str, options: Mapping[str, Any]
+    repository: Repository,
+    file: str | None,
+    context: int,
+    cache_type: str,
+    options: Mapping[str, Any],
+    texts: list[list[int]] | None = None,
 ) -> dict[str, Model]:
-    """The "model", and with an "encoder" also the "projector" of its states to keys and values."""
+    """The "model", and with an "encoder" also the "projector" of its states to keys and values.
+
+    Unless `texts` is None, the weights are calibrated: on those tokens, or if there are none on the model's own.
+    """
     address = repository.onnx_file(file, _DECODERS)
     source = read_model(address)
     crossed = as_one_token(source.model, cache_type, _head_size(repository))
     ranges = {steps.PAST: (0, context - 1)} | ({steps.SOURCE: (1, context)} if crossed else {})
+    if texts is not None:
+        build = functools.partial(compile, source, dims=ranges)  # type: ignore[arg-type]
+        recipe = [cache_type, _head_size(repository)]
+        return {"model": calibrated_step(address, build, recipe, options, context, texts)}
     models = {}
     if crossed:
         encoder, first = (

@@ -10,7 +10,9 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+from tokenizers import Tokenizer
 
 from gearline.api.create import compile, load
 from gearline.api.model import Model
@@ -54,6 +56,8 @@ class Generator:
         cache_type: How keys and values are kept: "f32", which is the default, "f16" or "int8".
         cache_bytes: The most memory for them, over all conversations. It is taken as it is needed. By default, 1 GiB
             or what one full context needs, but at most a quarter of the memory that is free.
+        calibration: For `weights="int4"`: texts on which to calibrate, or False for none. By default the float model
+            writes its own. That takes minutes, so the result is cached.
         max_waiting: How many requests may wait for room in a step or in the cache. One more gets `Busy`.
         options: Those of `gearline.compile`, such as `weights` and `threads`.
 
@@ -70,6 +74,7 @@ class Generator:
         max_length: int | None = None,
         cache_type: str | None = None,
         cache_bytes: int | None = None,
+        calibration: Iterable[str] | Literal[False] | None = None,
         max_waiting: int = QUEUE_LIMIT,
         **options: Any,
     ) -> None:
@@ -79,11 +84,13 @@ class Generator:
         self._name, self._tokenizer_json = repository.name, repository.text(saved.TOKENIZER)
         tokenizer = parsed_tokenizer(self._tokenizer_json, repository.name)
         if saved.saved_kind(repository):
-            given = {name: value for name, value in (("file", file), ("cache_type", cache_type)) if value is not None}
+            chosen = {"file": file, "cache_type": cache_type, "calibration": calibration}
+            given = {name: value for name, value in chosen.items() if value is not None}
             models, settings = _opened(repository, given | options)
         else:
             settings = read_generation_settings(repository, tokenizer).within(max_length)
-            models = _compiled(repository, file, settings.max_length, cache_type, options)
+            texts = _calibration_texts(calibration, tokenizer, options.get("weights"), settings)
+            models = _compiled(repository, file, settings.max_length, cache_type, texts, options)
         if settings.has_encoder != ("encoder" in models) or (settings.has_encoder and not settings.start):
             raise InvalidModel(f"The config.json of {self._name} does not fit its ONNX files.")
         self.engine = Engine(Stepper(models), tokenizer, settings.within(max_length), *limits)
@@ -176,8 +183,29 @@ def _opened(repository: Repository, options: Mapping[str, Any]) -> tuple[dict[st
     return {"model": model, **parts}, settings
 
 
+def _calibration_texts(
+    given: object, tokenizer: Tokenizer, weights: object, settings: GenerationSettings
+) -> list[list[int]] | None:
+    """The tokens on which to calibrate: an empty list for the model's own, and None for no calibration."""
+    calibrates = weights == "int4" and not settings.has_encoder
+    if given is None or given is False:
+        return [] if calibrates and given is None else None
+    if not calibrates:
+        raise InvalidOption('calibration is for a decoder-only model with weights="int4".', option="calibration")
+    with_texts = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    texts = checked_texts(given, "Calibration text") if with_texts else []  # type: ignore[arg-type]
+    if not (tokens := [ids for text in texts if (ids := tokenizer.encode(text).ids)]):
+        raise InvalidOption(f"calibration must be a list of texts, or False, not {given!r:.80}.", option="calibration")
+    return tokens
+
+
 def _compiled(
-    repository: Repository, file: str | None, context: int, cache_type: str | None, options: Mapping[str, Any]
+    repository: Repository,
+    file: str | None,
+    context: int,
+    cache_type: str | None,
+    texts: list[list[int]] | None,
+    options: Mapping[str, Any],
 ) -> dict[str, Model]:
     known = inspect.signature(compile).parameters.keys() - _OWN_OPTIONS
     for name in options.keys() - known:
@@ -191,4 +219,6 @@ def _compiled(
     with needs_compiler(f"{repository.name} is not a folder that `save` wrote, so it"):
         from gearline.text.decoders import compiled_step
 
-    return compiled_step(repository, file, context, cache_type or CACHE_TYPES[0], options)
+    if options.get("weights") == "int4":
+        options = {"precision": "int8", **options}
+    return compiled_step(repository, file, context, cache_type or CACHE_TYPES[0], options, texts)
