@@ -12,6 +12,7 @@ from gearline.graph.core import MAX_RANK
 from gearline.onnx_io import converters
 from gearline.onnx_io.containers import CONTAINER_CONVERTERS, UNPACK
 from gearline.onnx_io.control import CONTROL_CONVERTERS
+from gearline.onnx_io.converters import conditions
 from gearline.onnx_io.host_operators import OPERATORS
 from gearline.onnx_io.host_operators.table import OWN
 from gearline.onnx_io.left_out import COMPARED_WITH, LEFT_OUT
@@ -172,7 +173,7 @@ def _kind(domain: str, op_type: str) -> str:
 
 def page() -> str:
     built_in = {key for key, converter in CONVERTERS.items() if converter.__module__.startswith(converters.__name__)}
-    built_in |= {key for key in OPERATORS if key[0] not in (UNPACK[0], OWN)}
+    built_in = {key for key in (*built_in, *OPERATORS) if key[0] not in (UNPACK[0], OWN, conditions.DOMAIN)}
     groups: dict[str, dict[str, list[str]]] = {}
     for domain, op_type in sorted(built_in | {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}):
         groups.setdefault(domain or "ai.onnx", {}).setdefault(_kind(domain, op_type), []).append(op_type)

@@ -108,6 +108,8 @@ def test_the_reference_names_all_that_is_public():
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_examples_run(page):
     """A page's examples are one program. Those that state a result assert it."""
+    if any("import torch" in code for code in blocks(page, "python")):
+        pytest.importorskip("torch")
     exec(compile("\n".join(blocks(page, "python")), f"the examples of {page}", "exec"), {})
 
 

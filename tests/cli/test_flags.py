@@ -53,7 +53,7 @@ def test_every_option_of_compile_has_a_flag(monkeypatch):
         --output-layout y=NCHW,NHWC"""
     with pytest.raises(SystemExit):
         main(line.split())
-    assert names - set(given) == {"source"}
+    assert names - set(given) == {"source", "example_inputs", "dynamic_shapes"}  # a file is no module
     assert given["gears"] == [{"h": 1, "w": 2}, {"h": 3, "w": 4}]
     assert (given["weight_pool"], given["marks"]) == (3 << 20, {"conv": {"stream": "7", "stage": 1}})
     assert [list(sample) for sample in given["calibration"]] == [["a"], ["b"]]

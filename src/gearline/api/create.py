@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gearline.api.loading import require_room_for_onnx, runnable_program
 from gearline.api.model import Model
@@ -19,20 +20,25 @@ from gearline.system.writing import checked_path
 from gearline.validation import check_flags, optional_count
 
 if TYPE_CHECKING:
-    import onnx
+    import torch
 
     from gearline.compiler.options import Options
     from gearline.compiler.saved_stage import SavedStage
     from gearline.compiler.stages import Given
     from gearline.images import Image
 
+    Compilable = Given | torch.nn.Module | torch.export.ExportedProgram
+
 # The parameters of `compile` that are not fields of the compiler's `Options`.
-_HANDLED_HERE = ("source", "threads", "calibration", "tolerance", "keep_source", "tune", "cache")
+_FOR_PYTORCH = ("example_inputs", "dynamic_shapes")
+_HANDLED_HERE = ("source", *_FOR_PYTORCH, "threads", "calibration", "tolerance", "keep_source", "tune", "cache")
 
 
 def compile(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    source: Compilable,
     *,
+    example_inputs: Sequence[Any] | Mapping[str, Any] | None = None,
+    dynamic_shapes: Sequence[Any] | Mapping[str, Any] | None = None,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
@@ -62,11 +68,13 @@ def compile(
     tune: bool | Mapping[str, Any] | str | os.PathLike[str] = False,
     cache: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compiles an ONNX model to machine code.
+    """Compiles an ONNX model or a PyTorch module to machine code.
 
     Args:
         source: A path, serialised bytes, an `onnx.ModelProto`, or "hf://[type/]owner/repo[@revision]/path.onnx".
-            Or what `save_stage` has written, to go on from there.
+            Or a PyTorch module or `ExportedProgram`. Or what `save_stage` has written, to go on from there.
+        example_inputs: For a module, a tuple of arguments for its `forward`, or a dict of keywords.
+        dynamic_shapes: For a module, the axes of those whose lengths vary: `({0: "batch"},)`.
         threads: The most threads that one run uses. By default, one for each core that this process may use.
         shapes: Shapes to use in place of those that inputs declare, such as `{"x": [1, 3, "h", "w"]}`.
         dims: A length, or the least and greatest length, for named dims: `{"batch": 1, "sequence": (1, 512)}`.
@@ -111,7 +119,7 @@ def compile(
 
 
 def save_stage(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    source: Compilable,
     path: str | os.PathLike[str],
     *,
     after: str = "optimise",
@@ -159,7 +167,8 @@ class _Request:
             self._samples = Calibration.of(given["calibration"], given["tolerance"])
         self._options = {name: value for name, value in given.items() if name not in _HANDLED_HERE}
         self._options["preprocess"] = read_option(given["preprocess"])  # so that the cache's key has a file's contents
-        self.source = hub.pinned(given["source"])  # it may be read more than once, and a branch may move meanwhile
+        source = _exported(given["source"], *(given[name] for name in _FOR_PYTORCH))
+        self.source = hub.pinned(source)  # it may be read more than once, and a branch may move meanwhile
 
     def cache_key(self) -> dict[str, Any]:
         tune, calibration = self._picks or bool(self._tune), self._samples and self._samples.digest()
@@ -217,6 +226,19 @@ class _Request:
 
         program = tuned(trial, options, None if self._tune is True else self._tune, self.threads)
         return dataclasses.replace(options, choices=Choices(program.options.tuning or {})), program
+
+
+def _exported(source: Any, example_inputs: object, dynamic_shapes: object) -> Given:
+    """ONNX for what comes from PyTorch. Any other source stays as it is."""
+    torch = sys.modules.get("torch")  # whoever has a module has imported it
+    if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        from gearline.pytorch.inference import for_inference
+
+        return for_inference(source, example_inputs, dynamic_shapes)
+    for name, value in zip(_FOR_PYTORCH, (example_inputs, dynamic_shapes), strict=True):
+        if value is not None:
+            raise InvalidOption(f"{name} is for a PyTorch module. An ONNX model takes shapes and dims.", option=name)
+    return cast("Given", source)
 
 
 def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False, key: bytes | None = None) -> Model:

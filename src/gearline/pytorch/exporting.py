@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
+from numpy.typing import NDArray
 
 from gearline.errors import Error, InvalidOption, Unsupported
 from gearline.lazy import needs_extra
 from gearline.onnx_io.files import ModelFiles
+from gearline.onnx_io.order import unused_name
 from gearline.onnx_io.source import Source
 
 with needs_extra("torch"):
@@ -47,6 +50,7 @@ def export_module(
     dynamic_shapes: object = None,
     *,
     translations: Mapping[Any, Any] | None = None,
+    subject: str | None = None,
 ) -> Exported:
     """Exports a module in the mode that it is in, training or not.
 
@@ -58,19 +62,21 @@ def export_module(
         example_inputs: A tuple of arguments, or a dict of keywords. Those that are not tensors become constants.
         dynamic_shapes: As for `torch.onnx.export`. A dict may leave out arguments.
         translations: ONNX Script functions for PyTorch's operators, in place of the exporter's own.
+        subject: What an error calls the module. By default, its class.
     """
+    subject = subject or type(module).__name__
     if isinstance(module, torch.export.ExportedProgram):
         if example_inputs is not None or dynamic_shapes is not None:
             message = "An ExportedProgram has its own example_inputs and dynamic_shapes: give them to torch.export."
             raise InvalidOption(message, option="example_inputs")
-        model, program = _translated(module, "The ExportedProgram", translations)
+        model, program = _translated(module, subject, translations)
         inputs, outputs = [str(value.name) for value in model.graph.inputs], _output_names(program)
         weights = module.state_dict | module.constants
     else:
         flat = FlatModule(module, example_inputs, dynamic_shapes)
         shapes = (tuple(flat.axes),) if any(flat.axes) else None
         arguments = {"args": tuple(flat.examples.values()), "dynamic_shapes": shapes}
-        model, program = _translated(flat, type(module).__name__, translations, **arguments)
+        model, program = _translated(flat, subject, translations, **arguments)
         inputs, outputs = list(flat.examples), flat.traced.output_names
         weights = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     _rename(model.graph, inputs, outputs, _weight_names(model.graph, weights))
@@ -127,7 +133,7 @@ def _weight_names(graph: ir.Graph, weights: Mapping[str, object]) -> dict[ir.Val
     names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}
     kept: dict[str, ir.Value] = {}
     for value in list(graph.initializers.values()):
-        name = names.get(id(value.const_value.raw), str(value.name).removeprefix("module."))  # type: ignore[union-attr]
+        name = names.get(id(value.const_value.raw), str(value.name).removeprefix("module."))
         if (value.uses() or value.is_graph_output()) and kept.setdefault(name, value) is value:
             continue
         if name in kept:
@@ -146,26 +152,42 @@ def _rename(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str], weig
     nodes = list(graph.all_nodes())
     inner = {value: str(value.name) for node in nodes for value in node.outputs if value not in wanted}
     graph.initializers.clear()
-    taken = {""}
+    taken: set[str] = set()
     for value, name in (wanted | inner).items():
-        while name and name in taken:
-            name += "_"
-        value.name = name
-        taken.add(name)
+        value.name = name and unused_name(name, taken)
     for value in weights:
         graph.register_initializer(value)
 
 
 def _as_source(model: ir.Model) -> Source:
-    """The model without PyTorch's stack traces, and with references to its large weights, so of any size."""
-    graph, shared = model.graph, {}
-    for node in graph.all_nodes():
-        node.metadata_props.clear()
-    for name, value in graph.initializers.items():
-        tensor = value.const_value
-        assert tensor is not None
-        if tensor.nbytes >= _LEAST_SHARED:
-            data = shared[f"#{name}"] = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
-            value.const_value = ir.ExternalTensor(f"#{name}", 0, len(data), tensor.dtype, shape=tensor.shape, name=name)
-    graph.metadata_props.clear()
-    return Source(ir.to_proto(model), ModelFiles(memoryview(b""), given=shared))
+    """The model without PyTorch's stack traces. Its weights are never serialised, so it may be of any size."""
+    graph = model.graph
+    for owner in graph, *graph.all_nodes():
+        owner.metadata_props.clear()
+    weights = {
+        name: value.const_value.numpy() for name, value in graph.initializers.items() if value.const_value is not None
+    }
+    graph.initializers.clear()
+    return with_weights(Source(ir.to_proto(model), ModelFiles(memoryview(b""))), weights)
+
+
+def with_weights(source: Source, weights: Mapping[str, NDArray[Any]]) -> Source:
+    """A copy of an export with more initializers, in place of any inputs of their names. Large ones stay views."""
+    model, copy = source.model, onnx.ModelProto()
+    shared = {
+        tensor.external_data[0].value: source.external_files([tensor])[0]
+        for tensor in model.graph.initializer
+        if tensor.external_data
+    }
+    copy.CopyFrom(model)
+    del copy.graph.input[:]
+    copy.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    for name, array in weights.items():
+        if array.nbytes < _LEAST_SHARED:
+            copy.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            continue
+        kind, place = onnx.helper.np_dtype_to_tensor_dtype(array.dtype), onnx.TensorProto.EXTERNAL
+        tensor = copy.graph.initializer.add(name=name, data_type=kind, dims=array.shape, data_location=place)
+        tensor.external_data.add(key="location", value=f"#{name}")
+        shared[f"#{name}"] = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return Source(copy, ModelFiles(memoryview(b""), given=shared))

@@ -13,8 +13,10 @@ from torch.utils import _pytree as pytree
 from gearline.errors import InvalidOption, Unsupported
 
 
-class FlatModule(torch.nn.Module):
-    """A module as a function from tensors to tensors. Its other arguments keep the values of the example.
+class FlatModule(torch.nn.Module):  # type: ignore[misc]
+    """A module as a function from tensors to tensors. Other arguments keep the values of the example.
+
+    An integer is an input too, if `dynamic_shapes` has an entry for it.
 
     Attributes:
         examples: The example of each input, by name.
@@ -28,12 +30,15 @@ class FlatModule(torch.nn.Module):
         self._positional, arguments = _arguments(module, example_inputs)
         shapes = _by_name(dynamic_shapes, list(arguments))
         leaves, self._structure = pytree.tree_flatten_with_path(arguments)
-        self._leaves = [None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in leaves]
-        self._places = [place for place, (_, leaf) in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        tensors = [leaves[place] for place in self._places]
-        # The exporter would take one tensor that is given twice for one input, and a view's strides for a promise.
-        self.examples = {_name(path): x.detach().clone(memory_format=torch.contiguous_format) for path, x in tensors}
-        self.axes = [_entry(shapes, path) for path, _ in tensors]
+        fed = {
+            place: (path, leaf)
+            for place, (path, leaf) in enumerate(leaves)
+            if isinstance(leaf, torch.Tensor) or (type(leaf) is int and _entry(shapes, path))
+        }
+        self._places = list(fed)
+        self._leaves = [None if place in fed else leaf for place, (_, leaf) in enumerate(leaves)]
+        self.examples = {_name(path): _stand_in(leaf) for path, leaf in fed.values()}
+        self.axes = [_entry(shapes, path) for path, _ in fed.values()]
         self.traced = SimpleNamespace(output_names=[])
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -54,6 +59,11 @@ def named_results(result: object) -> list[tuple[str, Any]]:
     leaves = pytree.tree_flatten_with_path(result)[0]
     keyed = bool(leaves and leaves[0][0]) and not isinstance(leaves[0][0][0], pytree.SequenceKey)
     return [(_name(path if keyed else (pytree.MappingKey("output"), *path)), leaf) for path, leaf in leaves]
+
+
+def _stand_in(x: torch.Tensor | int) -> torch.Tensor | int:
+    """The exporter reads no values, and would take one tensor that is given twice for one input."""
+    return x if isinstance(x, int) else torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
 
 def _name(path: pytree.KeyPath) -> str:

@@ -19,7 +19,8 @@ from gearline.text.settings import Settings
 from gearline.text.tokenising import Tokeniser, check_text, parsed_tokenizer
 from gearline.validation import check_flags, optional_count, suggestion
 
-_OWN_OPTIONS = ("source", "outputs", "state")  # of `compile`, which a text model's user cannot set
+# Those of `compile` that a text model's user cannot set.
+_OWN_OPTIONS = ("source", "example_inputs", "dynamic_shapes", "outputs", "state")
 
 
 class TextModel:

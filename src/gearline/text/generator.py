@@ -42,7 +42,7 @@ _ENCODER_PARTS = "encoder", "projector"
 # The options of `compile` that are about a model's inputs and outputs, which are the generator's own affair.
 _OWN_OPTIONS = (
     "source", "shapes", "dims", "gears", "outputs", "state", "padding", "calibration", "tolerance", "tune",
-    "input_types", "output_types", "input_layouts", "output_layouts", "preprocess",
+    "input_types", "output_types", "input_layouts", "output_layouts", "preprocess", "example_inputs", "dynamic_shapes",
 )  # fmt: skip
 
 
