@@ -1,6 +1,7 @@
-"""Keeps the tests out of the user's kernel cache, and chooses the sample that `-m quick` runs."""
+"""Keeps the tests out of the user's kernel cache, skips those of another system, and chooses the `quick` sample."""
 
 import os
+import sys
 import tempfile
 from unittest import mock
 
@@ -11,9 +12,16 @@ from tests.cpu import amx
 # Files that have no cheap test, and whose part of the source the sample reaches through other files.
 NOT_SAMPLED = {"train/test_digits.py", "train/test_ranks.py"}
 
+HERE, ELSEWHERE = ("windows", "linux") if sys.platform == "win32" else ("linux", "windows")
+collect_ignore = [f"system/{ELSEWHERE}"]
+if HERE == "windows":
+    collect_ignore += ["export", "train/test_ranks.py"]  # C programs, and MPI
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: in the sample of every part, which is the first test of each file")
+    for system in "linux", "windows":
+        config.addinivalue_line("markers", f"{system}: of what only {system.title()} has, and skipped elsewhere")
     # Parallel workers inherit the controller's environment, so all share one cache and compile each kernel once.
     if hasattr(config, "workerinput"):
         return
@@ -35,6 +43,8 @@ def pytest_collection_modifyitems(config, items):
     """A rule rather than a list, so that a new file is sampled without anyone remembering to."""
     seen = {config.rootpath / "tests" / name for name in NOT_SAMPLED}
     for item in items:
-        if item.path not in seen:
+        if item.get_closest_marker(ELSEWHERE):
+            item.add_marker(pytest.mark.skip(f"needs {ELSEWHERE.title()}"))
+        elif item.path not in seen:
             seen.add(item.path)
             item.add_marker("quick")

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import platform
 import re
 import shlex
 import shutil
@@ -18,10 +17,12 @@ import pytest
 import gearline
 from gearline.cli import main
 from gearline.diagnostics import peaks
+from gearline.system.cpus import host_architecture
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -47,7 +48,8 @@ def links(page):
     """Where each link within the repository leads, from its root."""
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", PAGES[page]))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#[^)]*)?\)", prose):
-        yield str((ROOT / page).parent.joinpath(path).resolve().relative_to(ROOT.resolve()) if path else page) + anchor
+        whole = (ROOT / page).parent.joinpath(path) if path else ROOT / page
+        yield whole.resolve().relative_to(ROOT.resolve()).as_posix() + anchor
 
 
 def save_model(path, graph, shape):
@@ -63,7 +65,7 @@ def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(peaks, "_LARGE_SIDE", 256)
     monkeypatch.setattr(peaks, "_SECONDS", 0)
-    Path("examples").symlink_to(ROOT / "examples")
+    shutil.copytree(ROOT / "examples", "examples")
     text = "(float[batch, sequence, 32] x) => (float[batch, sequence, 16] logits) { [lm_head] logits = MatMul(x, w) }"
     save_model("model.onnx", text, (32, 16))
     photos = "(float[batch, 3, 224, 224] pixel_values) => (y) { m = GlobalAveragePool(pixel_values)  y = Mul(m, w) }"
@@ -119,7 +121,7 @@ def test_commands_run(page, capsys):
     for program, *arguments in commands(page):
         if program == "cc" and not shutil.which("cc"):
             pytest.skip("needs cc")
-        if "x86-64-v3" in arguments and platform.machine() != "x86_64":
+        if "x86-64-v3" in arguments and host_architecture() != "x86_64":
             pytest.skip("runs x86 code")
         if program != "gearline":
             subprocess.run([program, *arguments], check=True)

@@ -1,18 +1,18 @@
-"""The processors that code can be generated for, and what each offers to kernels."""
+"""The processors and systems that code can be generated for, and what each offers to kernels."""
 
 from __future__ import annotations
 
-import platform
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gearline.errors import InvalidOption
-from gearline.system.cpus import host_features, is_amd, l2_bytes
+from gearline.system import SYSTEMS, host_system
+from gearline.system.cpus import host_architecture, host_features, is_amd, l2_bytes
 
 
 @dataclass(frozen=True)
 class Target:
-    """All that a kernel may know about a processor."""
+    """All that a kernel may know about a processor and its operating system."""
 
     name: str
     architecture: str
@@ -27,6 +27,7 @@ class Target:
     matrices: bool = False  # whether those use matrix registers
     long_steps: bool = False  # whether it multiplies two rows of 8 int8 by two columns in one instruction
     flush_denormals: bool = True  # whether the sums of products may count denormal numbers as zero
+    system: str = "linux"  # decides the calling convention, and which functions the code may import
 
     @property
     def fuses(self) -> bool:
@@ -44,7 +45,8 @@ class Target:
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-unknown-linux-gnu"
+        """Objects are ELF for Windows too, since only Gearline's own linker reads them."""
+        return f"{self.architecture}-{'pc-windows-elf' if self.system == 'windows' else 'unknown-linux-gnu'}"
 
 
 _V2 = frozenset({"cx16", "popcnt", "ssse3", "sse4_1", "sse4_2"})
@@ -102,7 +104,25 @@ _PROCESSORS = {
 
 
 def find_target(name: str) -> Target:
-    """The target for "host", a level such as "x86-64-v3", or one of LLVM's processor names."""
+    """The target for "host", a level such as "x86-64-v3", or one of LLVM's processor names.
+
+    Any of them may end in "-linux" or "-windows". Otherwise x86-64 code is for this system, and AArch64 code for Linux.
+    """
+    processor, _, system = name.rpartition("-")
+    if system not in SYSTEMS:
+        processor, system = name, ""
+    if (target := _processor(processor)) is None:
+        known = ", ".join(["host", *_LEVELS, *" ".join(_PROCESSORS.values()).split()])
+        advice = f"Choose one of: {known}. Add -linux or -windows for another system than this."
+        raise InvalidOption(f"target {name!r} is not known. {advice}", option="target", given=name)
+    if target.architecture == "x86_64":
+        return replace(target, system=system or host_system())
+    if system == "windows":
+        raise InvalidOption("For Windows, Gearline generates only x86-64 code.", option="target", given=name)
+    return target
+
+
+def _processor(name: str) -> Target | None:
     if name == "host":
         return _host_target()
     if name in _LEVELS:
@@ -110,12 +130,11 @@ def find_target(name: str) -> Target:
     for (level, *extensions), names in _PROCESSORS.items():
         if name in names.split():
             return replace(_extend(_LEVELS[level], extensions), name=name)
-    known = ", ".join(["host", *_LEVELS, *" ".join(_PROCESSORS.values()).split()])
-    raise InvalidOption(f"target {name!r} is not known. Choose one of: {known}.", option="target", given=name)
+    return None
 
 
 def _host_target() -> Target:
-    machine, features = platform.machine(), host_features()
+    machine, features = host_architecture(), host_features()
     fitting = [level for level in _LEVELS.values() if level.architecture == machine and level.features <= features]
     if not fitting:
         raise InvalidOption(f"Gearline generates code for x86-64 and AArch64, and this processor is {machine}.")

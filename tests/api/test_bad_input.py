@@ -1,8 +1,6 @@
 """Each mistake gets a typed error that names its cause, and leaves the model usable."""
 
 import dataclasses
-import platform
-import resource
 import struct
 
 import numpy as np
@@ -10,6 +8,7 @@ import onnx
 import pytest
 
 import gearline
+from gearline.system.cpus import host_architecture
 from tests.api.models import assert_computes_dense, dense, rows
 from tests.support import parse
 
@@ -69,6 +68,7 @@ def test_external_data_that_is_short_or_missing(tmp_path):
         gearline.compile(path)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("location", ["../elsewhere", "{folder}/elsewhere", "link"])
 def test_external_data_outside_the_folder(tmp_path, location, cached):
@@ -82,6 +82,7 @@ def test_external_data_outside_the_folder(tmp_path, location, cached):
         gearline.compile(path, cache=tmp_path / "cache" if cached else None)
 
 
+@pytest.mark.linux
 def test_a_hugging_face_cache_is_not_outside(tmp_path):
     repository = tmp_path / "models--owner--repo"
     snapshot = repository / "snapshots" / "main"
@@ -165,7 +166,7 @@ def test_a_file_of_a_later_format(saved):
 
 
 def test_a_file_for_another_processor(model, saved):
-    other = gearline.compile(dense(), target="aarch64" if platform.machine() == "x86_64" else "x86-64-v3")
+    other = gearline.compile(dense(), target="aarch64" if host_architecture() == "x86_64" else "x86-64-v3")
     with pytest.raises(gearline.InvalidFile, match="this processor is"):
         other.run(rows(1))
     other.save(saved)
@@ -177,6 +178,7 @@ def test_a_file_for_another_processor(model, saved):
 
 
 def test_a_save_that_runs_out_of_room_leaves_the_old_file_whole(model, saved):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:

@@ -1,6 +1,5 @@
 """The options of `compile`, and the way through a `.gear` file."""
 
-import platform
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 
 import gearline
 from gearline.compiler.options import SWITCHES
+from gearline.system.cpus import host_architecture
 from tests.api.models import WEIGHTS, assert_computes_dense, counting, dense, rows, trips, with_host_node
 from tests.support import assert_same, parse
 
@@ -53,7 +53,7 @@ def test_outputs_cut_the_graph_and_keep_their_order():
     assert gearline.compile(with_host_node(), outputs=["y"]).info.engines == ("native",)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="runs x86 code")
 @pytest.mark.parametrize("target", ["x86-64", "nehalem"])
 def test_an_older_target_runs_here(target):
     model = gearline.compile(dense(), target=target)

@@ -26,6 +26,7 @@ def test_concurrent_runs_give_what_single_runs_do():
         assert all(pool.map(is_right, list(feeds) * 60))
 
 
+@pytest.mark.linux
 def test_a_forked_child_runs_and_compiles(tmp_path):
     (tmp_path / "model.onnx").write_bytes(dense().SerializeToString())
     script = """import os, numpy as np, gearline
@@ -47,6 +48,7 @@ def test_timeout_ends_an_endless_loop(engine):
     assert model.run(trips(3), timeout=600)["y"].tolist() == [3] * 4
 
 
+@pytest.mark.linux
 def test_ctrl_c_ends_an_endless_loop(tmp_path):
     gearline.compile(counting(), engines=["native"]).save(tmp_path / "model.gear")
     script = f"""import signal, threading, gearline

@@ -13,7 +13,7 @@ import pytest
 import gearline
 from gearline.api import create
 from gearline.api import model as model_module
-from gearline.system import budget, cgroup, memory
+from gearline.system import budget, memory
 from tests.api.models import assert_computes_dense, dense, rows
 from tests.runtime.toy import Mode, feeds, toy_program
 from tests.support import parse
@@ -176,6 +176,7 @@ def test_the_least_recently_used_idle_graph_is_unloaded(toy, held):
         assert running.result(WAIT)["y"].size == 4
 
 
+@pytest.mark.linux
 def test_an_unloaded_graph_comes_back_without_a_compile_and_leaves_no_file(compiles, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
@@ -292,7 +293,7 @@ def machine(monkeypatch, tmp_path):
         for name in "abcd":
             session.add(name, tmp_path / "big.gear", threads=1)
         limit = budget._RESERVE + (40 << 20)
-        monkeypatch.setattr(cgroup, "memory_left", lambda free_swap: limit - sum(session.graphs.values()))
+        monkeypatch.setattr(budget._host, "free", lambda swap: limit - sum(session.graphs.values()))
         monkeypatch.setattr(budget, "_LONGEST_TRUST", 0)
         yield session
 
@@ -317,11 +318,12 @@ def test_neither_a_running_graph_nor_a_hopeless_request_evicts(machine, held):
     assert machine.run("c", feeds(1))["y"] == 1
 
 
+@pytest.mark.linux
 def test_graphs_take_turns_under_a_real_ulimit(tmp_path):
     gearline.Model(toy_program(weights=memoryview(bytes(32 << 20)))).save(tmp_path / "big.gear")
     script = f"""
 import resource, gearline
-from gearline.system.budget import _sizes
+from gearline.system.linux.memory import _sizes
 session = gearline.Session()
 for name in "abcde":
     session.add(name, {str(tmp_path / "big.gear")!r}, threads=1)

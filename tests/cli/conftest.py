@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 
 import pytest
@@ -12,7 +13,7 @@ def cli(capsys):
 
     def call(line, status=0):
         with pytest.raises(SystemExit) as stopped:
-            main(shlex.split(line))
+            main(shlex.split(line.replace(os.sep, "/")))
         out, err = capsys.readouterr()
         assert stopped.value.code == status, err
         return json.loads(out) if "--json" in line else out or err

@@ -1,7 +1,5 @@
 import json
 import os
-import platform
-import pty
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,6 +12,7 @@ import pytest
 
 import gearline
 from gearline.diagnostics import peaks
+from gearline.system.cpus import host_architecture
 from tests.api.models import WEIGHTS, counting, dense, rows, with_host_node
 from tests.support import assert_same, parse
 
@@ -78,7 +77,7 @@ def test_bench_compares_with_onnxruntime(cli):
 
 
 def test_inspect_reads_a_file_for_another_processor(cli):
-    cli(f"compile dense.onnx --target {'aarch64' if platform.machine() == 'x86_64' else 'x86-64-v3'}")
+    cli(f"compile dense.onnx --target {'aarch64' if host_architecture() == 'x86_64' else 'x86-64-v3'}")
     text = cli("inspect dense.gear --verify --tasks")
     assert all(part in text for part in ("this processor is", "verified", "product"))
 
@@ -161,7 +160,7 @@ def test_a_mistake_is_one_line(cli, line, message):
 
 
 def test_tune_is_passed_on(cli):
-    foreign = "aarch64" if platform.machine() == "x86_64" else "x86-64-v3"
+    foreign = "aarch64" if host_architecture() == "x86_64" else "x86-64-v3"
     assert "this processor is" in cli(f"compile dense.onnx --tune --target {foreign}", 1)
 
 
@@ -183,8 +182,9 @@ print({"onnx", "llvmlite", "gearline.graph"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")
 
 
+@pytest.mark.linux
 def test_progress_goes_to_a_terminal_and_results_to_the_pipe():
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     command, shown = [sys.executable, "-m", "gearline", "compile", "dense.onnx", "--json"], b""
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ def folder(tmp_path, monkeypatch):
     Path("samples").mkdir()
     np.savez("samples/a.npz", **rows(3))
     Path("list.gear").write_text("OpType::MatMul")
-    Path("link").symlink_to("m.weights")
+    (os.link if sys.platform == "win32" else os.symlink)("m.weights", "link")  # Windows reserves symbolic links
     os.link("x.npy", "twin")
     shutil.copy("m.onnx", "00-import.onnx")
 

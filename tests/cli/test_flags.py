@@ -1,7 +1,6 @@
 """Gearline's own flags for compiling, and atc's."""
 
 import inspect
-import platform
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import gearline
 from gearline.cli import main
 from gearline.cli.atc import AtcFlags
+from gearline.system.cpus import host_architecture
 from tests.support import parse
 
 AIPP = "aipp_op { aipp_mode: static  input_format: RGB888_U8  mean_chn_0: 100 }"
@@ -169,7 +169,7 @@ def test_a_photo_runs_on_a_file_for_another_processor(cli, capsys, monkeypatch, 
     monkeypatch.setenv("GEARLINE_CACHE_DIR", str(tmp_path / "cache"))
     pixels = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
     PIL.Image.fromarray(pixels).save("photo.png")
-    foreign = "x86-64-v2" if platform.machine() == "aarch64" else "aarch64"
+    foreign = "x86-64-v2" if host_architecture() == "aarch64" else "aarch64"
     cli(f"compile m.onnx --image in:0={{}} --target {foreign} --keep-source")
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["run", "m.gear", "-i", "in:0=photo.png", "-o", "out.npz"])

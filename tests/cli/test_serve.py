@@ -44,6 +44,7 @@ def test_a_generator_takes_its_own_flags(cli, tmp_path_factory):
     assert "cache_bytes must be at least" in cli(f"serve {saved} --port 0 --cache-bytes 1K", status=1)
 
 
+@pytest.mark.linux
 def test_it_bounds_headers_and_on_sigterm_finishes_what_was_accepted(folder):
     flags = f"m={folder} --port 0 --pooling mean --normalize --drain 0.5 --json"
     command = [sys.executable, "-m", "gearline", "serve", *flags.split()]

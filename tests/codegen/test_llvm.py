@@ -1,11 +1,11 @@
 import ctypes
-import platform
 
 import pytest
 from llvmlite.binding import ffi
 
 from gearline import InternalError
 from gearline.codegen.llvm import assembly, compile_module
+from gearline.system.cpus import host_architecture
 from gearline.target import find_target
 from tests.runtime.toy import in_new_process
 
@@ -47,12 +47,13 @@ def test_bad_ir_is_an_internal_error(text, message):
 
 def test_inline_assembly_compiles_for_this_architecture_only():
     assert compile_module(INLINE, find_target("host")).startswith(b"\x7fELF")
-    other = find_target("x86-64" if platform.machine() == "aarch64" else "aarch64")
+    other = find_target("x86-64" if host_architecture() == "aarch64" else "aarch64")
     with pytest.raises(InternalError, match="another architecture"):
         compile_module(INLINE, other)
     assert compile_module(INLINE.replace("nop", ""), other).startswith(b"\x7fELF")
 
 
+@pytest.mark.linux
 def test_a_child_forked_during_a_compile_can_compile():
     script = f"""
 import os, signal, threading

@@ -1,16 +1,16 @@
 """The error bounds and special values of the vector maths, in machine code."""
 
 import math
-import platform
 
 import numpy as np
 import onnx.defs
 import pytest
 
 from gearline.codegen.maths import ERROR_BOUNDS, GELU_BOUNDS
+from gearline.system.cpus import host_architecture
 from tests.support import one_node, run
 
-TARGETS = ["host", "x86-64-v2"] if platform.machine() == "x86_64" else ["host"]
+TARGETS = ["host", "x86-64-v2"] if host_architecture() == "x86_64" else ["host"]
 EXACT = {
     "exp": np.exp,
     "expm1": np.expm1,

@@ -1,5 +1,4 @@
 import pickle
-import platform
 import warnings
 
 import numpy as np
@@ -7,9 +6,10 @@ import onnx
 import pytest
 
 import gearline
+from gearline.system.cpus import host_architecture
 from tests.support import parse
 
-FOREIGN = "x86-64-v3" if platform.machine() == "aarch64" else "aarch64"
+FOREIGN = "x86-64-v3" if host_architecture() == "aarch64" else "aarch64"
 PIXELS = {"x": np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)}
 
 

@@ -3,25 +3,33 @@
 import ctypes
 import mmap
 import os
+import sys
 
 import numpy as np
 
 from gearline.api.model import Model
 from gearline.runtime import regions
+from gearline.system.memory import allocate
 from tests.support import assert_same
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+def forbid(address):
+    """Makes a page one that may not be touched."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def guarded(size, *, at_end):
     """`size` bytes that touch the guard page behind them, or else the one in front."""
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
-    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * page, mmap.MAP_PRIVATE), np.uint8)
+    whole = np.frombuffer(allocate(inner + 2 * page), np.uint8)
     whole[page:-page] = 0xFF  # a NaN in every float type
     for offset in (0, page + inner):
-        assert _protect(whole.ctypes.data + offset, page, 0) == 0
+        forbid(whole.ctypes.data + offset)
     start = page + inner - size if at_end else page
     return whole.data[start : start + size]
 

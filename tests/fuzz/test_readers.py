@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("kind", "cases"), [("files", 1000), ("flags", 800), ("aipp", 400)])
 def test_bad_input_gets_a_typed_error_within_bounds_of_time_and_memory(kind, cases):
     command = [sys.executable, "-m", "tests.fuzz.readers", kind, "0", str(cases)]

@@ -117,7 +117,7 @@ def test_each_thread_has_a_step_of_its_own(tmp_path):
 
 
 def test_any_name_stays_inside_the_folder(tmp_path):
-    names = ["../x", "a/b", "a%2Fb", "<script>", "/etc/x", "..", "n" * 300, "n" * 301, "a\0b"]
+    names = ["../x", "a/b", "a%2Fb", "<script>", "/etc/x", "..", "n" * 300, "n" * 301, "a\0b", "aux", "A", "a"]
     nodes = [onnx.helper.make_node("Sin", [f"v{n}"], [f"v{n + 1}"], name) for n, name in enumerate(names)]
     source = parse(f"g (float[3] v0) => (float[3] v{len(names)}) {{}}")
     source.graph.node.extend(nodes)
@@ -125,6 +125,8 @@ def test_any_name_stays_inside_the_folder(tmp_path):
     with model.dump(tmp_path / "out") as dump:
         model.run({"v0": normal(3)})
     assert [file.layer for file in dump.files] == names
+    stems = {file.path.name.partition(".")[0].lower() for file in dump.files[-3:]}  # as Windows reads them
+    assert len(stems - {"aux"}) == 3
     assert [path.parent for path in tmp_path.rglob("*.npy")] == [tmp_path / "out" / "0"] * len(names)
 
 

@@ -145,7 +145,7 @@ def test_a_model_over_two_gigabytes(tmp_path):
         (external("data", length=8), "takes 40000 bytes"),
         (external("pointer"), "Git LFS pointer"),
         (external("../elsewhere"), "inside its folder"),
-        (external("link"), "inside its folder"),
+        pytest.param(external("link"), "inside its folder", marks=pytest.mark.linux),
         (external(""), "inside its folder"),
     ],
 )
@@ -153,7 +153,8 @@ def test_bad_external_data_is_refused(tmp_path, tensor, message):
     path = write(tmp_path / "model" / "m.onnx", tensor)
     WEIGHT.tofile(path.with_name("data"))
     WEIGHT.tofile(tmp_path / "elsewhere")
-    path.with_name("link").symlink_to(tmp_path / "elsewhere")
+    if tensor.external_data[0].value == "link":
+        path.with_name("link").symlink_to(tmp_path / "elsewhere")
     path.with_name("pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(InvalidModel, match=message):
         first_weight(path)
@@ -167,6 +168,7 @@ def test_external_data_needs_a_relative_location_and_a_folder(tmp_path):
         first_weight(model_of(external("data")))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("blobs", ["models--owner--repo/blobs", "blobs/ab"])
 def test_a_hugging_face_cache_loads(tmp_path, blobs):
     snapshot = tmp_path / "models--owner--repo" / "snapshots" / "main" / "onnx"
@@ -198,6 +200,7 @@ def test_a_hub_model_and_its_data_come_from_one_commit(tmp_path, monkeypatch, ki
     assert set(asked[1:]) == {(kind or "model", "owner/repo", old)}
 
 
+@pytest.mark.linux
 def test_files_are_mapped_privately_since_some_file_systems_cannot_share(tmp_path):
     WEIGHT.tofile(tmp_path / "data")
     weight = first_weight(write(tmp_path / "m.onnx", external("data")))

@@ -1,7 +1,6 @@
 """Machine code and NumPy agree on every function of `Map`, and on every cast, for every type."""
 
 import itertools
-import platform
 
 import numpy as np
 import pytest
@@ -10,9 +9,10 @@ from onnx import helper
 from gearline.graph import dtypes
 from gearline.onnx_io.registry import CONVERTERS
 from gearline.ops.elementwise import FUNCTIONS
+from gearline.system.cpus import host_architecture
 from tests.support import interpreted, one_node, run
 
-TARGETS = ["host", "x86-64-v2"] if platform.machine() == "x86_64" else ["host"]
+TARGETS = ["host", "x86-64-v2"] if host_architecture() == "x86_64" else ["host"]
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64]
 TYPES = [dtypes.BOOL, *INTEGERS, *FLOATS]

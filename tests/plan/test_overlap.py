@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import mmap
 import random
 import threading
 
@@ -17,6 +16,7 @@ from gearline.graph import dims
 from gearline.plan import emitter
 from gearline.program.abi import Context, Status
 from gearline.runtime import context, executor, instance
+from gearline.system.memory import allocate
 from tests.plan.checker import check_streams
 from tests.support import assert_same, parse
 
@@ -172,8 +172,8 @@ def test_a_pool_gives_the_same_bits_from_memory_a_file_and_a_buffer(tmp_path, st
     source, path = chains(2, 10), tmp_path / "m.gear"
     compiled = gearline.compile(source, weight_pool=3 * LAYER + 100, streams=streams, threads=threads)
     compiled.save(path)
-    private = mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE)
-    private.write(path.read_bytes())
+    private = allocate(path.stat().st_size)
+    private[:] = path.read_bytes()
     copies = [(gearline.load(given), True) for given in (path, private)]
     in_place = (gearline.load(path, mmap=True), True), (gearline.load(private, mmap=True), False)
     for model, lets_go in (compiled, False), *copies, *in_place:

@@ -34,6 +34,7 @@ def test_a_program_survives_saving(tmp_path, size):
     assert memory.buffer_address(loaded.weights) % (memory.HUGE_PAGE if size > 8 << 20 else 64) == 0
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("size", [64, 9 << 20])
 def test_mmap_maps_the_weights_for_as_long_as_they_are_used(tmp_path, size):
     def mapped():
@@ -126,6 +127,7 @@ def test_damaged_weights_never_get_a_new_checksum(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.linux
 def test_a_file_that_cannot_be_mapped_is_read(path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENODEV, "No such device")
@@ -151,7 +153,7 @@ def test_a_file_that_shrinks_while_it_is_read_is_refused(path, monkeypatch):
         (b"", "is empty"),
         (b"\x08\x07\x12\x07pytorch", "not a .gear file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (file.MAGIC + struct.pack("<I", 2) + bytes(100), "format version 2"),
+        (file.MAGIC + struct.pack("<I", 3) + bytes(100), "format version 3"),
     ],
 )
 def test_other_files_are_refused(path, contents, message):

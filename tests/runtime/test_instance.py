@@ -80,6 +80,7 @@ def test_a_senseless_timeout_is_refused(timeout):
         toy_executor().run(feeds(), timeout=timeout)
 
 
+@pytest.mark.linux
 def test_ctrl_c_stops_an_endless_run():
     executor = toy_executor()
     assert_works(executor)

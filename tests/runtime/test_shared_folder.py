@@ -3,7 +3,6 @@
 import copy
 import errno
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -66,7 +65,7 @@ def test_states_that_name_one_folder_are_one_state(model, folder):
     assert values(early) == {"log": [[0, 7]], "runs": 10}
     early.reset()
     assert (values(state), buffers(folder)) == ({"log": [[]], "runs": 0}, set())
-    assert folder.stat().st_mode & 0o077 == 0
+    assert sys.platform == "win32" or folder.stat().st_mode & 0o077 == 0
 
 
 def test_processes_take_turns_and_lose_nothing(folder, worker):
@@ -86,9 +85,9 @@ def test_a_process_that_is_killed_in_a_change_leaves_no_trace(model, folder, wor
     model.run({"x": [[1]]}, state=(state := model.new_state(shared=folder)))
     dying = worker("""
 from gearline.runtime import shared_folder
-shared_folder.saving = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+shared_folder.saving = lambda *_, **__: os._exit(9)
 model.run({"x": [[2]]}, state=state)""")
-    assert dying.wait(120) == -signal.SIGKILL
+    assert dying.wait(120) == 9
     assert values(state) == {"log": [[1]], "runs": 1}
     model.run({"x": [[3]]}, state=state, timeout=60)
     assert (values(state), len(buffers(folder))) == ({"log": [[1, 3]], "runs": 2}, 2)

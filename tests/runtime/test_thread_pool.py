@@ -1,4 +1,3 @@
-import platform
 import signal
 import weakref
 
@@ -7,7 +6,7 @@ import pytest
 from gearline.program.abi import WORD, Context, WorkerSlot
 from gearline.runtime import context, thread_pool
 from gearline.runtime.image import LoadedImage
-from gearline.system.cpus import usable_cpus
+from gearline.system.cpus import host_architecture, usable_cpus
 from tests.runtime.toy import in_new_process, toy_program
 
 needs_two_cpus = pytest.mark.skipif(usable_cpus() < 2, reason="a pool needs a second CPU")
@@ -36,6 +35,7 @@ print(helped(second), helped(second), usable_cpus() - pool.size)
     assert in_new_process(PRELUDE + script) == "1 2 1"
 
 
+@pytest.mark.linux
 @needs_two_cpus
 def test_pool_threads_block_signals_and_the_caller_does_not():
     script = """
@@ -48,6 +48,7 @@ for task in [*tasks, pathlib.Path("/proc/thread-self")]:
     assert [int(mask, 16) >> signal.SIGINT - 1 & 1 for mask in masks] == [1, 0]
 
 
+@pytest.mark.linux
 @needs_two_cpus
 def test_a_forked_child_gets_a_pool_and_seeds_of_its_own():
     script = """
@@ -92,8 +93,9 @@ def test_code_stays_mapped_while_a_slot_is_taken(monkeypatch):
     assert code() is None
 
 
+@pytest.mark.linux
 @needs_two_cpus
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="the file holds x86-64 code")
 @pytest.mark.parametrize("first", ["old", "new"])
 def test_a_file_of_the_first_release_and_a_new_one_run_at_once(first):
     """Each has its own task loop, and the first to run gives the pool its workers' code."""

@@ -144,11 +144,26 @@ sleep:
   store atomic i64 0, ptr %slot seq_cst, align 8
   br label %sleep
 }
-
+"""
+_SYSTEM = {
+    "linux": """
 declare i32 @sched_yield()
 declare i32 @sem_wait(ptr)
 declare i32 @sem_post(ptr)
-"""
+""",
+    "windows": """
+declare i32 @SwitchToThread()
+declare i32 @WaitForSingleObject(ptr, i32)
+declare i32 @ReleaseSemaphore(ptr, i32, ptr)
+define internal i32 @sched_yield() { %r = call i32 @SwitchToThread()  ret i32 %r }
+define internal i32 @sem_wait(ptr %s) {
+  %h = load ptr, ptr %s  %r = call i32 @WaitForSingleObject(ptr %h, i32 -1)  ret i32 %r
+}
+define internal i32 @sem_post(ptr %s) {
+  %h = load ptr, ptr %s  %r = call i32 @ReleaseSemaphore(ptr %h, i32 1, ptr null)  ret i32 %r
+}
+""",
+}
 
 
 @functools.cache
@@ -156,7 +171,7 @@ def _image():
     fields = "\n".join(f"%{word.name} = getelementptr i64, ptr %c, i64 {word.value}" for word in [*Context, *Register])
     text = re.sub(r"\$(\w+)", lambda name: str(Status[name[1]].value), _RUN.replace("FIELDS", fields))
     target = find_target("host")
-    return link([compile_module(text, target)], target)
+    return link([compile_module(text + _SYSTEM[target.system], target)], target)
 
 
 def vector(name, address, dim="n", extent=Register.N):
@@ -173,6 +188,7 @@ def toy_program(**changes):
     program = Program(
         target=target.name,
         architecture=target.architecture,
+        system=target.system,
         features=tuple(sorted(target.features)),
         inputs=(vector("a", Register.A), vector("b", Register.B), Slot("mode", "int64", (), (), Register.MODE)),
         outputs=(vector("y", Register.Y), Slot("notes", "int64", (3,), (Register.THREE,), Register.NOTES)),

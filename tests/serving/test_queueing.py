@@ -54,6 +54,7 @@ def test_all_ways_of_calling_at_once_give_the_bits_of_serial_calls(folder):
             assert all(got == expected for got in pool.map(bits, ways * 2))
 
 
+@pytest.mark.linux
 def test_closed_models_hold_no_memory(folder):
     feeds, closed, before = rows(1 << 15), [], 0  # 2 MB of work memory, so that 30 leaks would be 60
     y = np.empty((1 << 15, 16), np.float32)
@@ -68,7 +69,7 @@ def test_closed_models_hold_no_memory(folder):
     assert resident_bytes() - before < 12 << 20
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.linux), "spawn"])
 def test_a_model_can_be_handed_to_workers(folder, method):
     script = f"""import multiprocessing, gearline
 def count(model, trips):
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     assert printed(folder, script) == ["2.0", "3.0"]
 
 
+@pytest.mark.linux
 def test_fork_and_exit_with_runs_in_flight(folder):
     script = f"""import os, time, gearline
 model, session = gearline.load("counting.gear"), gearline.Session(memory_limit=0)
@@ -98,6 +100,7 @@ else:
     assert printed(folder, script) == ["3.0", "3.0", "3.0", "0"]
 
 
+@pytest.mark.linux
 def test_ctrl_c_stops_the_runs_that_it_was_waiting_for(folder):
     script = f"""import queue, signal, gearline
 signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -4,7 +4,7 @@ import pytest
 
 import gearline
 from gearline import OutOfMemory
-from gearline.system import budget, cgroup, memory
+from gearline.system import budget, memory
 from tests.runtime.toy import in_new_process
 from tests.support import parse, with_weights
 
@@ -13,10 +13,10 @@ MB = 1 << 20
 
 @pytest.fixture
 def leave(monkeypatch):
-    """Sets what the control group has left."""
+    """Sets what the system has left."""
 
     def leave(size):
-        monkeypatch.setattr(cgroup, "memory_left", lambda free_swap: size)
+        monkeypatch.setattr(budget._host, "free", lambda swap: size)
         monkeypatch.setattr(budget._ledger, "asked_at", 0.0)
 
     monkeypatch.setattr(budget, "_ledger", budget._Ledger())
@@ -27,6 +27,7 @@ def product():
     return with_weights("g (float[n, 2048] x) => (y) { y = MatMul(x, w) }", w=np.ones((2048, 2048), np.float32))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("size", [2 * MB, 40 * MB])
 def test_blocks_count_until_they_are_filled_or_freed(leave, size):
     leave(budget._RESERVE + size * 3 // 2)
@@ -35,7 +36,7 @@ def test_blocks_count_until_they_are_filled_or_freed(leave, size):
         memory.allocate(size)
     del block
     block = memory.allocate(size)
-    np.asarray(block).fill(1)  # a real group would now have less left
+    np.asarray(block).fill(1)  # a real system would now have less left
     assert len(memory.allocate(size)) == size
 
 
@@ -58,6 +59,7 @@ def test_compiling_and_loading_are_refused(leave, tmp_path):
             work()
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("limit", "field"), [("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")])
 def test_under_every_ulimit_a_compile_ends_in_a_result_or_out_of_memory(tmp_path, limit, field):
     """The limit rises in small steps, so that each stage in turn is the one that finds too little."""
@@ -65,7 +67,7 @@ def test_under_every_ulimit_a_compile_ends_in_a_result_or_out_of_memory(tmp_path
     script = f"""
 import os, resource, numpy as np
 from gearline import OutOfMemory, compile
-from gearline.system.budget import _sizes
+from gearline.system.linux.memory import _sizes
 os.environ["GEARLINE_CACHE_DIR"] = {str(tmp_path)!r}
 start = _sizes("/proc/self/status", {field!r})[{field!r}]
 for more in range(2, 1000, 2):
@@ -80,12 +82,13 @@ for more in range(2, 1000, 2):
     assert in_new_process(script) == "True 2048.0"
 
 
+@pytest.mark.linux
 def test_under_every_ulimit_a_file_with_host_nodes_gives_a_result_or_out_of_memory(tmp_path):
     gearline.compile(parse("g (string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")).save(tmp_path / "model.gear")
     script = f"""
 import resource
 from gearline import OutOfMemory, load
-from gearline.system.budget import _sizes
+from gearline.system.linux.memory import _sizes
 start = _sizes("/proc/self/status", "VmSize")["VmSize"]
 for more in range(2, 1000, 2):
     resource.setrlimit(resource.RLIMIT_AS, (start + (more << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))

@@ -6,7 +6,10 @@ from gearline import OutOfMemory
 from gearline.system import memory
 
 
-@pytest.mark.parametrize(("size", "alignment"), [(0, mmap.PAGESIZE), (10, mmap.PAGESIZE), ((5 << 20) + 1, 2 << 20)])
+@pytest.mark.parametrize(
+    ("size", "alignment"),
+    [(0, mmap.PAGESIZE), (10, mmap.PAGESIZE), pytest.param((5 << 20) + 1, 2 << 20, marks=pytest.mark.linux)],
+)
 def test_memory_is_zeroed_writable_and_aligned(size, alignment):
     block = memory.allocate(size)
     address = memory.buffer_address(block)

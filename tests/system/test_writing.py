@@ -15,7 +15,7 @@ from gearline import InvalidFile
 from gearline.system.writing import made_folder, nameless_file, saving, saving_together
 
 
-@pytest.fixture(params=["nameless drafts", "named drafts"])
+@pytest.fixture(params=["usual drafts", pytest.param("named drafts", marks=pytest.mark.linux)])
 def path(request, tmp_path, monkeypatch):
     """An existing file. Some file systems, such as NFS, have no nameless files."""
     if request.param == "named drafts":
@@ -62,6 +62,7 @@ def test_no_file_of_a_set_is_replaced_until_all_are_on_disk(path, monkeypatch):
     assert contents(path.parent) == {"file": b"old"}
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("step", ["fsync", "replace"])
 def test_a_kill_leaves_no_draft_beyond_the_next_save(path, step):
     script = f"""import os, pathlib, sys
@@ -88,6 +89,7 @@ def test_saves_of_one_path_may_overlap(path):
     assert [(len(data), len(set(data))) for data in contents(path.parent).values()] == [(9999, 1)]
 
 
+@pytest.mark.linux
 def test_the_file_is_synced_before_its_rename_and_the_folder_after(path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((stat.S_ISDIR(os.fstat(fd).st_mode), path.read_bytes())))
@@ -96,6 +98,7 @@ def test_the_file_is_synced_before_its_rename_and_the_folder_after(path, monkeyp
     assert synced == [(False, b"old"), (True, b"new")]
 
 
+@pytest.mark.linux
 def test_new_folders_are_synced_into_their_parents(tmp_path, monkeypatch):
     synced = set()
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(Path(f"/proc/self/fd/{descriptor}").resolve()))
@@ -103,6 +106,7 @@ def test_new_folders_are_synced_into_their_parents(tmp_path, monkeypatch):
     assert synced == {tmp_path, tmp_path / "a"}
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o755])
 def test_the_old_mode_holds_from_the_start(path, mode):
     path.chmod(mode)
@@ -111,17 +115,20 @@ def test_the_old_mode_holds_from_the_start(path, mode):
     assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
+@pytest.mark.linux
 def test_a_new_file_has_the_usual_mode_and_may_have_the_longest_name(path):
     save(new := path.with_name("n" * 255))
     assert new.stat().st_mode == path.stat().st_mode
 
 
+@pytest.mark.linux
 def test_a_link_stays_a_link(path):
     (link := path.with_name("link")).symlink_to(path)
     save(link)
     assert (link.is_symlink(), path.read_bytes()) == (True, b"new")
 
 
+@pytest.mark.linux
 def test_a_pipe_is_written_to():
     reader, writer = os.pipe()
     save(f"/dev/fd/{writer}")
@@ -137,6 +144,7 @@ def test_what_cannot_be_a_file_is_refused(path, name):
     assert contents(path.parent) == {"file": b"old"}
 
 
+@pytest.mark.linux
 def test_a_nameless_file_is_in_the_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with nameless_file() as file:
@@ -146,7 +154,7 @@ def test_a_nameless_file_is_in_the_temporary_folder(tmp_path, monkeypatch):
 def test_no_other_module_writes_over_a_file():
     found = []
     for module in Path(gearline.__file__).parent.rglob("*.py"):
-        for call in ast.walk(ast.parse(module.read_text())):
+        for call in ast.walk(ast.parse(module.read_bytes())):
             if isinstance(call, ast.Call) and module.name != "writing.py":
                 name = ast.unparse(call.func).rpartition(".")[2]
                 modes = {x.value for x in call.args if isinstance(x, ast.Constant)} & {"w", "wb"}

@@ -76,6 +76,7 @@ def test_bad_files(saved, tmp_path):
                 action(path)
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_save_leaves_the_last_checkpoint(saved):
     trainer, path = saved
     script = """if True:

@@ -14,7 +14,7 @@ from gearline.api.model import Model
 from gearline.errors import InvalidOption
 from gearline.lazy import needs_compiler
 from gearline.program.record import Program
-from gearline.system import budget
+from gearline.system import budget, host_system
 from gearline.system.reading import PathOrBuffer
 from gearline.system.writing import checked_path
 from gearline.validation import check_flags, optional_count
@@ -95,7 +95,8 @@ def compile(
         input_layouts: Layouts to feed in place of NCHW, such as `{"x": "NHWC"}`. A pair also names the model's own.
         output_layouts: The same for outputs.
         preprocess: An `Image` for each input that is to be fed as uint8 pixels, or the path of an AIPP file.
-        target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names.
+        target: "host", a level such as "x86-64-v3" or "aarch64", or one of LLVM's processor names. To compile
+            for another system, add "-linux" or "-windows".
         engines: The engines allowed, in order of preference.
         streams: The most streams to use. Within that, the compiler lets branches overlap where it expects a gain.
         marks: A "stream", a "group" or a "stage" for nodes, by name: `{"conv1": {"stream": "side"}}`.
@@ -146,6 +147,7 @@ class _Request:
     """The arguments of `compile`. The compiler is imported only to compile, so a hit in the cache never pays for it."""
 
     def __init__(self, **given: Any) -> None:
+        host_system()
         require_room_for_onnx()
         from gearline.images import read_option
         from gearline.onnx_io import hub

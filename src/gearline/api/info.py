@@ -62,6 +62,7 @@ class ModelInfo:
     """How a model was compiled, and what it needs."""
 
     target: str
+    system: str  # "linux" or "windows"
     features: tuple[str, ...]  # the instructions that the processor must have, by Linux's names
     threads: int  # the most that one run uses in this process
     gears: list[dict[str, int]]  # the lengths of dims that have code of their own
@@ -94,6 +95,7 @@ def model_info(executor: Executor) -> ModelInfo:
         native = False  # its tasks only copy the host's results to the outputs
     return ModelInfo(
         target=program.target,
+        system=program.system,
         features=program.features,
         threads=executor.threads,
         gears=[dict(gear) for gear in program.gears.bindings],

@@ -101,7 +101,7 @@ class Session:
     def run(self, name: str, feeds: Feeds, **options: Any) -> Outputs:
         """As `Model.run`. `timeout` counts the wait for an instance, but not the graph's compiling or loading."""
         graph = self._graph(name)
-        work = functools.partial(self._runner(graph, options), feeds, time.monotonic())
+        work = functools.partial(self._runner(graph, options), feeds, time.perf_counter())
         return graph.requests.call(work, options.get("timeout"))
 
     def submit(self, name: str, feeds: Feeds, **options: Any) -> Future[Outputs]:
@@ -206,9 +206,9 @@ class Session:
         flow.check_options(Model.run, options)
 
         def run(feeds: Feeds, asked: float) -> Outputs:
-            began = time.monotonic()
+            began = time.perf_counter()
             with self._using(graph) as model:
-                return flow.run_since(model.run, options, feeds, asked + time.monotonic() - began)
+                return flow.run_since(model.run, options, feeds, asked + time.perf_counter() - began)
 
         return run
 

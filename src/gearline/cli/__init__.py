@@ -11,7 +11,7 @@ import typer
 
 import gearline
 from gearline.cli import bench, cache, check, compare, compile, export, generate, inspect, profile, run, serve
-from gearline.cli.output import notice, show_json
+from gearline.cli.output import escape_what_cannot_be_encoded, notice, show_json
 from gearline.lazy import needs_compiler
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -49,10 +49,11 @@ def _overview(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on an error, and 2 on a command line that cannot be parsed."""
+    escape_what_cannot_be_encoded()
     try:
         with warnings.catch_warnings(), needs_compiler("This command"):
             warnings.showwarning = lambda message, *place, **more: notice(f"note: {message}")
-            app(arguments, prog_name="gearline")
+            app(arguments, prog_name="gearline", windows_expand_args=False)  # % and $ may be in a name
     except gearline.Error as error:
         if "--json" in (sys.argv[1:] if arguments is None else arguments):
             show_json({"error": error.to_dict()})

@@ -82,6 +82,7 @@ def _describe(model: Model) -> dict[str, Any]:
 
     return {
         "target": program.target,
+        "system": program.system,
         "features": program.features,
         "cannot_run_here": obstacle,
         "inputs": [value(x) | {"has_default": x.name in program.defaults} for x in model.inputs],
@@ -139,6 +140,7 @@ def _show(report: dict[str, Any], list_tasks: bool) -> None:
     unknown = "unknown on this processor" if report["cannot_run_here"] else "depends on the dims"
     facts = {
         "target": report["target"] + (f". {report['cannot_run_here']}" if report["cannot_run_here"] else ""),
+        "system": report["system"],
         "instructions": ", ".join(report["features"]),
         "engines": ", ".join(report["engines"]),
         "tasks": ", ".join([f"{kinds.total()} in all", *(f"{count} {kind}" for kind, count in kinds.most_common())]),

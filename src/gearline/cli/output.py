@@ -5,6 +5,7 @@ Names come from models, so text is never read as markup, and control characters 
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,6 +13,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from gearline.system.terminal import progress as progress
 
 _UNLIMITED = 1 << 16  # the width of a pipe, whose reader wants a row to stay on one line
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """A pipe or a file may have a legacy encoding, as is Windows' default. Standard error escapes already."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def plain(value: object) -> str:

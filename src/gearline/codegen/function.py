@@ -269,7 +269,9 @@ class Function:
     def text(self, name: str, parameters: Sequence[str], *, returns: bool = False) -> str:
         """The finished function, as a module of its own."""
         (body,) = self._scopes
-        wide = '"min-legal-vector-width"="512" "probe-stack"="inline-asm" nounwind'
+        # For Windows, LLVM probes large frames with `__chkstk` unasked, and would take this for a function's name.
+        probes = "" if self.target.system == "windows" else '"probe-stack"="inline-asm" '
+        wide = f'"min-legal-vector-width"="512" {probes}nounwind'
         head = f"define {'i64' if returns else 'void'} @{name}({', '.join(parameters)}) {wide} {{"
         end = "unreachable" if returns else "ret void"
         return "\n".join([*self._declarations.values(), head, *self._slots, *body.lines, end, "}", ""])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import platform
 import re
 import threading
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from gearline.errors import InternalError
 from gearline.system import budget
+from gearline.system.cpus import host_architecture
 from gearline.system.fork import hold_across_fork
 from gearline.target import Target
 
@@ -113,7 +113,7 @@ def recipe(target: Target) -> str:
 
 @contextmanager
 def _optimised(ir_text: str, target: Target, workplace: _Workplace) -> Iterator[binding.ModuleRef]:
-    if target.architecture != platform.machine() and (found := _INLINE_ASSEMBLY.search(ir_text)):
+    if target.architecture != host_architecture() and (found := _INLINE_ASSEMBLY.search(ir_text)):
         # llvmlite exposes only this machine's assembly parser, and LLVM ends the process when it lacks one.
         raise InternalError(f"Inline assembly cannot be compiled for another architecture: {found[0]}")
     budget.expect(_LEAST_MEMORY + _MEMORY_PER_CHARACTER * len(ir_text))  # LLVM ends the process if it runs out

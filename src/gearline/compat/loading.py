@@ -19,6 +19,7 @@ from gearline.compat import exceptions
 from gearline.compat.options import SessionOptions
 from gearline.errors import Error, InvalidModel, InvalidOption, Unsupported
 from gearline.system.disk_cache import model_cache
+from gearline.system.reading import OpenFile, open_shared
 
 if TYPE_CHECKING:
     import onnx
@@ -64,7 +65,7 @@ class Loader:
             if not self._source.is_file():
                 raise exceptions.NoSuchFile(f"The model {os.fsdecode(source)} does not exist, or is not a file.")
             try:
-                self._file = self._source.open("rb")
+                self._file = open_shared(self._source)
             except OSError as error:
                 raise exceptions.Fail(f"The model {self._source} cannot be read: {error}.") from error
             weakref.finalize(self, self._file.close)
@@ -85,7 +86,7 @@ class Loader:
 
             now, size = os.fstat(self._file.fileno()), self._status.st_size
             in_place = path.exists() and os.path.samestat(path.stat(), now)
-            source = path if in_place else os.pread(self._file.fileno(), size, 0)
+            source = path if in_place else self._contents()
             changed = (now.st_size, now.st_mtime_ns) != (size, self._status.st_mtime_ns)
             if not changed and in_place:
                 parsed = read_model(path)
@@ -94,6 +95,11 @@ class Loader:
             if changed:
                 raise exceptions.Fail(f"These shapes need another compile, but {path} was overwritten. Open it again.")
             return self._compile(self._complete(source), shapes)
+
+    def _contents(self) -> bytes:
+        file = OpenFile(os.dup(self._file.fileno()), str(self._source))
+        file.read_into(contents := memoryview(bytearray(file.size)), 0)
+        return bytes(contents)
 
     def save_copy(self, path: str) -> None:
         """Writes the model, with its external data, as one ONNX file."""

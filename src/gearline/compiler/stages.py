@@ -199,6 +199,7 @@ def _program(unit: Unit, emitter: Emitter, image: Image, defaults: dict[str, Def
     return Program(
         target=target.name,
         architecture=target.architecture,
+        system=target.system,
         features=tuple(sorted(target.features)),
         inputs=emitter.inputs,
         outputs=emitter.outputs,

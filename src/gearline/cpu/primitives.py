@@ -1,8 +1,7 @@
-"""The primitives that threading code is built from: atomics, the clock, spinning and the floating-point mode."""
+"""The primitives that threading code is built from: atomics, the clock, waiting and the floating-point mode."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 from gearline.codegen.memory import Memory
@@ -11,6 +10,8 @@ from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.target import Target
 
 _SPINS_BEFORE_YIELD = 512  # spins after which a waiting thread starts to offer its core to others
+_CLOCK_MONOTONIC, _INFINITE = 1, -1  # Linux's clock, and Windows' wait without a time limit
+_NANOSECONDS = 1_000_000_000
 _IEEE_MXCSR = 0x1FBF  # with the exception flags already raised, so that a switch changes no other bit
 _FLUSH = 0x8040  # flush-to-zero and denormals-are-zero
 
@@ -80,10 +81,28 @@ class System(Memory):
         return self.emit(f"call i64 {self.words(address).ref}({', '.join(map(str, args))})", I64)
 
     def now(self) -> Val:
-        """The time in nanoseconds of CLOCK_MONOTONIC."""
-        spec = self.local(I64, 2)
-        self.call("clock_gettime", I32, self.constant(time.CLOCK_MONOTONIC, I32), spec)
-        return spec[0] * 1_000_000_000 + spec[1]
+        """The time in nanoseconds, on the clock of Python's `time.perf_counter`."""
+        words = self.local(I64, 2)
+        if self.target.system == "windows":
+            self.call("QueryPerformanceCounter", I32, words)
+            self.call("QueryPerformanceFrequency", I32, words + 1)
+            ticks, rate = words[0], words[1]
+            return ticks / rate * _NANOSECONDS + ticks % rate * _NANOSECONDS / rate  # in parts, or it would overflow
+        self.call("clock_gettime", I32, self.constant(_CLOCK_MONOTONIC, I32), words)
+        return words[0] * _NANOSECONDS + words[1]
+
+    def wait(self, semaphore: Pointer) -> None:
+        """Sleeps until a `post`. Linux's semaphore lies at that address, and of Windows' a handle does."""
+        if self.target.system == "windows":
+            self.call("WaitForSingleObject", I32, semaphore[0], self.constant(_INFINITE, I32))
+        else:
+            self.call("sem_wait", I32, semaphore)
+
+    def post(self, semaphore: Pointer) -> None:
+        if self.target.system == "windows":
+            self.call("ReleaseSemaphore", I32, semaphore[0], self.constant(1, I32), self.constant(0, I64))
+        else:
+            self.call("sem_post", I32, semaphore)
 
     def spin(self, spins: Val) -> None:
         """Waits for a moment, in a busy loop that has gone round `spins` times already."""
@@ -92,7 +111,7 @@ class System(Memory):
         else:
             self.call_void("llvm.aarch64.hint", self.constant(1, I32))
         with self.when((spins > _SPINS_BEFORE_YIELD) & (spins & 15).eq(0)):
-            self.call("sched_yield", I32)
+            self.call("SwitchToThread" if self.target.system == "windows" else "sched_yield", I32)
 
     def float_mode(self) -> Val:
         if self.target.architecture != "x86_64":

@@ -37,7 +37,7 @@ def _best_time(side: int, rows_per_thread: int | None, threads: int | None) -> t
         feeds = {"x": np.ones((rows, side), np.float32)}
         out = model.run(feeds)
         with model.profile() as profile:
-            end = time.monotonic() + _SECONDS
-            while len(profile.runs) < 3 or time.monotonic() < end:
+            end = time.perf_counter() + _SECONDS
+            while len(profile.runs) < 3 or time.perf_counter() < end:
                 model.run(feeds, out=out)
     return rows, min(int(run.events[:, 3].max() - run.events[:, 2].min()) for run in profile.runs) / 1e9

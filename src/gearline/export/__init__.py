@@ -33,6 +33,11 @@ def check_name(name: str) -> None:
 def export(program: Program, folder: Path, name: str) -> list[Path]:
     """Writes NAME.h, NAME.o and NAME.weights, and gives their paths."""
     check_name(name)
+    if program.system != "linux":
+        raise Unsupported(
+            "An export is an object file for Linux, and this model is compiled for Windows. "
+            "Name a target that ends in -linux, such as x86-64-v3-linux."
+        )
     if obstacles := _obstacles(program):
         raise Unsupported("\n- ".join(["The model cannot run without Python, so it cannot be exported:", *obstacles]))
     weights = program.weights

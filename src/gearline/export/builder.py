@@ -40,7 +40,7 @@ class Common:
     def __init__(self, program: Program) -> None:
         self.program = program
         # It must run anywhere, to be able to say that the model's code cannot.
-        self.target = find_target(program.architecture.replace("_", "-"))
+        self.target = find_target(program.architecture.replace("_", "-") + "-linux")
         self._data = bytearray(program.image.code)
         self._offsets: dict[bytes, int] = {}
 

@@ -5,33 +5,16 @@ from __future__ import annotations
 from gearline.export.builder import Runtime
 from gearline.export.interface import Code
 from gearline.graph.dtypes import I64, U32
-from gearline.system.native import AMX_REQUEST
+from gearline.system.cpuid import AMX_REQUEST, BITS, EAX, STATE, XGETBV
 
 # As bytes, since LLVM can assemble only for the machine that it runs on.
 # void cpuid(leaf, subleaf, uint32_t registers[4]): saves rbx, runs cpuid, and stores eax, ebx, ecx and edx.
 _CPUID = bytes.fromhex("53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3")
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # which registers the system saves
-
-_EAX, _EBX, _ECX, _EDX = range(4)
-_X86_BITS = {  # by leaf, subleaf and register
-    (1, 0, _ECX): {
-        "ssse3": 9, "fma": 12, "cx16": 13, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23, "osxsave": 27,
-        "avx": 28, "f16c": 29,
-    },
-    (7, 0, _EBX): {
-        "bmi1": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31,
-    },
-    (7, 0, _ECX): {"avx512_vnni": 11},
-    (7, 0, _EDX): {"amx_bf16": 22, "amx_tile": 24, "amx_int8": 25},
-    (7, 1, _EAX): {"avx_vnni": 4, "avx512_bf16": 5},
-    (0x80000001, 0, _ECX): {"abm": 5},
-}  # fmt: skip
-_X86_STATE = {"avx": 0x6, "avx512f": 0xE0, "amx_tile": 0x60000}
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_BITS = {_AT_HWCAP: {"asimd": 1, "asimddp": 20}, _AT_HWCAP2: {"i8mm": 13}}
 
-KNOWN_FEATURES = frozenset[str]().union(*_ARM_BITS.values(), *_X86_BITS.values())
+KNOWN_FEATURES = frozenset[str]().union(*_ARM_BITS.values(), *BITS.values())
 
 
 def require_processor(k: Runtime) -> None:
@@ -43,20 +26,20 @@ def require_processor(k: Runtime) -> None:
                 k.leave_if((k.c("getauxval", word) & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
         return
 
-    state = sum(bits for name, bits in _X86_STATE.items() if name in features)
+    state = sum(bits for name, bits in STATE.items() if name in features)
     features |= {"osxsave"} if state else set()
     registers = k.local(U32, 4)
 
     def cpuid(leaf: int, subleaf: int) -> None:
         k.call_address(k.stored(_CPUID), [k.constant(leaf, I64), k.constant(subleaf, I64), registers])
 
-    for (leaf, subleaf, register), bits in _X86_BITS.items():
+    for (leaf, subleaf, register), bits in BITS.items():
         if wanted := sum(1 << bit for name, bit in bits.items() if name in features):
             cpuid(leaf & 0x80000000, 0)  # gives the last leaf of its range
-            k.leave_if(registers[_EAX] < leaf, Code.UNSUPPORTED_CPU)
+            k.leave_if(registers[EAX] < leaf, Code.UNSUPPORTED_CPU)
             cpuid(leaf, subleaf)
             k.leave_if((registers[register] & wanted).ne(wanted), Code.UNSUPPORTED_CPU)
     if state:
-        k.leave_if((k.ask_address(k.stored(_XGETBV), []) & state).ne(state), Code.UNSUPPORTED_CPU)
+        k.leave_if((k.ask_address(k.stored(XGETBV), []) & state).ne(state), Code.UNSUPPORTED_CPU)
     if "amx_tile" in features:
         k.leave_if(k.c("syscall", *AMX_REQUEST).ne(0), Code.UNSUPPORTED_CPU)

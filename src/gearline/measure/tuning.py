@@ -77,9 +77,9 @@ def _plain_feeds(program: Program) -> Feeds:
 
 def _profiles(old: Trial, new: Trial, feeds: Feeds) -> tuple[list[Row], list[Row]]:
     """Profiles two models in alternating runs, so that a busy spell on the machine hits both."""
-    end = time.monotonic() + _SECONDS
+    end = time.perf_counter() + _SECONDS
     with old.profile() as first, new.profile() as second:
-        while len(first.runs) < _FEWEST_RUNS or time.monotonic() < end:
+        while len(first.runs) < _FEWEST_RUNS or time.perf_counter() < end:
             try:
                 old.run(feeds, state=old.new_state())
             except InvalidInput as error:

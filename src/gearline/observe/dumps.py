@@ -8,6 +8,7 @@ import json
 import logging
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from gearline.system.writing import made_folder, saving, writing
 
 _MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
 _LONGEST_STEM = 180  # leaves room for the rest in a file name of 255 bytes
+# The first character of a name that would be hidden, or on Windows a device.
+_MISREAD = re.compile(r"^(?=\.|(con|prn|aux|nul|com\d|lpt\d)(\.|$)).", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Dump(Probe):
         self._layers, self._in_place = Layers(stepper.debug_info, stepper.steps), dict[str, list[Port]]()
         ports = [port for name in self._layers.chosen(layers) for port in self._ports(name, roles)]
         self._sites = self._layers.by_step(dict.fromkeys(ports))
+        names = {port.layer for port in ports}
+        alike = Counter(map(str.lower, names))
+        self._stems = {name: file_stem(name, hashed=alike[name.lower()] > 1) for name in names}
         self._folder = made_folder(folder)
         for note in self.notes.values() if layers is not None else ():
             logging.getLogger("gearline").warning("%s", note)
@@ -87,7 +93,7 @@ class Dump(Probe):
         def save(port: Port, round_: int, array: Array, _: Step) -> None:
             suffix = f".round{round_}" if round_ else ""
             path = _save(
-                self._folder / str(step) / f"{file_stem(port.layer)}.{port.role}.{port.index}{suffix}.npy", array
+                self._folder / str(step) / f"{self._stems[port.layer]}.{port.role}.{port.index}{suffix}.npy", array
             )
             self.files.append(DumpedTensor(step, port.layer, port.role, port.index, round_, port.tensor, path))
 
@@ -172,10 +178,13 @@ def step_filter(steps: object) -> Callable[[int], bool]:
     return lambda step: any(step in span for span in spans)
 
 
-def file_stem(name: str) -> str:
-    """A file name for any text: different for different texts, without a separator, and not hidden."""
-    stem = re.sub(r"^\.", "%2E", quote(name, safe="", errors="surrogatepass"))
-    if len(stem) <= _LONGEST_STEM:
+def file_stem(name: str, *, hashed: bool = False) -> str:
+    """A file name for any text: different for different texts, without a separator, and not hidden.
+
+    With `hashed`, it differs by more than the case of its letters, which Windows ignores.
+    """
+    stem = _MISREAD.sub(lambda first: f"%{ord(first[0]):02X}", quote(name, safe="", errors="surrogatepass"))
+    if len(stem) <= _LONGEST_STEM and not hashed:
         return stem
     return f"{stem[: _LONGEST_STEM - 17]}+{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
 

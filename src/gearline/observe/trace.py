@@ -42,9 +42,9 @@ class Tracer:
         host_calls: list[tuple[int, int, int]] = []
         try:
             instance.words[Context.TRACE], instance.host_log = memory.buffer_address(trace), host_calls
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             results = run()
-            end = time.monotonic_ns()
+            end = time.perf_counter_ns()
         finally:
             instance.words[Context.TRACE], instance.host_log = 0, None
         work = np.asarray(instance.words)[self._registers]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import posixpath
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from gearline.errors import InvalidModel
 from gearline.onnx_io.hub import HubFile
 from gearline.onnx_io.wire import OWN_BYTES
-from gearline.system import budget
+from gearline.system import budget, memory
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -46,8 +45,7 @@ class ModelFiles:
 
     def drop_pages(self) -> None:
         for view in self._opened.values():
-            if isinstance(view.obj, mmap.mmap):
-                view.obj.madvise(mmap.MADV_DONTNEED)
+            memory.drop_pages(view)
 
     def _find(self, location: str) -> Path:
         if self._path is None:
@@ -62,7 +60,8 @@ class ModelFiles:
             path=location,
         )
         relative = posixpath.normpath(location)
-        if relative.split("/")[0] in ("", ".", "..") or "\0" in relative:
+        # Judged by the system's own rules too: on Windows, only to look at a path may connect to another machine.
+        if relative == "." or Path(relative).anchor or ".." in Path(relative).parts or "\0" in relative:
             raise outside
         if self._hub:
             return self._hub.beside(relative).fetch()
@@ -92,12 +91,10 @@ def file_bytes(path: Path, role: str, copy: bool) -> memoryview:
                 f"{role} {path} is a folder. Name a file" + (f", such as {models}." if models else "."), path=path
             )
         with path.open("rb") as file, budget.reported(f"{role} {path}"):
-            if copy:
-                budget.require(path.stat().st_size)
-            if copy or not path.stat().st_size:  # an empty file or a pipe cannot be mapped
+            size = path.stat().st_size  # 0 for an empty file or a pipe, which cannot be mapped
+            if copy or not size or (data := memory.map_source(file.fileno())) is None:
+                budget.require(size)
                 data = memoryview(file.read())
-            else:  # privately, since some file systems refuse to share
-                data = memoryview(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))
     except FileNotFoundError:
         raise InvalidModel(f"{role} {path} does not exist.", path=path) from None
     except (OSError, ValueError) as error:

@@ -19,6 +19,7 @@ ALIGNMENT = 64
 LONGEST_AXIS = 1 << 48
 PREFETCH = "prefetch"  # the kind of the tasks that fill a weight pool
 NUMBER_TOKENS = "number_tokens"  # and of the task that finds the padding which a run skips
+MADV_DONTNEED = 4  # the third argument of `Context.RELEASE`
 
 RUN, HELP, WORKER, INVITE = "gearline_run", "gearline_help", "gearline_worker", "gearline_invite"
 
@@ -74,7 +75,7 @@ class Pool(IntEnum):
 
 
 class WorkerState(IntEnum):
-    """The words of a worker's own state. They start as 0, but for a POSIX semaphore with the value 0."""
+    """The words of a worker's own state. They start as 0, but for a semaphore of the system with the value 0."""
 
     SLOT = 0
     ASLEEP = 1
@@ -84,7 +85,7 @@ class WorkerState(IntEnum):
 
 
 class Trace(IntEnum):
-    """The words of a trace. An event is a task's index, a thread's slot, and two times in ns of CLOCK_MONOTONIC.
+    """The words of a trace. An event is a task's index, a thread's slot, and two times by `perf_counter_ns`.
 
     PERMIT, WAITING and FAILED name a task by its index plus one.
     """

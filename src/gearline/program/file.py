@@ -23,10 +23,10 @@ from gearline.system import encryption, memory
 from gearline.system.checksums import concatenated, crc32_in_pieces
 from gearline.system.disk_cache import GEAR_MAGIC, GEAR_MAGICS
 from gearline.system.reading import Buffer, OpenFile, PathOrBuffer, opened
-from gearline.system.writing import nameless_file, saving
+from gearline.system.writing import nameless_file, saving, write_at
 
 MAGIC = GEAR_MAGIC
-VERSION = 1
+VERSION = 2  # the latest. It differs from 1 only in that a reader must heed the description's `system`
 
 # The magic and the version, the description's and the weights' sections, and a checksum of all that.
 _HEADER = struct.Struct("<8sI QQI QQI I")
@@ -145,7 +145,8 @@ def _head(program: Program, checksum: int, source_size: int) -> bytearray:
     description = append(describe(program, append))
     size = program.weights.nbytes + source_size
     head.extend(bytes(-len(head) % (memory.HUGE_PAGE if size >= _LARGE_WEIGHTS else ALIGNMENT)))
-    fields = MAGIC, VERSION, *vars(description).values(), len(head), size, checksum
+    version = 1 if program.system == "linux" else 2  # the earliest that will do, so that earlier releases read it
+    fields = MAGIC, version, *vars(description).values(), len(head), size, checksum
     _HEADER.pack_into(head, 0, *fields, zlib.crc32(_HEADER.pack(*fields, 0)[:_CHECKED]))
     return head
 
@@ -193,9 +194,7 @@ class _Reader:
         """Maps a private copy, whose pages a weight pool can let go. None, with a warning, if none can be made."""
 
         def copy(start: int, stop: int) -> memoryview:
-            rest = piece = self.piece(start, stop)
-            while rest:
-                rest = rest[os.pwrite(file.fileno(), rest, stop - len(rest)) :]
+            write_at(file, piece := self.piece(start, stop), start)
             return piece
 
         try:

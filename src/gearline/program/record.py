@@ -194,6 +194,7 @@ class Program:
     source: KeptSource | None = None
     pooled_bytes: int = 0  # of the weights, those that runs read only through a weight pool
     independent_rows: bool = False  # proved: the batch is every input's and output's first axis, and rows never meet
+    system: str = "linux"  # or "windows": whose calling convention and libraries the code uses
     origin: Origin = field(default_factory=Origin, compare=False)
 
     @property

@@ -51,7 +51,7 @@ class Admission:
 
     def enter(self, thread: int, patience: float) -> None:
         """Waits for a free CPU, for at most `patience` seconds. Call `leave` afterwards, even if this raises."""
-        now = time.monotonic()
+        now = time.perf_counter()
         if not self._running and not self._crowded:
             self._running[thread] = now
             return
@@ -61,15 +61,15 @@ class Admission:
             self._waiting.append(waiter)
             while True:
                 wake = min(self._admit(), give_up)
-                if waiter.wakeup.acquire(timeout=max(wake - time.monotonic(), 0)):
+                if waiter.wakeup.acquire(timeout=max(wake - time.perf_counter(), 0)):
                     return
-                if time.monotonic() >= give_up:
+                if time.perf_counter() >= give_up:
                     break
         finally:
             with self._lock:
                 if waiter in self._waiting:
                     self._waiting.remove(waiter)
-        self._running[thread] = time.monotonic()
+        self._running[thread] = time.perf_counter()
         self._admit()
 
     def leave(self, thread: int) -> None:
@@ -93,7 +93,7 @@ class Admission:
             self._crowded = True  # before counting, so that a run that leaves uncounted comes here too
             if not self._cpus:
                 self._cpus = usable_cpus()
-            now = time.monotonic()
+            now = time.perf_counter()
             leases = [start + LEASE for start in self._running.copy().values() if start + LEASE > now]
             while self._waiting and len(leases) < self._cpus + _SPARE:
                 waiter = self._waiting.popleft()

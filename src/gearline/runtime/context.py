@@ -62,7 +62,7 @@ class RunContext:
         words[Context.IMAGE] = image.address
         words[Context.WEIGHTS] = memory.buffer_address(program.weights)
         if mapping := releasable(program):
-            words[Context.RELEASE] = native.function_address("madvise")
+            words[Context.RELEASE] = native.release_function()
             words[Context.MAPPING], words[Context.MAPPING_END] = mapping.start, mapping.stop
         words[Context.THREADS] = threads
         words[Context.SLOTS] = address + slots_offset

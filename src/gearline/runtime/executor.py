@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from threading import get_ident
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from gearline.errors import Error
@@ -84,7 +84,7 @@ class Executor:
         if timeout is not None:
             check_timeout(timeout)
         thread, callers, idle = get_ident(), self._callers, self._idle
-        asked = started = monotonic()
+        asked = started = perf_counter()
         needs_admission = self._typical > _BRIEF and not admission.is_admitted(thread)
         instance = None
         try:
@@ -94,7 +94,7 @@ class Executor:
             if needs_admission:  # before an instance is picked, so that those who wait need none
                 patience = _PATIENCE * self._typical
                 admission.enter(thread, patience if timeout is None else min(patience, timeout / 2))
-                started = monotonic()
+                started = perf_counter()
             try:
                 instance = idle.pop()
             except IndexError:
@@ -104,7 +104,7 @@ class Executor:
             if hook := self.hook:
                 return hook(instance, feeds, partial(instance.run, feeds, out, timeout, workspace, asked))
             results = instance.run(feeds, out, timeout, workspace, asked)
-            self._typical += (monotonic() - started - self._typical) * _NEWEST_SHARE
+            self._typical += (perf_counter() - started - self._typical) * _NEWEST_SHARE
             return results
         finally:
             # Ctrl-C can strike after any call. So each step that must not be left out has a block of its own.

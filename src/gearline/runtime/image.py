@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 import struct
 from collections.abc import Callable
 
 from gearline.errors import InvalidFile
 from gearline.program import abi
 from gearline.program.record import Program
-from gearline.system import memory, native
-from gearline.system.cpus import host_features
+from gearline.system import SYSTEMS, host_system, memory, native
+from gearline.system.cpus import host_architecture, host_features
 
 # A call through this type releases the GIL.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -49,7 +48,14 @@ class LoadedImage:
 
 def check_processor(program: Program) -> None:
     advice = "Compile the model on this machine, or with a `target` that this machine supports."
-    machine = platform.machine()
+    if program.system != (system := host_system()):
+        raise InvalidFile(
+            f"The model is compiled for {SYSTEMS.get(program.system, program.system)}, and this system is "
+            f"{SYSTEMS[system]}. Compile the model on this machine, or with a `target` that ends in -{system}.",
+            expected=program.system,
+            given=system,
+        )
+    machine = host_architecture()
     if program.architecture != machine:
         raise InvalidFile(
             f"The model is compiled for {program.architecture}, and this processor is {machine}. {advice}",

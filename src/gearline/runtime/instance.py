@@ -169,7 +169,7 @@ class Instance:
                 last.make(words, objects)
                 status = _DONE
             if status != _DONE or shortcut is None or not shortcut.has_all_outputs:
-                run = _Run(shapes, objects, out, results, shortcut, early, timeout, started or time.monotonic())
+                run = _Run(shapes, objects, out, results, shortcut, early, timeout, started or time.perf_counter())
                 if workspace is None:
                     self._finish(run, status)
                 else:
@@ -228,14 +228,14 @@ class Instance:
             words[_SLICE] = SLICE_NANOSECONDS
 
     def _call_host(self, run: _Run, site: int) -> None:
-        start = 0 if self.host_log is None else time.monotonic_ns()
+        start = 0 if self.host_log is None else time.perf_counter_ns()
         token = deadline.limit.set(None if run.timeout is None else (run.started, run.timeout))
         try:
             self._loaded.host_calls.answer(site, self.words, run.objects)
         finally:
             deadline.limit.reset(token)
         if self.host_log is not None:
-            self.host_log.append((site, start, time.monotonic_ns()))
+            self.host_log.append((site, start, time.perf_counter_ns()))
 
     def _answer(self, run: _Run, status: int) -> None:
         program, words = self._loaded.program, self._context.words

@@ -142,14 +142,14 @@ class State(Mapping[str, Array]):
 
     @contextmanager
     def _any_turn(self, timeout: float | None) -> Iterator[None]:
-        started, lock, folder = time.monotonic(), self._lock, self._folder
+        started, lock, folder = time.perf_counter(), self._lock, self._folder
         if not lock.acquire(timeout=-1 if timeout is None else min(timeout, _LONGEST_WAIT)):
             raise Timeout
         try:
             if folder is None or folder.is_locked:
                 yield
                 return
-            with folder.turn(timeout and timeout - (time.monotonic() - started)):
+            with folder.turn(timeout and timeout - (time.perf_counter() - started)):
                 if self._declared is not folder.declared:
                     self._redeclare(folder.declared)
                 self._copies = {n: x for n, x in self._copies.items() if self._cells.get(n) is folder.cells.get(n)}

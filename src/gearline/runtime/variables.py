@@ -75,7 +75,7 @@ class Variables:
         check_timeout(timeout)
         if type(feeds) is not dict or feeds.keys() != self._inputs.keys() or out:
             self._check_names(feeds, out)
-        started = time.monotonic()
+        started = time.perf_counter()
 
         def attempt(given: Mapping[str, Any]) -> dict[str, Any]:
             return run(given, out, timeout and max(timeout - _since(started), 0))
@@ -259,4 +259,4 @@ def _check_next(x: Variable, value: object) -> None:
 
 
 def _since(start: float) -> float:
-    return time.monotonic() - start
+    return time.perf_counter() - start

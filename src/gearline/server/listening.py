@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gearline.errors import InvalidOption
 from gearline.server.application import Application
 from gearline.server.guards import KEY_VARIABLE, Guard, is_loopback
+from gearline.system.sockets import bind
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep a connection, or one could be closed just as it is reused
 _BACKLOG = 4096
@@ -50,8 +51,7 @@ def bound_socket(host: str, port: int, *, no_auth: bool) -> socket.socket:
         )
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
+        bind(listener, host, port)
     except (OSError, TypeError) as error:  # the second for a name that cannot be encoded
         listener.close()
         reason = getattr(error, "strerror", error)
@@ -68,7 +68,7 @@ def listen(application: Application, listener: socket.socket, drain: float, anno
     """Serves until SIGTERM or Ctrl-C, and then until all requests that were accepted are answered.
 
     For `drain` seconds after SIGTERM it still accepts requests but reports that it is not ready, so that a load
-    balancer can turn away from it first.
+    balancer can turn away from it first. On Windows, Ctrl-Break stands for SIGTERM.
     """
     terminated = False
 
@@ -79,7 +79,7 @@ def listen(application: Application, listener: socket.socket, drain: float, anno
 
         def handle_exit(self, sig: int, frame: object) -> None:
             nonlocal terminated
-            if sig == signal.SIGTERM:  # uvicorn would raise it again at the end, and so exit as if killed
+            if sig != signal.SIGINT:  # uvicorn would raise it again at the end, and so exit as if killed
                 terminated = self.should_exit = True
             else:
                 super().handle_exit(sig, None)

@@ -26,7 +26,7 @@ from gearline.validation import check_timeout, optional_count
 
 Feeds: TypeAlias = Mapping[str, Any]
 Outputs: TypeAlias = dict[str, Any]
-Run: TypeAlias = Callable[[Feeds, float], Outputs]  # with the `time.monotonic()` from which its time limit counts
+Run: TypeAlias = Callable[[Feeds, float], Outputs]  # with the `time.perf_counter()` from which its time limit counts
 
 _POLL_SECONDS = 0.05  # how soon `serve` notices that its model is closed
 _SHUT_DOWN: type[Exception] | tuple[()] = getattr(queue, "ShutDown", ())  # from Python 3.13 on
@@ -81,7 +81,7 @@ def order_for(own: State, options: Mapping[str, Any]) -> Order:
 
 
 def submit(requests: RunQueue, run: Run, order: Order | None, feeds: Feeds, *, counted: bool = True) -> Request:
-    work = functools.partial(run, _snapshot(feeds), time.monotonic())
+    work = functools.partial(run, _snapshot(feeds), time.perf_counter())
     return order.submit(requests, work, counted) if order else requests.submit(work, counted=counted)
 
 
@@ -99,7 +99,7 @@ def run_since(run: Callable[..., Outputs], options: dict[str, Any], feeds: Feeds
     if (timeout := options.get("timeout")) is None:
         return run(feeds, **options)
     try:
-        return run(feeds, **options | {"timeout": max(asked + timeout - time.monotonic(), 0)})
+        return run(feeds, **options | {"timeout": max(asked + timeout - time.perf_counter(), 0)})
     except Timeout:
         raise timed_out(timeout) from None
 

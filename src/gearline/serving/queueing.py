@@ -225,12 +225,12 @@ _queues: weakref.WeakSet[RunQueue] = weakref.WeakSet()
 
 def _stop_all() -> None:
     """Stops all requests at exit, since one may be inside LLVM or another library that is then torn down."""
-    end = time.monotonic() + _EXIT_SECONDS
+    end = time.perf_counter() + _EXIT_SECONDS
     queues = [queue for queue in list(_queues) if queue._threads]
     for queue in queues:
         queue.abandon()
     for queue in queues:
-        queue.wait_for_threads(end - time.monotonic())
+        queue.wait_for_threads(end - time.perf_counter())
 
 
 atexit.register(_stop_all)

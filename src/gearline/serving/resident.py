@@ -165,7 +165,7 @@ class Resident(Generic[M]):
         finally:
             try:
                 if model is not None:
-                    self.last_used, self.held_bytes = time.monotonic(), model._executor.held_bytes
+                    self.last_used, self.held_bytes = time.perf_counter(), model._executor.held_bytes
             finally:
                 users.remove(user)
 

@@ -7,24 +7,24 @@ request, and leaves a reserve for the small ones. Where a request would not fit,
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import mmap
-import os
-import resource
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from gearline.errors import OutOfMemory
-from gearline.system import cgroup, proc
 from gearline.system.fork import after_fork
-from gearline.system.native import libc
+
+if sys.platform == "win32":
+    from gearline.system.windows import memory as _host
+else:
+    from gearline.system.linux import memory as _host
 
 Block = TypeVar("Block", memoryview, np.ndarray[Any, Any])
 
@@ -65,10 +65,10 @@ class _Ledger:
 
     def take(self, size: int, ask: bool) -> None:
         with self.lock:
-            age = time.monotonic() - self.asked_at
+            age = time.perf_counter() - self.asked_at
             if ask or age > _LONGEST_TRUST or size + age * _FASTEST_FILL > self.left:
                 self.make_room(size)
-                self.left, self.asked_at = self._room(swap=True), time.monotonic()
+                self.left, self.asked_at = self._room(swap=True), time.perf_counter()
             if size > self.left:
                 raise _shortage(size, self.left, "Use smaller inputs, or give the process more memory.")
             self.left -= size
@@ -87,17 +87,13 @@ class _Ledger:
                 idle.pop().unload_if_idle()
 
     def _room(self, *, swap: bool) -> int:
-        return _free(swap=swap) - self._untouched() - _RESERVE
+        return _host.free(swap=swap) - self._untouched() - _RESERVE
 
     def _untouched(self) -> int:
         total = 0
         for (address, size), owner in self.blocks.copy().items():
-            start = address % mmap.PAGESIZE
-            pages = np.ones(-(-(start + size) // mmap.PAGESIZE), np.uint8)
-            if owner() is not None:
-                libc.mincore(ctypes.c_void_p(address - start), ctypes.c_size_t(start + size), pages.ctypes)
-            if missing := pages.size - int(np.count_nonzero(pages & 1)):
-                total += missing * mmap.PAGESIZE
+            if owner() is not None and (missing := _host.untouched(address, size)):
+                total += missing
             else:
                 self.blocks.pop((address, size), None)
         return total
@@ -121,7 +117,7 @@ def make_room(size: int) -> None:
 
 def available() -> int:
     """The bytes that the process could still fill, without swap."""
-    free, addresses = _free(swap=False), _addresses_left()
+    free, addresses = _host.free(swap=False), _addresses_left()
     return free if addresses is None else min(free, addresses)
 
 
@@ -196,27 +192,5 @@ def _shortage(size: int, left: int, advice: str) -> OutOfMemory:
     )
 
 
-def _free(*, swap: bool) -> int:
-    fields = _sizes("/proc/meminfo", "MemAvailable", *["SwapFree"] * swap)
-    machine = sum(fields.values()) or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    group = cgroup.memory_left(fields.get("SwapFree", 0))
-    return machine if group is None else min(machine, group)
-
-
 def _addresses_left() -> int | None:
-    limits = {
-        name: limit
-        for name, kind in (("VmSize", resource.RLIMIT_AS), ("VmData", resource.RLIMIT_DATA))
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    }
-    if not limits:
-        return None
-    used = _sizes("/proc/self/status", *limits)
-    return min(limit - used.get(name, 0) for name, limit in limits.items()) - _ADDRESS_RESERVE
-
-
-def _sizes(path: str, *names: str) -> dict[str, int]:
-    """Reads sizes in bytes from lines such as "VmSize: 1024 kB"."""
-    with suppress(OSError):
-        return {name: int(text.split()[0]) << 10 for name, text in proc.fields(path).items() if name in names}
-    return {}
+    return None if (left := _host.addresses_left()) is None else left - _ADDRESS_RESERVE

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from gearline.errors import Timeout
 
-# When the run began, by `time.monotonic`, and its limit in seconds.
+# When the run began, by `time.perf_counter`, and its limit in seconds.
 limit: ContextVar[tuple[float, float] | None] = ContextVar("limit", default=None)
 # Set in a thread that runs for someone else: says whether they have stopped waiting. A run asks after each time slice.
 abandoned: ContextVar[Callable[[], bool] | None] = ContextVar("abandoned", default=None)
@@ -31,6 +31,6 @@ def time_left() -> float | None:
 
 
 def seconds_left(started: float, timeout: float) -> float:
-    if (left := timeout - (time.monotonic() - started)) <= 0:
+    if (left := timeout - (time.perf_counter() - started)) <= 0:
         raise timed_out(timeout)
     return left

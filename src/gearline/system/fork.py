@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import types
 import weakref
@@ -16,13 +17,14 @@ def after_fork(callback: Callable[[], object]) -> None:
     """Has each forked child call `callback`. A method does not keep its object alive, and ends with it."""
     if isinstance(callback, types.MethodType):
         _owners[id(callback.__self__), callback.__func__] = callback.__self__
-    else:
+    elif sys.platform != "win32":  # which has no fork
         os.register_at_fork(after_in_child=callback)
 
 
 def hold_across_fork(lock: threading.Lock) -> None:
     """Makes a fork wait for the lock, so that a child never inherits work that is half done under it."""
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    if sys.platform != "win32":
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def _call_methods() -> None:

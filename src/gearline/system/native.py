@@ -1,55 +1,41 @@
-"""What generated code needs of the C library: its functions, executable pages, and threads outside Python."""
+"""What generated code needs of the system: C functions, executable pages, and threads outside Python."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import mmap
-import os
-import signal
+import sys
 
-AMX_REQUEST = 158, 0x1023, 18  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
-
-libc = ctypes.CDLL(None, use_errno=True)
-
-
-def check(failed: object) -> None:
-    """Raises the `OSError` of the last call into `libc`, if that has failed."""
-    if failed:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+if sys.platform == "win32":
+    from gearline.system.windows import native as _host
+else:
+    from gearline.system.linux import native as _host
 
 
 @functools.cache
 def function_address(name: str) -> int:
-    """The address of a function of the C library, or 0 if it has none of that name."""
-    # An interpreter that is linked against libm, as nearly all are, already has it among its own symbols.
-    function = getattr(libc, name, None) or getattr(ctypes.CDLL("libm.so.6"), name, 0)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    """The address of a function of the system's libraries, or 0 if they have none of that name."""
+    return _host.function_address(name)
+
+
+def release_function() -> int:
+    """The address of a function that is called as `madvise` is, and lets go of pages of a shared mapping."""
+    return function_address(_host.RELEASE_PAGES)
 
 
 def make_executable(address: int, size: int) -> None:
-    """On AArch64, the kernel also brings the instruction cache up to date here."""
-    check(libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC))
+    """Makes pages from `memory.allocate` read-only and executable."""
+    _host.make_executable(address, size)
 
 
 def enable_amx() -> None:
-    """Linux lets a process use AMX's registers only once it has asked."""
-    check(libc.syscall(*map(ctypes.c_long, AMX_REQUEST)))
+    _host.enable_amx()
 
 
 def init_semaphore(address: int) -> None:
-    libc.sem_init(ctypes.c_void_p(address), 0, 0)
+    """Puts a semaphore with the value 0 there, in the form that the system's generated code expects."""
+    _host.init_semaphore(address)
 
 
 def start_thread(function: int, argument: int) -> bool:
     """Starts a thread in machine code, and says whether the system allowed it."""
-    thread = ctypes.c_void_p()
-    # A thread inherits its mask. With all signals blocked there, Ctrl-C reaches a thread that runs Python.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        if libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), ctypes.c_void_p(argument)):
-            return False
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    libc.pthread_setname_np(thread, b"gearline")
-    return True
+    return _host.start_thread(function, argument)

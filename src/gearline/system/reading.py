@@ -5,20 +5,24 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from gearline.errors import InvalidFile
-from gearline.system import memory
+from gearline.system import host_system, memory
 
-PathOrBuffer: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
+if sys.platform == "win32":
+    from gearline.system.windows import files as _host
+else:
+    from gearline.system.linux import files as _host
 
 
-class OpenFile(os.PathLike[str]):
-    """A file that stays open for as long as this object lives, whatever becomes of its name. It serves as a path."""
+class OpenFile:
+    """A file that stays open for as long as this object lives, whatever becomes of its name."""
 
     def __init__(self, descriptor: int, subject: str) -> None:
         self._descriptor, self.subject = descriptor, subject
@@ -29,13 +33,10 @@ class OpenFile(os.PathLike[str]):
         with _reading(self.subject):
             return os.fstat(self._descriptor).st_size
 
-    def __fspath__(self) -> str:
-        return f"/proc/self/fd/{self._descriptor}"
-
     def read_into(self, target: memoryview, offset: int) -> None:
         with _reading(self.subject):
             while target:
-                if not (count := os.preadv(self._descriptor, [target], offset)):
+                if not (count := _host.read_at(self._descriptor, target, offset)):
                     raise InvalidFile(f"{self.subject} was truncated while it was in use. Load it again.")
                 target, offset = target[count:], offset + count
 
@@ -60,8 +61,17 @@ class Buffer:
         return self._data[offset : offset + size]
 
 
+PathOrBuffer: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap | OpenFile
+
+
+def open_shared(path: Path) -> BinaryIO:
+    """Opens a file for reading, in a way that lets others rename and delete it meanwhile."""
+    return _host.open_shared(path, write=False)
+
+
 def opened(source: PathOrBuffer) -> OpenFile | Buffer:
     """Opens a path or a buffer for reading at any offset. A pipe is read to its end."""
+    host_system()
     if isinstance(source, OpenFile):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -71,7 +81,7 @@ def opened(source: PathOrBuffer) -> OpenFile | Buffer:
             raise InvalidFile(
                 f"A model is loaded from a path or a contiguous buffer, and this {type(source).__name__} is neither."
             ) from None
-    with _reading(subject := os.fspath(source)), Path(source).open("rb") as file:
+    with _reading(subject := os.fspath(source)), open_shared(Path(source)) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             return OpenFile(os.dup(file.fileno()), subject)
         return Buffer(memoryview(file.read()), subject)

@@ -59,7 +59,7 @@ class Progress:
         self._last: tuple[int, float] | None = None
 
     def __call__(self, trainer: Trainer, history: History) -> None:
-        step, now, count = trainer.global_step, time.monotonic(), len(history["step"])
+        step, now, count = trainer.global_step, time.perf_counter(), len(history["step"])
         line = f"step {step}: loss {history['loss'].mean():.4g}, learning rate {history['learning_rate'][-1]:.3g}"
         if self._last and self._last[0] == step - count:
             line += f", {(now - self._last[1]) / count * 1e3:.3g} ms a step"

@@ -26,8 +26,7 @@ import numpy as np
 
 from gearline.errors import BY_CODE, Error, InvalidOption, Timeout
 from gearline.graph.dtypes import Array
-from gearline.system import cgroup
-from gearline.system.cpus import allowed_cpus, useful_cores
+from gearline.system.cpus import allowed_cpus, cpu_quota, quota_group, useful_cores
 from gearline.validation import checked_real
 
 Result = TypeVar("Result")
@@ -124,9 +123,9 @@ def _discord(states: list[int], said: list[tuple[str, str]]) -> Exception:
 
 def _completes(request: Any, timeout: float) -> bool:
     """Waits for a request by polling, since MPI's own wait has no time limit and takes a whole CPU."""
-    start = time.monotonic()
+    start = time.perf_counter()
     while not request.Test():
-        if (waited := time.monotonic() - start) > timeout:
+        if (waited := time.perf_counter() - start) > timeout:
             return False
         if waited > _SPIN:
             time.sleep(min(waited / 8, _LONGEST_NAP))
@@ -212,10 +211,10 @@ class Group:
     def cpus(self) -> int:
         """This rank's share of its cores and of its control group's quota, which other ranks may have too."""
         host, allowed = socket.gethostname(), allowed_cpus()
-        own = (host, allowed), (host, cgroup.membership())
+        own = (host, allowed), (host, quota_group())
         places, groups = zip(*self.start("starts", lambda comm: comm.allgather(own)).result(), strict=True)
         share = useful_cores(frozenset(allowed)) // places.count(own[0])
-        if quota := cgroup.cpu_quota():
+        if quota := cpu_quota():
             share = min(share, math.ceil(quota) // groups.count(own[1]))
         return max(share, 1)
 

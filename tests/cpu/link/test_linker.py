@@ -12,6 +12,7 @@ from gearline.codegen.llvm import compile_module
 from gearline.cpu.link.linker import ALLOWED_IMPORTS, link
 from gearline.program.record import Image
 from gearline.runtime.image import LoadedImage
+from gearline.system import host_system
 from gearline.target import find_target
 from tests.runtime.toy import toy_program
 
@@ -90,7 +91,7 @@ def test_linked_code_runs_on_aarch64(tmp_path, modules):
 
 
 def test_every_allowed_import_exists_here():
-    imports = {name: 8 * number for number, name in enumerate(ALLOWED_IMPORTS)}
+    imports = {name: 8 * number for number, name in enumerate(ALLOWED_IMPORTS[host_system()])}
     program = replace(toy_program(), image=Image(bytes(8 * len(imports)), {"gearline_run": 0}, imports))
     loaded = LoadedImage(program)
     assert all((ctypes.c_size_t * len(imports)).from_address(loaded.address))

@@ -1,6 +1,5 @@
 """Only the terms of a product's sum may be flushed. All other arithmetic on denormal numbers follows IEEE."""
 
-import platform
 import re
 from dataclasses import replace
 
@@ -12,12 +11,13 @@ import gearline
 from gearline.codegen.llvm import assembly
 from gearline.cpu.kernels.microkernel import Tile, microkernel_routine
 from gearline.cpu.passes.denormals import has_denormals
+from gearline.system.cpus import host_architecture
 from gearline.target import find_target
 from tests.support import interpreted, one_node, run, with_weights
 
 F32 = np.float32
 TINY, LEAST = np.finfo(F32).tiny, np.finfo(F32).smallest_subnormal
-X86 = platform.machine() == "x86_64"
+X86 = host_architecture() == "x86_64"
 TARGETS = ["host", "x86-64-v2"] if X86 else ["host"]
 
 

@@ -6,10 +6,10 @@ Every lane of the operands is 32 bits that hold a group of narrower elements. In
 from __future__ import annotations
 
 import functools
-import platform
 
 from gearline.codegen.values import Val
 from gearline.graph.dtypes import BF16, F32, F64, I8, I16, I32, U8, DType
+from gearline.system.cpus import host_architecture
 
 
 def dot(total: Val, a: Val, b: Val, element: DType) -> Val:
@@ -46,7 +46,7 @@ def _integers(total: Val, x: Val, y: Val, features: frozenset[str]) -> Val:
         return k.call(f"llvm.x86.avx512.{name}.{32 * lanes}", I32, total, x, y, lanes=lanes, pure=True)
     if x.dtype == I8 and "asimddp" in features:
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, y, lanes=lanes, pure=True)
-    if x.dtype == I16 and "avx2" in features and platform.machine() == "x86_64":
+    if x.dtype == I16 and "avx2" in features and host_architecture() == "x86_64":
         # Given the two apart, LLVM spills sums. It can assemble only for the machine that it runs on.
         code = '"vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", "=v,=&v,0,v,v"'
         pair = k.emit(f"call {{{total.type}, {total.type}}} asm sideeffect {code}({total}, {x}, {y})", I32, lanes)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import mmap
 
 from gearline.codegen.builder import Builder, Kernel
 from gearline.cpu.primitives import System
 from gearline.graph.dtypes import I32, I64, U8
-from gearline.program.abi import PREFETCH
+from gearline.program.abi import MADV_DONTNEED, PREFETCH
 from gearline.system.memory import HUGE_PAGE
 from gearline.target import Target
 
@@ -37,5 +36,5 @@ def prefetch_kernel(target: Target) -> Kernel:
         with k.when(release.ne(0)):
             first = k.larger(page, low)
             length = k.smaller(page + HUGE_PAGE, high) - first
-            k.call_address(release, [k.pointer(first, I64), length, k.constant(mmap.MADV_DONTNEED, I32)])
+            k.call_address(release, [k.pointer(first, I64), length, k.constant(MADV_DONTNEED, I32)])
     return k.finish(PREFETCH)

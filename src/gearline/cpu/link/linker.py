@@ -17,15 +17,19 @@ _MATHS = (
 )
 
 # Every later release must supply these to the files of this one. docs/file-format.md lists them too.
-ALLOWED_IMPORTS = frozenset(
-    {"memcpy", "memmove", "memset", "clock_gettime", "sched_yield", "sem_wait", "sem_post"}
-    | {name + suffix for name in _MATHS.split() for suffix in ("", "f")}
+_FROM_C = frozenset({"memcpy", "memmove", "memset"} | {name + end for name in _MATHS.split() for end in ("", "f")})
+_FROM_WINDOWS = (
+    "QueryPerformanceCounter QueryPerformanceFrequency SwitchToThread WaitForSingleObject ReleaseSemaphore __chkstk"
 )
+ALLOWED_IMPORTS = {
+    "linux": _FROM_C | {"clock_gettime", "sched_yield", "sem_wait", "sem_post"},
+    "windows": _FROM_C - {"sincos", "sincosf"} | set(_FROM_WINDOWS.split()),
+}
 
 _Starts = dict[int, int]  # where each section of one object lies in the image
 
 
-def link(objects: Sequence[bytes], target: Target, allowed: frozenset[str] = ALLOWED_IMPORTS) -> Image:
+def link(objects: Sequence[bytes], target: Target, allowed: frozenset[str] | None = None) -> Image:
     """Lays out code, then constants, then a slot and a jump stub for each C function that the code calls."""
     architecture = ARCHITECTURES[target.architecture]
     units = [elf.read_object(data) for data in objects]
@@ -37,7 +41,7 @@ def link(objects: Sequence[bytes], target: Target, allowed: frozenset[str] = ALL
     layout = _lay_out(units, image)
     positions, functions = _definitions(units, layout)
     imports = {}
-    for name in _imports(units, positions, allowed):
+    for name in _imports(units, positions, allowed or ALLOWED_IMPORTS[target.system]):
         imports[name] = slot = _append(image, bytes(WORD), WORD)
         positions[name] = _append(image, architecture.stub(len(image), slot), WORD)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gearline.codegen.values import Pointer
 from gearline.cpu.primitives import System
-from gearline.graph.dtypes import I32, I64
+from gearline.graph.dtypes import I64
 from gearline.program import abi
 from gearline.program.abi import Pool, WorkerSlot, WorkerState
 from gearline.target import Target
@@ -39,7 +39,7 @@ def worker_loop(target: Target) -> str:
             # Either this thread sees a new slot, or `invite` sees that it sleeps. A spare post does no harm.
             k.exchange(state + WorkerState.ASLEEP, 1)
             with k.when(k.acquire(state + WorkerState.SLOT).eq(0)):
-                k.call("sem_wait", I32, state + WorkerState.SEMAPHORE)
+                k.wait(state + WorkerState.SEMAPHORE)
             k.exchange(state + WorkerState.ASLEEP, 0)
             spins.set(0)
         k.spin(spins.get())
@@ -66,7 +66,7 @@ def invite(target: Target) -> str:
             with k.when(k.replace(state + WorkerState.SLOT, 0, k.address(slot))):
                 k.release(pool + Pool.NEXT, number + 1)
                 with k.when(k.exchange(state + WorkerState.ASLEEP, 0).ne(0)):
-                    k.call("sem_post", I32, state + WorkerState.SEMAPHORE)
+                    k.post(state + WorkerState.SEMAPHORE)
                 k.leave()
             k.release(slot + WorkerSlot.TAKEN, 0)
     return k.text(abi.INVITE, [str(pool), str(slot)])

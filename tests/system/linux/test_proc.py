@@ -1,6 +1,7 @@
 import mmap
 
-from gearline.system import memory, proc
+from gearline.system import memory
+from gearline.system.linux import proc
 
 
 def test_fields_end_with_the_first_processor(tmp_path):

@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from gearline.codegen import cache
-from gearline.system import cgroup, cpus
+from gearline.system import cpus
+from gearline.system.linux import cgroup
 from gearline.target import find_target
 from tests.runtime.toy import in_new_process, toy_executor
 
@@ -60,7 +61,7 @@ def test_the_default_is_a_thread_for_each_useful_core(monkeypatch, tmp_path, fil
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpus, "_DEVICES", tmp_path)
+    monkeypatch.setattr(cpus._host, "_DEVICES", tmp_path)
     monkeypatch.setattr(cpus, "useful_cores", cpus.useful_cores.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(allowed))
     monkeypatch.setattr(cgroup, "cpu_quota", lambda: quota)

@@ -1,6 +1,6 @@
 import pytest
 
-from gearline.system import cgroup
+from gearline.system.linux import cgroup
 
 V1 = {"memory/a/memory.limit_in_bytes": "100", "memory/a/memory.usage_in_bytes": "90"}
 V2 = {"a/memory.max": "100", "a/memory.current": "90"}

@@ -1,0 +1,1 @@
+"""The primitives of `system` on Linux."""
