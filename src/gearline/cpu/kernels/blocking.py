@@ -20,7 +20,7 @@ from gearline.graph.dims import Dim, Shape
 
 _CHUNK_WORK = 60_000  # vector multiply-adds in a chunk, where the sizes leave a choice
 _CHUNKS_A_THREAD = 8
-_SLICED_CHUNKS_A_THREAD = 2  # few, since the panels of a run share their reads of the rows
+_CHUNKS_A_HELPER = 4  # few, since blocks read the weights again, and runs of sliced panels the rows
 _TALLEST_RESIDENT_BLOCK = 40  # tiles
 _TALLEST_BLOCK = 128
 _LOWEST_BLOCK = 16
@@ -113,9 +113,11 @@ class Blocking:
             runs = dims.ceildiv(panels, LONGEST_SLICED_RUN if sliced else worth_a_table)
         block = tile.block or block
         # Each block reads all the weights, so there are more than the cache demands only if threads would be idle.
-        busy = dims.minimum(dims.ceildiv(THREADS, dims.maximum(batch * panels, 1)), tiles // _FEWEST_TILES)
+        # The last chunk keeps all other threads waiting, so the more there are, the smaller it must be.
+        even = _CHUNKS_A_HELPER * (THREADS - 1)
+        busy = dims.minimum(dims.ceildiv(even, dims.maximum(batch * panels, 1)), tiles // _FEWEST_TILES)
         blocks = dims.maximum(dims.ceildiv(tiles, block), busy)
-        chunks = THREADS * (_SLICED_CHUNKS_A_THREAD if sliced else _CHUNKS_A_THREAD)
+        chunks = 2 * even - _CHUNKS_A_HELPER if sliced else THREADS * _CHUNKS_A_THREAD
         wanted = dims.maximum(runs, dims.ceildiv(chunks, dims.maximum(batch * blocks, 1)))
         worthwhile = dims.maximum(
             dims.minimum(tiles, block) * panels * tile_work // (2 * CHUNK_COST), runs if sliced else 1
