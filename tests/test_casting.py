@@ -37,6 +37,6 @@ def test_extremes_and_scalars():
 
 def test_narrow_integers():
     int4 = np.dtype(ml_dtypes.int4)
-    assert astype(np.array([7.9, -8.9, 8, -9, 1e30, np.nan]), int4).astype(int).tolist() == [7, -8, 0, 0, 0, 0]
+    assert astype(np.array([7.9, -8.9, 8, -9, 1e30, np.nan]), int4).astype(int).tolist() == [7, -8, -8, 7, 0, 0]
     assert astype(np.array([7, 8, -9]), int4).astype(int).tolist() == [7, -8, 7]
     assert astype(np.array([-1, 3], int4), np.dtype(ml_dtypes.uint4)).astype(int).tolist() == [15, 3]

@@ -18,7 +18,7 @@ _REGISTERED = 2  # `dtype.isbuiltin` of the types that a library has added to Nu
 def astype(array: Any, dtype: np.dtype[Any]) -> Array:
     """Like `array.astype(dtype, copy=False)`. A float is rounded once, to the nearest.
 
-    As int4 or int2, an integer wraps around, and a float that is out of range gives 0.
+    As int4 or int2, a number wraps around, and a float that int32 cannot hold gives 0.
     """
     x: Array = np.asarray(array)
     if x.dtype == dtype:
@@ -31,8 +31,7 @@ def astype(array: Any, dtype: np.dtype[Any]) -> Array:
         if "int" not in dtype.name:
             return _rounded_to_odd(x).astype(dtype)
         if x.dtype.kind == "f":
-            whole = np.trunc(np.where(np.abs(x) < 128, x, 0)).astype(np.int8)
-            x = np.where(whole.astype(dtype).astype(np.int8) == whole, whole, 0)
+            x = np.where(np.abs(x.astype(np.float64)) < 2**31, x, 0).astype(np.int32)
         return x.astype(dtype)
 
 

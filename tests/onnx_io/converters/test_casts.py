@@ -68,7 +68,7 @@ def test_powers_of_two(round_mode, saturate, codes):
 
 def test_narrow_integers_wrap():
     check_cast(np.array([7, 8, -9, 1 << 40]), np.array([7, -8, 7, 0]).astype("int4"))
-    check_cast(np.array([-8.5, -0.5, 7.9], np.float32), np.array([-8, 0, 7]).astype("int4"))
+    check_cast(np.float32([-8.5, -0.5, 7.9, 8, 300, 1e10, np.nan]), np.array([-8, 0, 7, -8, -4, 0, 0]).astype("int4"))
 
 
 def test_bitcast_needs_equal_widths():

@@ -100,11 +100,10 @@ def _code(number: float, dtype: DType) -> int:
 
 
 def _integer_code(b: GraphBuilder, x: Value, dtype: DType) -> Value:
-    """ONNX leaves a float that is out of range undefined. It gives 0."""
-    limits = _limits(dtype)
+    """ONNX leaves a float that is out of range undefined. It wraps around, as ONNX's own tests expect."""
     if is_float(x.dtype):
-        x = b.where(b.map("and", b.less(int(limits.min) - 1, x), b.less(x, int(limits.max) + 1)), x, 0)
-    return b.map("and", b.cast(x, I32), (1 << limits.bits) - 1)
+        x = b.where(b.less(b.map("abs", widened(b, x)), 2.0**31), x, 0)
+    return b.map("and", b.cast(x, I32), (1 << _limits(dtype).bits) - 1)
 
 
 def _float_code(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
