@@ -141,7 +141,8 @@ and like ONNX Runtime ignore `use_sparse_mixer`. These results differ:
 | Case | ONNX Runtime 1.32 | Gearline |
 |---|---|---|
 | Products of uint8 and int8, on x86 without VNNI | Sums of two products saturate at 16 bits | Exact sums |
-| `accuracy_level=4`, and QMoE with blocks of 8 bits | Rounds the activations to int8 | Keeps them as floats |
+| MatMulNBits with `accuracy_level=4` | Rounds the activations to int8 by the weights' blocks | Rounds them by at most 32 elements |
+| QMoE with `accuracy_level=4`, or with blocks of 8 bits | Rounds the activations to int8 | Keeps them as floats |
 | MatMulNBits with `g_idx` and packed zero points | Drops the zero points | Uses them |
 | MatMulBnb4 with `transB=0` | Transposes the weights anyway | Does not |
 | QMoE with constant weights in the older shape `[experts, inputs, outputs]` | Differs from its own result for the same weights as inputs | That result |

@@ -121,14 +121,10 @@ UNSAYABLE = [
 ]
 
 REFUSED = {
-    ("int8", "int4"): (gearline.InvalidOption, "weights"),
-    ("calibrated", "int4"): (gearline.InvalidOption, "weights"),
     ("dump", "profile"): (gearline.Error, "End that `with` block first"),
     ("detect_overflow", "profile"): (gearline.Error, "End that `with` block first"),
     ("map", "workspace"): (gearline.InvalidOption, "cannot share 'workspace'"),
-    ("state", "C export"): (gearline.Unsupported, "It has variables"),
     ("host node", "C export"): (gearline.Unsupported, "'halve' runs on the host engine"),
-    ("control flow", "training"): (gearline.Unsupported, "no gradient"),
     ("host node", "training"): (gearline.Unsupported, "no gradient"),
     **{(name, "training"): (gearline.InvalidOption, "Export the trained model") for name in LOWERED},
     **{
@@ -200,7 +196,7 @@ class Case:
         self.weights = dict(trainer.variables)
         moves = {name: x.astype(float) - WEIGHTS[name] for name, x in self.weights.items()}
         nearby = ({name: WEIGHTS[name] + side * x for name, x in moves.items()} for side in (-1e-4, 1e-4))
-        before, after = (np.mean((meaning((), w, PIXELS[3], feeds["past"])["y"] - 1) ** 2) for w in nearby)
+        before, after = (np.mean((meaning(self.features, w, PIXELS[3], feeds["past"])["y"] - 1) ** 2) for w in nearby)
         assert (before - after) / 2e-4 == pytest.approx(sum(np.sum(x * x) for x in moves.values()) / 0.01, rel=1e-3)
         trainer.export("trained.onnx")
         self.source = onnx.load("trained.onnx")
@@ -295,7 +291,7 @@ def exported(case, model, script):
         pytest.skip("needs cc")
     example = Path(__file__).parents[1] / "examples" / "run_model.c"
     subprocess.run(["cc", "-I.", example, "model.o", "-lm", "-pthread", "-o", "run"], check=True)
-    for feeds, want in script:
+    for feeds, want in script[:1] if "state" in case.features else script:  # each process has the first values
         command = ["./run", "model.weights", str(case.options["threads"])]
         for name, x in feeds.items():
             x.tofile(name)

@@ -50,7 +50,7 @@ def test_every_option_of_compile_has_a_flag(monkeypatch):
         --target aarch64 --keep-source --disable gelu --state a=b --seed 0 --tune --cache c --streams 2 --weight-pool 3M
         --mark conv=stream=7,stage=1 --precision f16 --weights int4 --keep-precision Conv --calibration samples
         --tolerance 0.1 --image x={"mean":[1,2,3]} --input-type x=f16 --output-type y=u8 --input-layout x=NHWC
-        --output-layout y=NCHW,NHWC"""
+        --output-layout y=NCHW,NHWC --padding mask"""
     with pytest.raises(SystemExit):
         main(line.split())
     assert names - set(given) == {"source", "example_inputs", "dynamic_shapes"}  # a file is no module

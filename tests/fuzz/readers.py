@@ -109,7 +109,7 @@ def read_file(data):
     program = file.load(data)
     if program.source:
         with suppress(gearline.Error):
-            kept_source._options(program.source.recipe)
+            kept_source._options(program.source.recipe, b"")
     with gearline.Model(program, threads=1) as model:
         _ = repr(model), str(program.gears), model.preprocess, dict(model.new_state()), model._executor.held_bytes
         model._executor._new_instance()

@@ -94,9 +94,9 @@ def test_each_round_of_a_loop_has_its_files(tmp_path):
 
 
 def test_a_cache_that_grows_does_not_upset_the_steps(tmp_path):
-    source = parse("""g (float[t, 8] x, float[p, 8] past) => (float[1, 8] y, float[q, 8] present) {
+    source = parse("""g (float[t, 8] x, float[p, 8] past) => (float[q, 1] y, float[q, 8] present) {
         [append] present = Concat <axis = 0> (past, x)
-        axes = Constant <value_ints = [0]> ()
+        axes = Constant <value_ints = [1]> ()
         [total] y = ReduceSum(present, axes)
     }""")
     model, rows = gearline.compile(source, threads=1, state={"past": "present"}), normal(3, 300, 8)

@@ -122,7 +122,7 @@ def test_ordinary_activations_pass_the_check_and_are_accurate(size, rng):
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_an_error_is_bounded_by_its_own_window(size, rng, weights):
+def test_an_error_is_bounded_by_its_own_window(size, any_weights, rng, weights):
     run = convolution(w := weights(rng))
     for x in hard_inputs(rng):
         assert_local(run, x, w)

@@ -25,8 +25,8 @@ def shared(model, feeds, kind):
         ("ReduceSum", (1_100_003,), [0], True),
         ("ReduceMax", (9, 130_001), [1], False),
         ("ReduceMean", (2, 600_000), [0, 1], False),
-        ("ReduceSum", (60_001, 20), [0], False),
-        ("ReduceMin", (1, 4100, 300), [1], False),
+        ("ReduceSum", (130_001, 20), [0], False),
+        ("ReduceMin", (1, 8200, 300), [1], False),
     ],
 )
 def test_reductions(operator, shape, axes, symbolic):
@@ -59,8 +59,8 @@ def test_deep_products(rows, depth, constants):
 
 
 def test_winograd():
-    text = "g (float[1, 128, 28, 28] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
-    model, feeds = with_weights(text, w=floats(128, 128, 3, 3)), {"x": floats(1, 128, 28, 28)}
+    text = "g (float[1, 128, 40, 40] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
+    model, feeds = with_weights(text, w=floats(256, 128, 3, 3)), {"x": floats(1, 128, 40, 40)}
     assert_same(shared(model, feeds, "winograd"), interpreted(model, feeds)[0], atol=2e-3)
 
 

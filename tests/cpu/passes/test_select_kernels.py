@@ -26,7 +26,7 @@ def test_a_stored_transpose_moves_whole_vectors(perm, dtype, symbolic):
 
 def test_one_row_reads_fed_weights_in_place_and_many_rows_pack_them_by_squares():
     for rows, wanted in (1, ["reduce"]), (19, ["mirror", "matmul"]):
-        model, feeds = one_node("Gemm", floats(rows, 300), floats(480, 300), transB=1)
+        model, feeds = one_node("Gemm", floats(rows, 300), floats(384, 300), transB=1)
         assert kinds(model) == wanted
         compare(model, feeds, kinds=set())
 
