@@ -13,14 +13,17 @@ from gearline.graph.checks import verify
 from gearline.graph.core import Graph, Op, ShapeError, Type, Value
 from gearline.graph.dims import Symbol
 from gearline.graph.dtypes import F32, F64, I64
+from gearline.ops.attention import Attention
 from gearline.ops.base import Differentiable
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.build import GraphBuilder
+from gearline.ops.cross_entropy import CrossEntropy
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.differentiate import BACKWARD, gradients, independent
 from gearline.ops.elementwise import FUNCTIONS, Map
 from gearline.ops.movement import Expand, Slice, Windows
-from gearline.ops.products import Conv
+from gearline.ops.packed_tokens import PackedAttention, Unpack
+from gearline.ops.products import Conv, KernelGradient
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
 from gearline.ops.scatter import Scatter
 from gearline.ops.sort import TopK
@@ -28,9 +31,9 @@ from gearline.ops.sort import TopK
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Compact Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
-    "attention is fused later": "Attention VisibleKeys",
-    "tokens are packed only for inference": "NumberTokens PackedAttention Unpack",
-    "so are caches in pages": "PagedAttention StorePages",
+    "they find positions": "NumberTokens VisibleKeys",
+    "only a trainer makes them, and differentiates once": "AttentionGradient PackedAttentionGradient",
+    "caches in pages are for inference": "PagedAttention StorePages",
     "kernel forms come later": "KernelForm",
     "as do look-ups in packed blocks": "LookUp",
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
@@ -75,6 +78,11 @@ def pool(function, size, stride, dilation=1):
 def conv(x, w, strides=(1, 1), dilations=(1, 1), before=(0, 0), after=(0, 0), groups=1):
     op = Conv(strides, dilations, before, after, groups)
     return lambda b, p, q: b.emit(op, b.fit(p, (*p.shape[:-1], x[-1])), b.fit(q, w)), normal(*x), normal(*w)
+
+
+def kernel_gradient(b, x, dy):
+    op = KernelGradient(Conv((2,), (1,), (1,), (1,), 2), (3,))
+    return b.emit(op, b.fit(x, (2, 7, 4)), b.fit(dy, (2, 4, 6)))
 
 
 def scatter(function, batch, x, updates, *indices):
@@ -130,6 +138,7 @@ CASES = {
     "pad that crops": (lambda b, x, fill: b.pad(x, (-1, 2), (2, -1), fill), normal(3, 3), normal()),
     "concat": (lambda b, x, y: b.concat([x, y, x], 1), normal(2, 3), normal(2, 4)),
     "gather": (lambda b, x: b.gather(x, b.constant([[0, -1], [3, 0]]), 1), normal(2, 4, 3)),
+    "unpack": (lambda b, x: b.emit(Unpack(), x, b.constant([[0, -1], [2, 0]])), normal(3, 2)),
     "gather one": (lambda b, x: b.gather(x, b.constant(1), 0), normal(2, 3)),
     "pick": (lambda b, x: b.pick(x, b.constant([[0], [1], [0]]), b.constant([2, -1])), normal(2, 3, 2)),
     **{f"scatter {f}": scatter(f, 0, normal(4, 2), normal(3, 2), [1, 3, 1]) for f in (None, *COMBINERS)},
@@ -142,6 +151,7 @@ CASES = {
     **{f"cumulate {f}": (emitting(Cumulate(f, 1)), normal(2, 4, 2)) for f in ("add", "mul", "logaddexp")},
     "top k": (emitting(TopK(1, 2, largest=True)), normal(2, 5, 3)),
     "cumulate mul with zeros": (emitting(Cumulate("mul", 1)), with_zeros(8, 5)),
+    "cross entropy": (lambda b, x: b.emit(CrossEntropy(), b.fit(x, (2, 5)), b.constant([[4], [0]])), normal(2, 5)),
     **{f"softmax {log}": (emitting(Softmax(log)), normal(2, 5)) for log in (False, True)},
     **{f"softmax gradient {log}": (alike(SoftmaxGradient(log)), normal(2, 5), normal(5, 2).T) for log in (False, True)},
     **{f"norm {c}": (emitting(Norm(0.1, c)), normal(2, 5)) for c in (False, True)},
@@ -156,6 +166,7 @@ CASES = {
     "conv in groups": conv((2, 5, 5, 4), (2, 3, 2, 6), (2, 1), groups=2),
     "conv of a large image": conv((2, 17, 18, 2), (2, 2, 1, 4), groups=2),
     "depthwise conv": conv((2, 6, 7, 3), (3, 3, 1, 3), (2, 1), (1, 2), (1, 2), (1, 2), 3),
+    "kernel gradient": (kernel_gradient, normal(2, 7, 4), normal(2, 4, 6)),
     "conv in 1-D": conv((2, 9, 2), (3, 2, 3), (2,), (1,), (1,), (1,)),
     "conv in 3-D": conv((1, 3, 4, 3, 2), (2, 2, 1, 2, 2), (1, 2, 2), (1, 1, 1), (0, 1, 0), (1, 0, 0)),
 }  # fmt: skip
@@ -212,6 +223,7 @@ def test_each_operator_is_tested_or_is_said_to_have_no_gradient():
     wanted = {kind for kind in leaves(Op) if excused.isdisjoint(base.__name__ for base in kind.__mro__)}
     assert {kind.__name__ for kind in wanted ^ leaves(Differentiable)} == set(), "give it a rule, or list it above"
     graphs = [graph_of(build, arrays)[0].graph for build, *arrays in CASES.values()]
+    wanted -= {Attention, PackedAttention}  # which have only float32: see `tests/passes/test_training.py`
     assert wanted <= {type(node.op) for graph in graphs for node in graph.nodes}, "add it to the cases"
 
 

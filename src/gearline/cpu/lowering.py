@@ -8,6 +8,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Source, Stored
 from gearline.cpu.kernels import loops, rows
 from gearline.cpu.kernels.attention import attention
+from gearline.cpu.kernels.attention_gradient import attention_gradient
 from gearline.cpu.kernels.block_transpose import block_transpose
 from gearline.cpu.kernels.compact import compact
 from gearline.cpu.kernels.couple import couple
@@ -15,7 +16,7 @@ from gearline.cpu.kernels.cumulate import cumulate
 from gearline.cpu.kernels.forest import forest
 from gearline.cpu.kernels.ngrams import count_ngrams, tokenise
 from gearline.cpu.kernels.non_max_suppression import non_max_suppression
-from gearline.cpu.kernels.packed_tokens import number_tokens, packed_attention
+from gearline.cpu.kernels.packed_tokens import number_tokens, packed_attention, packed_attention_gradient
 from gearline.cpu.kernels.paged import paged_attention, store_pages
 from gearline.cpu.kernels.preprocess import preprocess
 from gearline.cpu.kernels.scatter import scatter
@@ -23,10 +24,11 @@ from gearline.cpu.kernels.sort import argsort
 from gearline.cpu.kernels.top_k import top_k
 from gearline.cpu.kernels.visible_keys import visible_keys
 from gearline.cpu.ops.packed import KernelForm
-from gearline.ops.attention import Attention, VisibleKeys
+from gearline.ops.attention import Attention, AttentionGradient, VisibleKeys
 from gearline.ops.block_transpose import BlockTranspose
 from gearline.ops.compact import Compact
 from gearline.ops.couple import Couple
+from gearline.ops.cross_entropy import CrossEntropy
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.custom import Custom
 from gearline.ops.elementwise import FUNCTIONS
@@ -34,7 +36,7 @@ from gearline.ops.forest import Forest
 from gearline.ops.multi_output import MultiOutput
 from gearline.ops.ngrams import CountNgrams, Tokenise
 from gearline.ops.non_max_suppression import NonMaxSuppression
-from gearline.ops.packed_tokens import NumberTokens, PackedAttention
+from gearline.ops.packed_tokens import NumberTokens, PackedAttention, PackedAttentionGradient
 from gearline.ops.paged import PagedAttention, StorePages
 from gearline.ops.preprocess import Preprocess
 from gearline.ops.quantise import QuantiseRows
@@ -60,10 +62,12 @@ def _multi_output(op: MultiOutput, k: Builder, inputs: Sequence[Source], outputs
 LOWERINGS: Lowerings = {
     Argsort: argsort,
     Attention: attention,
+    AttentionGradient: attention_gradient,
     BlockTranspose: block_transpose,
     Compact: compact,
     Couple: couple,
     CountNgrams: count_ngrams,
+    CrossEntropy: lambda op, k, x, y: rows.cross_entropy(k, x[0], x[1], y[0]),
     Cumulate: cumulate,
     Custom: Custom.write_kernel,
     Forest: forest,
@@ -74,6 +78,7 @@ LOWERINGS: Lowerings = {
     NormGradient: lambda op, k, x, y: rows.norm_gradient(k, x[0], x[1], y[0], op.norm.epsilon, centred=op.norm.centred),
     NumberTokens: number_tokens,
     PackedAttention: packed_attention,
+    PackedAttentionGradient: packed_attention_gradient,
     PagedAttention: paged_attention,
     Preprocess: lambda op, k, x, y: preprocess(k, op.form, x[0], op.settings(k, x[1:]), y[0]),
     QuantiseRows: lambda op, k, x, y: rows.quantise(k, x[0], *y),

@@ -6,9 +6,12 @@ from gearline.cpu.passes.block_transposes import block_transposes
 from gearline.cpu.passes.coded_weights import quantised_products
 from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
+from gearline.cpu.passes.mixed_precision import mixed_precision
 from gearline.cpu.passes.planar import planar
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
+from gearline.cpu.passes.transposed_kernels import transposed_kernels
+from gearline.cpu.passes.weight_gradients import weight_gradients
 from gearline.cpu.passes.winograd import winograd
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
@@ -22,12 +25,17 @@ from gearline.passes.merge_products import merge_products
 from gearline.passes.movements import movements
 from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.pipeline import FINISH, SIMPLIFY
+from gearline.passes.recompute import recompute
 from gearline.passes.rewrite import Pass, dead_code
 
-_SELECT: tuple[Pass, ...] = (
+_ARRANGE: tuple[Pass, ...] = (
     split_keys,
     merge_products,
     fold_constants,  # joins their weights
+    weight_gradients,
+)
+
+_SELECT: tuple[Pass, ...] = (
     lower_precision,
     common_subexpressions,  # layers that read one value share its codes
     planar,
@@ -48,12 +56,24 @@ PIPELINE: tuple[Pass, ...] = (
     broadcasts,
     attention,
     pack_tokens,
+    *_ARRANGE,
     *_SELECT,
 )
 
 # Training differentiates between these two; `ops/differentiate.py` says why there. Rounding to codes has no gradient.
-BEFORE_GRADIENTS = dead_code, defer_waits, float32_intermediates, *SIMPLIFY
-AFTER_GRADIENTS = dead_code, equal_constants, arithmetic, movements, common_subexpressions, attention, *_SELECT
+BEFORE_GRADIENTS = dead_code, defer_waits, float32_intermediates, *SIMPLIFY, transposed_kernels
+AFTER_GRADIENTS: tuple[Pass, ...] = (
+    dead_code,
+    equal_constants,
+    arithmetic,
+    movements,
+    common_subexpressions,
+    attention,
+    *_ARRANGE,
+    mixed_precision,
+    *_SELECT,
+    recompute,  # last, since merging equal nodes would undo it
+)
 
-_ALWAYS = (lower_precision, select_kernels)
+_ALWAYS = (weight_gradients, lower_precision, select_kernels)
 OPTIONAL = (*dict.fromkeys(step.__name__ for step in PIPELINE if step not in _ALWAYS), "narrow_weights")

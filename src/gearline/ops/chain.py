@@ -9,7 +9,10 @@ from typing import TypeAlias, TypeVar
 
 from gearline.codegen.tensors import Index, Source, broadcast_index
 from gearline.codegen.values import Val
-from gearline.graph.dtypes import Array
+from gearline.graph.core import Graph, Type, Value
+from gearline.graph.dtypes import F32, Array, DType
+from gearline.ops.build import GraphBuilder
+from gearline.ops.differentiate import gradients
 from gearline.ops.elementwise import Map
 
 Item = TypeVar("Item")
@@ -36,6 +39,27 @@ class Chain:
 
     def evaluate(self, x: Array, extras: Sequence[Array]) -> Array:
         return self.apply(x, extras, lambda op, args: op.evaluate(*args)[0])
+
+    def gradient(
+        self,
+        operands: Sequence[Item],
+        dtypes: Sequence[DType],
+        compute: Callable[[Map, list[Item]], Item],
+        constant: Callable[[Array], Item],
+    ) -> Item:
+        """The gradient of a float32 `x`. The operands are `x`, the result's gradient, and extras of these types."""
+        b = GraphBuilder(graph := Graph([Value(Type(dtype, ())) for dtype in (F32, F32, *dtypes)]))
+        x, dy, *extras = graph.inputs
+        (dx,) = gradients(b, [(self.apply(x, extras, lambda op, inputs: b.emit(op, *inputs)), dy)], [x])
+        known = dict(zip(graph.inputs, operands, strict=True))
+
+        def item(value: Value) -> Item:
+            return known[value] if value.data is None else constant(value.data)
+
+        for node in graph.nodes:
+            assert isinstance(node.op, Map)
+            known[node.output] = compute(node.op, [*map(item, node.inputs)])
+        return item(dx)
 
     def kernel(self, extras: Sequence[Source]) -> Callable[[Index, Val], Val]:
         """A function that takes the element at an index through the steps."""

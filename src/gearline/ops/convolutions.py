@@ -130,6 +130,8 @@ def _is_depthwise(op: Conv, weights: Shape) -> bool:
 
 
 def input_gradient(b: GraphBuilder, op: Conv, dy: Value, w: Value, image: Shape) -> Value:
+    if op.groups == 1 and w.data is None:  # channels and outputs change places, which a view would do by gathers
+        w = b.move_axis(swap_last_axes(b, w), -1, -2)
     return transposed(b, op, dy, w, image)
 
 

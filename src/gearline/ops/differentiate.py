@@ -7,10 +7,10 @@ input. The terms are summed over the axes along which the input was broadcast, a
 Only floats carry gradients, so comparisons, indices and casts to integers end a path. `control_gradients.py` has the
 rules of branches and loops.
 
-Differentiate after the passes that recognise norms and GELU, whose rules are faster than those of their parts, and
-before those that make fused or packed forms, which have no rules. Do not run `layout` afterwards: the backward graph
-already has the layout of the forward one, and the pass would push the transposes that end the gradients of weights
-into whatever reads those.
+Differentiate after the passes that recognise norms, GELU and attention, whose rules are faster than those of their
+parts, and before those that choose kernels, whose forms have no rules. Do not run `layout` afterwards: the backward
+graph already has the layout of the forward one, and the pass would push the transposes that end the gradients of
+weights into whatever reads those.
 
 Where there is no derivative, the rules choose as PyTorch does. Relu has 0 at 0, and Clip has 0 at its limits, like
 `relu6` and `hardtanh`. Equal operands of a maximum share the gradient, but in a pool the first one gets it all.

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,10 @@ from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, I64, Array, working
-from gearline.ops.attention import Attention
-from gearline.ops.base import Access, Anchor, Indexed
+from gearline.ops.attention import Attention, AttentionGradient, by_head
+from gearline.ops.base import Access, Anchor, Backward, Differentiable, Indexed
+from gearline.ops.build import GraphBuilder
+from gearline.ops.scatter import Scatter
 from gearline.program.abi import NUMBER_TOKENS
 
 
@@ -51,7 +53,7 @@ class NumberTokens(Anchor):
 
 
 @dataclass(frozen=True)
-class Unpack(Indexed):
+class Unpack(Indexed, Differentiable):
     """`x[tokens]`, with zeros where a token is negative."""
 
     def infer(self, x: Value, tokens: Value) -> Sequence[Type]:
@@ -70,9 +72,14 @@ class Unpack(Indexed):
             lambda: k.constant(0, working(x.dtype)),
         )
 
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        x, tokens = at.inputs
+        with_spare = b.full((x.shape[0] + 1, *x.shape[1:]), 0, x.dtype)  # the last row, at -1, takes the padding's
+        return b.slice(b.emit(Scatter("add"), with_spare, at.dy, tokens), 0, 0, x.shape[0])
+
 
 @dataclass(frozen=True)
-class PackedAttention(Anchor):
+class PackedAttention(Anchor, Differentiable):
     """Attention within each text, for queries, keys and values of the shape `[1, ..., tokens, d]`.
 
     Next come the texts' starts and the tokens' positions. The other inputs are those of `attention`, and keep their
@@ -95,13 +102,49 @@ class PackedAttention(Anchor):
         self, q: Array, k: Array, v: Array, starts: Array, positions: Array, *extras: Array
     ) -> Sequence[Array]:
         result = np.zeros((*np.broadcast_shapes(q.shape[:-1], k.shape[:-1]), v.shape[-1]), F32)
-        for row, (start, end) in enumerate(itertools.pairwise(starts)):
-            places = [(0, np.array([row])), (-2, positions[start:end]), (-1, positions[start:end])]
-            own = list(extras[: len(extras) - (self.attention.gain is not None)])
-            for axis, taken in places:
-                own = [x if x.shape[axis] == 1 else x.take(taken, axis) for x in own]
-            result[..., start:end, :] = self.attention.evaluate(*(x[..., start:end, :] for x in (q, k, v)), *own)[0]
+        for text, own in _texts(starts, positions, extras[: len(extras) - (self.attention.gain is not None)]):
+            result[..., text, :] = self.attention.evaluate(*(x[..., text, :] for x in (q, k, v)), *own)[0]
         return [result]
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        op, inputs = self.attention.backward(at.inputs)
+        return by_head(b, b.emit_all(PackedAttentionGradient(op, self.longest, self.pairs), at.dy, *inputs)[position])
 
     def flops(self, q: Value, k: Value, v: Value, *others: Value) -> Dim:
         return 2 * dims.product(self.infer(q, k, v)[0].shape[:-2]) * self.pairs * (q.shape[-1] + v.shape[-1])
+
+
+def _texts(starts: Array, positions: Array, extras: Sequence[Array]) -> Iterator[tuple[slice, Sequence[Array]]]:
+    """Each text's tokens, and the extras at its positions."""
+    for row, (start, end) in enumerate(itertools.pairwise(starts)):
+        own = extras
+        for axis, taken in (0, np.array([row])), (-2, positions[start:end]), (-1, positions[start:end]):
+            own = [x if x.shape[axis] == 1 else x.take(taken, axis) for x in own]
+        yield slice(start, end), own
+
+
+@dataclass(frozen=True)
+class PackedAttentionGradient(Anchor):
+    """`AttentionGradient` within each text. After the result's gradient come the inputs of `PackedAttention`."""
+
+    kind = AttentionGradient.kind
+    takes_epilogue = False
+
+    gradient: AttentionGradient
+    longest: Dim
+    pairs: Dim
+
+    def access(self, position: int) -> Access:
+        return Access.ONCE if position < 4 else Access.ROWS
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return self.gradient.infer(*inputs)
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        tokens, (starts, positions, *extras) = inputs[:4], inputs[4:]
+        texts = [(slice(0), [x[:1, ..., :0, :0] for x in extras]), *_texts(starts, positions, extras)]
+        parts = [self.gradient.evaluate(*(x[..., text, :] for x in tokens), *own) for text, own in texts]
+        return [np.concatenate(each, -3 if each[0].ndim > 3 else -2) for each in zip(*parts, strict=True)]
+
+    def flops(self, dy: Value, q: Value, k: Value, v: Value, *others: Value) -> Dim:
+        return 2 * dims.product(dy.shape[:-2]) * self.pairs * (3 * q.shape[-1] + 2 * v.shape[-1])

@@ -6,7 +6,8 @@ They have no lowering of their own: `cpu/passes/select_kernels.py` turns each in
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -108,15 +109,20 @@ class Conv(Differentiable):
         shape = x.shape[0], *self.lengths(x.shape[1:-1], w.shape[:-2]), w.shape[-1]
         return [Type(product_type(x.dtype, w.dtype), shape)]
 
+    def taps(self, x: Array, kernel: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each tap, and the pixel that it reads for each of the result's."""
+        lengths = numbers(self.lengths(x.shape[1:-1], kernel))
+        padded = np.pad(_summable(x), [(0, 0), *zip(numbers(self.before), numbers(self.after), strict=True), (0, 0)])
+        for tap in itertools.product(*map(range, kernel)):
+            axes = zip(tap, self.dilations, lengths, self.strides, strict=True)
+            yield tap, padded[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, n, s in axes))]
+
     def evaluate(self, x: Array, w: Array) -> Sequence[Array]:
         lengths = numbers(self.lengths(x.shape[1:-1], w.shape[:-2]))
-        padded = np.pad(_summable(x), [(0, 0), *zip(numbers(self.before), numbers(self.after), strict=True), (0, 0)])
         rows, (depth, outputs) = dims.static(dims.product((len(x), *lengths))), w.shape[-2:]
-        total = np.zeros((self.groups, rows, outputs // self.groups), padded.dtype)
+        total = np.zeros((self.groups, rows, outputs // self.groups), _summable(x[:0]).dtype)
         with np.errstate(all="ignore"):
-            for tap in itertools.product(*map(range, w.shape[:-2])):
-                axes = zip(tap, self.dilations, lengths, self.strides, strict=True)
-                seen = padded[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, n, s in axes))]
+            for tap, seen in self.taps(x, w.shape[:-2]):
                 weights = _summable(w[tap]).reshape(depth, self.groups, outputs // self.groups)
                 total += seen.reshape(rows, self.groups, depth).swapaxes(0, 1) @ weights.swapaxes(0, 1)
             result = total.swapaxes(0, 1).reshape(len(x), *lengths, outputs)
@@ -126,4 +132,32 @@ class Conv(Differentiable):
         x, w = at.inputs
         if position == 0:
             return convolutions.input_gradient(b, self, at.dy, b.cast(w, x.dtype), x.shape[1:-1])
-        return b.cast(convolutions.weight_gradient(b, self, x, at.dy, w.shape), w.dtype)
+        return b.cast(b.fit(b.emit(KernelGradient(self, w.shape[:-2]), x, at.dy), w.shape), w.dtype)
+
+
+@dataclass(frozen=True)
+class KernelGradient(Differentiable):
+    """The gradient of a convolution's weights, from its input and the gradient of its result."""
+
+    kind = "weight_gradient"
+    conv: Conv
+    kernel: Shape
+
+    def infer(self, x: Value, dy: Value) -> Sequence[Type]:
+        return [Type(x.dtype, (*self.kernel, x.shape[-1] // self.conv.groups, dy.shape[-1]))]
+
+    def evaluate(self, x: Array, dy: Array) -> Sequence[Array]:
+        groups, rows, channels = self.conv.groups, math.prod(dy.shape[:-1]), x.shape[-1] // self.conv.groups
+        total = np.zeros((*numbers(self.kernel), channels, dy.shape[-1]))
+        by_group = _summable(dy).reshape(rows, groups, dy.shape[-1] // groups).swapaxes(0, 1)
+        with np.errstate(all="ignore"):
+            for tap, seen in self.conv.taps(x, numbers(self.kernel)):
+                sums = seen.reshape(rows, groups, channels).transpose(1, 2, 0) @ by_group
+                total[tap] = sums.swapaxes(0, 1).reshape(total.shape[-2:])
+            return [astype(total, x.dtype)]
+
+    def gradient(self, b: GraphBuilder, at: Backward, position: int) -> Value:
+        x, dy = at.inputs
+        if position == 0:
+            return convolutions.input_gradient(b, self.conv, dy, at.dy, x.shape[1:-1])
+        return b.emit(self.conv, x, at.dy)

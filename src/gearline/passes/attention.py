@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from gearline.codegen.tensors import Index, broadcast_index
 from gearline.graph import dims
-from gearline.graph.core import Graph, Node, Value
+from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dims import Shape, Symbol
+from gearline.graph.dtypes import BOOL
 from gearline.graph.listeners import decline
 from gearline.ops.attention import Attention, VisibleKeys
 from gearline.ops.base import Movement
+from gearline.ops.differentiate import varied_values
 from gearline.ops.elementwise import Map, broadcast_shapes
 from gearline.ops.movement import Expand, Slice, replaced
 from gearline.ops.products import MatMul
@@ -26,11 +28,19 @@ _FEW = 16  # with no more queries or keys than this, skipping some does not repa
 _FURTHEST = 16  # operators through which a search goes back
 
 
-def attention(graph: Graph, settings: Settings) -> None:
+def attention(graph: Graph, settings: Settings, trained: Collection[Value] = ()) -> None:
+    """With `trained`, the graph is yet to be differentiated by those values. Dropout of the weights then fuses too."""
     stretches = {x.producer for node in graph.nodes if isinstance(node.op, Softmax) for x in _stretches(node.inputs[0])}
     if stretches:
         rewrite(graph, lambda b, node: _stretch_operands(b, node) if node in stretches else None)
-    rewrite(graph, _rule)
+    varied = varied_values(graph.nodes, trained)
+
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if (fused := _rule(b, node, varied)) and node.output in varied:
+            varied.add(fused)
+        return fused
+
+    rewrite(graph, rule)
 
 
 def _stretches(scores: Value) -> Iterator[Value]:
@@ -68,13 +78,14 @@ def _stretch_operands(b: Rewriter, node: Node) -> Value | None:
     return found.chain.apply(b.emit(MatMul(), q, k), extras, lambda op, inputs: b.emit(op, *inputs))
 
 
-def _rule(b: Rewriter, node: Node) -> Value | None:
+def _rule(b: Rewriter, node: Node, varied: set[Value]) -> Value | None:
     if not isinstance(node.op, MatMul):
         return None
     weights, v = node.inputs
     # Where only a guard makes the keys as many as the values, a slice stands for that. Zeros in `v` do the same.
     if (cut := weights.made_by(Slice)) and b.uses[weights] == 1 and _cuts_only_keys(cut[0], cut[1][0].shape):
         (weights,) = cut[1]
+    weights, *dropout = (varied and _before_dropout(b, weights)) or [weights]
     whole = weights
     # Exporters guard against rows that are masked entirely with where(isnan(p), 0, p).
     guard = operands(weights, "where")
@@ -88,7 +99,11 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
         reason = "its result is needed elsewhere too, so the whole matrix of weights must be stored"
     elif weights.type != whole.type or weights.shape[:-1] != node.output.shape[:-1]:
         reason = "its result is broadcast on the way to the product with the values"
-    elif found := chain_from(b, MatMul, softmax[1][0]):
+    elif not (found := chain_from(b, MatMul, softmax[1][0])):
+        reason = obstacle(b, MatMul, softmax[1][0], "a matrix product")
+    elif not varied.isdisjoint(found.extras):
+        reason = "a term of its scores is trained, and needs their gradient stored"
+    else:
         q, k = found.start.inputs
         b.absorb(*found.values, weights)
         k, v = b.cast(b.move_axis(k, -1, -2), q.dtype), b.cast(v, q.dtype)
@@ -96,12 +111,19 @@ def _rule(b: Rewriter, node: Node) -> Value | None:
         v = b.pad(v, nothing, replaced(nothing, v.rank - 2, weights.shape[-1] - v.shape[-2]))
         gain = _gain(found) if _may_hide_keys(b, found, weights.shape) else None
         visible = [] if gain is None else [b.emit(VisibleKeys(found.chain), *found.extras)]
-        op = Attention(found.chain, guarded, group, gain)
-        return b.emit(op, q, k, v, *found.extras, *visible)
-    else:
-        reason = obstacle(b, MatMul, softmax[1][0], "a matrix product")
+        op = Attention(found.chain, guarded, group, gain, bool(dropout))
+        y = b.emit(op, q, k, v, *found.extras, *dropout[:1], *visible)
+        return b.mul(y, dropout[1]) if dropout else y
     decline("attention", weights.producer, reason)
     return None
+
+
+def _before_dropout(b: Rewriter, x: Value) -> list[Value]:
+    """`[p, kept, scale]`, if `x` is `p * kept * scale` as the importer writes dropout."""
+    masked, scale = operands(x, "mul") or (x, x)
+    p, factors = operands(masked, "mul") or (x, x)
+    kept = [mask for mask in operands(factors, "cast") if mask.type == Type(BOOL, x.shape)]
+    return [p, *kept, scale] if kept and number(scale) is not None and b.uses[x] == b.uses[masked] == 1 else []
 
 
 def _cuts_only_keys(op: Slice, shape: Shape) -> bool:

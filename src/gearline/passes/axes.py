@@ -19,6 +19,7 @@ from gearline.graph.dtypes import BOOL, I32, I64
 from gearline.ops.base import Movement
 from gearline.ops.check import Checked
 from gearline.ops.couple import Couple
+from gearline.ops.cross_entropy import CrossEntropy
 from gearline.ops.cumulate import Cumulate
 from gearline.ops.elementwise import Map
 from gearline.ops.forest import Forest
@@ -58,7 +59,7 @@ def carried(node: Node, position: int, axis: int) -> int | None:
             kept = axis != op.axis
         case Reduce():
             kept = axis not in op.axes
-        case Norm() | Softmax():
+        case Norm() | Softmax() | CrossEntropy():
             kept = axis < rank - 1
         case Argsort():
             kept = axis < rank - 2

@@ -65,7 +65,7 @@ def _region(b: Rewriter, picked: Value, axis: int) -> list[Node]:
         reads[x := pending.pop()] += 1
         if (node := x.producer) is None or reads[x] != b.uses[x] or not _has_rows(x, axis):
             continue
-        if isinstance(node.op, MatMul) and node.inputs[1].data is not None and node.inputs[1].rank == 2:
+        if isinstance(node.op, MatMul) and node.inputs[1].rank == 2:
             pending.append(node.inputs[0])
         elif isinstance(node.op, Map | Norm):
             pending += node.inputs

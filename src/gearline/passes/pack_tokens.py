@@ -240,9 +240,10 @@ class _Packer:
         q, k, v = (self._operand(x, spot, _DEEPEST) for x in node.inputs[:3])
         b.origin = node.origin
         group = op.group if y.rank > 3 else 1
-        inner = Attention(masks.chain, op.guarded, group, op.gain if visible else None)
+        inner = Attention(masks.chain, op.guarded, group, op.gain if visible else None, op.drops)
         inputs = (b.unsqueeze(x, *range(len(front) - 1)) for x in (q, k, v))
-        extras = *masks.leaves, *filter(None, [visible])
+        kept = [b.reshape(x, (*front, *x.shape[1:])) for x in node.inputs[3 + op.chain.extras :][: op.drops]]
+        extras = *masks.leaves, *kept, *filter(None, [visible])
         packed = PackedAttention(inner, self._longest, self._pairs)
         result = b.emit(packed, *inputs, self._starts, self._positions, *extras)
         return b.reshape(result, self._grid.packed_shape(y.shape, spot, self._count))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from gearline.errors import InvalidOption
-from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Symbol
-from gearline.graph.dtypes import I32, I64, DType
+from gearline.graph.dtypes import I64, DType
 from gearline.ops.build import GraphBuilder
 from gearline.ops.check import Checked
+from gearline.ops.cross_entropy import CrossEntropy
 from gearline.ops.reduce import Softmax
 from gearline.validation import unknown_in_option
 
@@ -47,11 +47,9 @@ def cross_entropy(b: GraphBuilder, scores: Value) -> tuple[Value, Value]:
     ignored = b.equal(labels, IGNORED)
     valid = b.map("or", ignored, b.map("and", b.less(-1, labels), b.less(labels, classes)))
     labels = b.emit(Checked(("the label ", None, " is out of range for ", classes, " classes")), labels, valid)
-    # A comparison in place of a gather, whose gradient would be a scatter into zeros.
-    narrow = I32 if dims.at_most(classes, (1 << 31) - 1) else I64
-    chosen = b.equal(b.unsqueeze(b.cast(labels, narrow), -1), b.cast(b.iota(classes), narrow))
-    total = _total(b, b.where(chosen, b.emit(Softmax(log=True), scores), 0))
-    return b.map("neg", total), _total(b, b.cast(b.less(-1, labels), scores.dtype))
+    terms = b.squeeze(b.emit(CrossEntropy(), scores, b.unsqueeze(b.map("max", labels, 0), -1)), -1)
+    counts = b.less(-1, labels)  # choosing by this shows `pack_tokens` that ignored positions are not needed
+    return _total(b, b.where(counts, terms, 0)), _total(b, b.cast(counts, scores.dtype))
 
 
 def mean_squared_error(b: GraphBuilder, y: Value) -> tuple[Value, Value]:

@@ -34,6 +34,7 @@ from gearline.ops.random import RandomBits
 from gearline.ops.symbols import RUN_SEED
 from gearline.passes.pipeline import optimise
 from gearline.passes.rewrite import Settings
+from gearline.passes.training import fused_for_gradients
 from gearline.program.record import Program
 from gearline.system import budget
 from gearline.train.buckets import as_stored, hastened, summed_over_ranks
@@ -96,7 +97,7 @@ def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Im
     optimise(graph, settings, BEFORE_GRADIENTS)
     batch = _Body(graph, recipe, "batches" if recipe.accumulates else "steps")
     step = _Body(Graph([]), recipe, "steps") if recipe.accumulates else batch
-    sums = batch.differentiate()
+    sums = batch.differentiate(settings)
     step.update(batch.accumulate(sums, step) if recipe.accumulates else sums)
     optimise(graph, settings, [coded_base])  # the only rounding to blocks, so that both passes read the same values
     settings = replace(settings, precision=replace(settings.precision, weight_bits=None))
@@ -125,22 +126,24 @@ class _Body:
         self._index, self._stacked = Symbol("round of the loop"), set[Value]()
         self._computed: dict[str, Value] = {}
 
-    def differentiate(self) -> list[Value]:
+    def differentiate(self, settings: Settings) -> list[Value]:
         """Gives the sum of the loss's terms, their count, that sum's gradients, and the next running statistics."""
         b, recipe, graph = self._b, self._recipe, self.graph
         names = {*recipe.weights, *recipe.running}
         variables = {x.name: x for x in graph.inputs if x.name in names}
         (y, *others), graph.outputs = graph.outputs, []
-        self._computed.update(zip(recipe.computed, others, strict=False))
+        weights = [variables[name] for name in recipe.weights]
 
         b.origin = ("loss",)
         total, count = recipe.loss(b, y if y.dtype == F64 else b.cast(y, F32))
+        total, count, *others = fused_for_gradients(graph, settings, [total, count, *others], weights)
+        self._computed.update(zip(recipe.computed, others, strict=False))
         self._stacked = {*graph.inputs} - {*variables.values()}
         key = [self._input(COUNTERS, _COUNTERS)]
         if recipe.accumulates:
             key.append(self._input(POSITIONS, _POSITION, stacked=True))
         self._key_random_bits(key)
-        sums = gradients(b, [(total, b.constant(1, total.dtype))], [variables[name] for name in recipe.weights])
+        sums = gradients(b, [(total, b.constant(1, total.dtype))], weights)
 
         running = {name: self._carried(variables[name]) for name in recipe.running}
         for statistic, new in zip(recipe.statistics, others[len(recipe.computed) :], strict=True):

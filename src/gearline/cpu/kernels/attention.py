@@ -33,7 +33,7 @@ KEYS = 256
 _STRIP = 4  # register tiles of rows
 _CHUNKS_A_THREAD = 4
 _MOST_PREFETCHED = 128  # elements of a query, a key or a value
-_LOWEST = float(np.finfo(F32).min)  # the peak of no keys. It is finite, so that a block of masked keys makes no NaN
+LOWEST = float(np.finfo(F32).min)  # the peak of no keys. It is finite, so that a block of masked keys makes no NaN
 _VANISHING = 256  # a score this far below the peak leaves no trace, whatever its value
 
 
@@ -116,11 +116,11 @@ class Share(NamedTuple):
         index[-1:] = [group * op.group for group in index[-1:]]
         # Under a causal mask later queries take longer, and long chunks should not be the last.
         first, stop = (dims.minimum(t * tile.rows, rows) for t in k.part(tiles, runs, runs - 1 - run))
-        own = Span(_held(k, first), _held(k, stop - first))
+        own = Span(held(k, first), held(k, stop - first))
         return cls(tuple(index), own, dims.minimum(tiles, tallest) * tile.rows, part, parts)
 
 
-def _held(k: Builder, dim: Dim) -> Dim:
+def held(k: Builder, dim: Dim) -> Dim:
     """A length or position as one symbol, which keeps the algebra of the indices that use it small."""
     return dim if dims.is_static(dim) else k.index(k.integer(dim), 0)
 
@@ -138,6 +138,7 @@ class Chunk:
         self._op, self._k, self._adjust = op, k, op.chain.kernel(extras)
         self._rows, self._part, self._parts = share.rows, share.part, share.parts
         self._visible = extras[-1] if op.gain is not None else None
+        self._kept = extras[op.chain.extras] if op.drops else None
         tile, queries = Tile.choose(k.target, k.target.panel), self._q.shape[-2]
         self._strip, self._panel = _STRIP * tile.rows, tile.panel
         self._head = head = Head(k, share.head, keys, values)
@@ -157,12 +158,12 @@ class Chunk:
         first, stop = self._keys_of(Span(0, rows), skips)
         if self._parts != 1:
             first, stop = first + self._part * KEYS, dims.select(-self._parts + 1, stop, (self._part + 1) * KEYS)
-        for number in k.loop(first // KEYS, dims.ceildiv(stop := _held(k, dims.minimum(stop, head.length)), KEYS)):
+        for number in k.loop(first // KEYS, dims.ceildiv(stop := held(k, dims.minimum(stop, head.length)), KEYS)):
             block = self._overlap(Span(number * KEYS, KEYS), first, stop)
             for _ in k.where(k.negated(self._few)):
                 self._packed.pack(block)
             for top in k.loop(0, rows, self._strip):
-                strip = Span(top, _held(k, dims.minimum(rows - top, self._strip)))
+                strip = Span(top, held(k, dims.minimum(rows - top, self._strip)))
                 keys = self._overlap(block, *self._keys_of(strip, skips)) if self._visible else block
                 for _ in k.where(k.less(0, keys.length)):
                     self._attend(strip, block, keys)
@@ -170,8 +171,8 @@ class Chunk:
             yield self._index(r), self._part, self._sums.row(r), self._peaks[r], self._totals[r]
 
     def _overlap(self, keys: Span, first: Dim, stop: Dim) -> Span:
-        first, stop = _held(self._k, dims.maximum(keys.first, first)), dims.minimum(keys.first + keys.length, stop)
-        return Span(first, _held(self._k, dims.maximum(stop - first, 0)))
+        first, stop = held(self._k, dims.maximum(keys.first, first)), dims.minimum(keys.first + keys.length, stop)
+        return Span(first, held(self._k, dims.maximum(stop - first, 0)))
 
     def _matrix(self, rows: Dim, stride: Dim) -> Matrix:
         return Matrix(self._k.scratch(F32, rows * stride), stride)
@@ -184,7 +185,7 @@ class Chunk:
     def _begin(self) -> None:
         k, head = self._k, self._head
         for r in k.loop(self._rows.length):
-            self._peaks[r] = _LOWEST
+            self._peaks[r] = LOWEST
             self._totals[r] = k.less(head.length, 1).to(F32)  # no keys at all give zeros
             for c in k.vectors(head.width, unroll=4):
                 self._sums.row(r)[c] = 0
@@ -209,9 +210,13 @@ class Chunk:
             self._prefetch_next_head(self._index(top + r))
             totals[r] = total = k.across(exponentials(k, scores.row(r), keys.length, peaks[r]), Val.__add__)
             for _ in k.where(total.ne(total)) if self._op.guarded else ():  # zeros, which still show an infinite value
-                peaks[r] = _LOWEST
+                peaks[r] = LOWEST
                 for key in k.vectors(KEYS):
                     scores.row(r)[key] = 0
+            if self._kept:
+                for key in k.vectors(keys.length):
+                    kept = self._kept.load(broadcast_index((*self._index(top + r), keys.first + key), self._kept.shape))
+                    scores.row(r)[key] = k.select(kept, scores.row(r)[key], 0)
         for r in k.vectors(rows):
             join = _Join.of(self._peaks[top + r], self._totals[top + r], peaks[r], totals[r])
             self._peaks[top + r], self._totals[top + r], old[r], new[r] = join
@@ -242,7 +247,7 @@ class Chunk:
                     scores[i] = score
             return score
 
-        return fold_row(k, keys.length, F32, _LOWEST, k.larger, adjusted)
+        return fold_row(k, keys.length, F32, LOWEST, k.larger, adjusted)
 
     def _visible_keys(self, row: Dim, field: int) -> Val:
         assert self._visible

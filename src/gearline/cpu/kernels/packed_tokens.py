@@ -9,11 +9,13 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Sink, Source, Stored
 from gearline.codegen.values import Val
 from gearline.cpu.kernels.attention import Chunk, Share, store_normalised
+from gearline.cpu.kernels.attention_gradient import head_gradients
 from gearline.cpu.kernels.attention_products import Span
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import BOOL, I64, DType
-from gearline.ops.packed_tokens import NumberTokens, PackedAttention
+from gearline.ops.attention import by_token
+from gearline.ops.packed_tokens import NumberTokens, PackedAttention, PackedAttentionGradient
 
 
 def number_tokens(op: NumberTokens, k: Builder, inputs: Sequence[Source], outputs: Sequence[Stored]) -> None:
@@ -116,3 +118,18 @@ def packed_attention(op: PackedAttention, k: Builder, inputs: Sequence[Source], 
         own = [*map(text.tokens, (q, keys, values)), *text.padded(extras[:masks], extras[masks:])]
         for row, _, sums, _, total in Chunk(inner, k, own, share._replace(rows=rows), op.longest).results():
             store_normalised(k, y, text.place((*row, 0))[:-1], sums, total, guarded=inner.guarded)
+
+
+def packed_attention_gradient(
+    op: PackedAttentionGradient, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]
+) -> None:
+    tokens, (starts, positions, *extras) = inputs[:4], inputs[4:]
+    head = k.chunk(starts.shape[0] - 1, *tokens[0].shape[1:-2])
+    text = _Text(k, head[0], starts, positions, op.longest)
+
+    def store(n: int, index: Shape, value: Val) -> None:
+        outputs[n].store(by_token(text.place(index)), value)
+
+    for _ in k.where(k.less(0, text.length)):
+        own = [*map(text.tokens, tokens), *text.padded(extras, ())]
+        head_gradients(op.gradient.attention, k, own, head, op.longest, store)

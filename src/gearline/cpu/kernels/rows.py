@@ -12,6 +12,7 @@ from gearline.codegen.values import Pointer, Val
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I16, I32, DType, lowest, working
+from gearline.ops.indices import checked_index
 from gearline.ops.quantise import SMALLEST_SCALE
 
 Combine = Callable[[Val, Val], Val]
@@ -107,6 +108,14 @@ def softmax(k: Builder, x: Source, y: Sink, *, log: bool) -> None:
             scale = 1 / k.across(exponentials(k, row, length, peak, maths.LIFT), Val.__add__)
         for i in k.vectors(length):
             y.store((*index, i), row[i] - peak - shift if log else row[i] * scale)
+
+
+def cross_entropy(k: Builder, x: Source, labels: Source, y: Sink) -> None:
+    length = x.shape[-1]
+    for index, row, fetch in _rows(k, x, 24):
+        label = checked_index(k, labels.load((*index, 0)), len(index), length)
+        peak = fold_row(k, length, row.dtype, -math.inf, k.larger, fetch)
+        y.store((*index, 0), peak - row[label] + maths.log1p(beyond_peak(k, row, length, peak)))
 
 
 def normalise(k: Builder, x: Source, y: Sink, epsilon: float, *, centred: bool) -> None:

@@ -11,6 +11,7 @@ from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.operands import FLOATS, Operands
 from gearline.cpu.kernels.small_groups import Box
+from gearline.cpu.ops.pack import packed_weights
 from gearline.cpu.ops.packed import (
     Depthwise,
     PackedConv,
@@ -20,7 +21,7 @@ from gearline.cpu.ops.packed import (
     live_share,
     unpadded,
 )
-from gearline.cpu.ops.panels import pack, padded
+from gearline.cpu.ops.panels import padded
 from gearline.cpu.passes import long_sums
 from gearline.cpu.passes.denormals import flushed
 from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors, shifted_weights
@@ -128,7 +129,7 @@ def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
     if small and fed and f.w.dtype == f.operands.sums == f.x.dtype:
         return b.emit(PackingMatMul(tile, columns), f.x, f.w)
     x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)
-    return b.emit(PackedMatMul(tile, columns), x, pack(b, w, tile))
+    return b.emit(PackedMatMul(tile, columns), x, packed_weights(b, w, tile))
 
 
 def _centred(b: Rewriter, y: Value, f: Factors, depth_axes: tuple[int, ...]) -> Value:
@@ -210,9 +211,8 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
     tile = site.tile(columns, f.operands)
     by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
     skips = not fill and live_share(op, x.shape[1:-1], w.shape[:-2]) < _WORTH_SKIPPING and _is_finite(w)
-    return b.emit(
-        PackedConv(tile, columns, op, numbers(kernel), skips), x, pack(b, by_group, tile), *[fill] if fill else []
-    )
+    panels = packed_weights(b, by_group, tile)
+    return b.emit(PackedConv(tile, columns, op, numbers(kernel), skips), x, panels, *[fill] if fill else [])
 
 
 def _windows(b: Rewriter, op: Conv, x: Value, kernel: Sequence[Dim], fill: Value | None = None) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
-from gearline.graph.dtypes import F64
+from gearline.graph.dtypes import F64, I32, I64
 from gearline.onnx_io.converters.casts import widened
 from gearline.onnx_io.converters.operands import check_positive, repeat
 from gearline.onnx_io.converters.reductions import as_rows, sum_of_squares
@@ -120,6 +120,19 @@ def group_norm(
     return b.fit(b.cast(_by_groups(b, wide, num_groups, scale, bias, epsilon), x.dtype), x.shape)
 
 
+def _about_the_mean(b: Context, x: Value, axes: Sequence[int]) -> tuple[Value, Value, list[Value]]:
+    """The deviations from the batch's mean, their own mean, which is 0, and the batch's mean and variance.
+
+    The deviations are from a copy of the mean that has no gradient, so the mean's comes through the 0. That is the same
+    gradient, but spares the backward pass a sum over all elements, and the tensor that it would store for that.
+    """
+    mean = b.squeeze(b.mean(x, axes), 0)
+    centre = b.bitcast(b.bitcast(mean, I64 if x.dtype == F64 else I32), x.dtype)
+    deviation, offset = b.sub(x, centre), b.sub(mean, centre)
+    variance = b.sub(b.squeeze(b.mean(b.mul(deviation, deviation), axes), 0), b.mul(offset, offset))
+    return deviation, offset, [mean, variance]
+
+
 @converts("BatchNormalization")
 def batch_norm(
     b: Context,
@@ -143,11 +156,11 @@ def batch_norm(
     if not training and any(b.wanted[1:]):
         raise ShapeError("there are running statistics to output only if training_mode is set")
     axes = [0, *range(2, wide.rank)] if spatial else [0]
-    used = [b.squeeze(moment, 0) for moment in _moments(b, wide, axes)] if training else given[2:]
+    moved, offset, used = _about_the_mean(b, wide, axes) if training else (wide, given[2], given[2:])
     factor = b.div(given[0], b.map("sqrt", b.add(used[1], epsilon)))
+    y = b.cast(b.reshape(_affine(b, moved, factor, b.sub(given[1], b.mul(offset, factor))), x.shape), x.dtype)
     if not training:
-        return [b.cast(b.reshape(_affine(b, wide, factor, b.sub(given[1], b.mul(used[0], factor))), x.shape), x.dtype)]
-    y = b.cast(b.reshape(_affine(b, b.sub(wide, used[0]), factor, given[1]), x.shape), x.dtype)
+        return [y]
     running = [b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)) for old, new in zip(given[2:], used, strict=True)]
     return [y, *(b.cast(b.reshape(statistic, mean.shape), mean.dtype) for statistic in (*running, *used))]
 
