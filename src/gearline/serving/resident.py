@@ -67,7 +67,7 @@ def identify(source: Any) -> tuple[object, bool]:
                 path.open("rb").close()
         except OSError as error:
             kind = InvalidFile if path.suffix == ".gear" else InvalidModel
-            raise kind(f"{path} cannot be read: {error.strerror}.") from error
+            raise kind(f"{path} cannot be read: {error.strerror}.", path=path) from error
         identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
         return identity, file.is_compiled(path)
     if hasattr(source, "SerializeToString"):

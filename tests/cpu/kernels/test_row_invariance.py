@@ -98,6 +98,14 @@ def test_gears_of_batch_sizes_agree(name):
         assert_same_bits(compiled.run({"x": x[4:5]})["y"], compiled.run({"x": x})["y"][4:5])
 
 
+@pytest.mark.parametrize("gears", [[{"n": 1}], [{"n": 9}, {"n": 1}]])
+def test_gears_of_batch_sizes_cut_a_sum_of_any_length_alike(gears):
+    model = with_weights("g (float[n, length, 16] x) => (y) { y = ReduceSum(x, middle) }", middle=[1])
+    x = np.random.default_rng(6).standard_normal((9, 300, 16), np.float32)
+    with gearline.compile(model, gears=gears, dims={"n": (1, 64)}) as compiled:
+        assert_same_bits(compiled.run({"x": x[4:5]})["y"], compiled.run({"x": x})["y"][4:5])
+
+
 @pytest.mark.parametrize(
     ("body", "padding"),
     [

@@ -38,26 +38,28 @@ def reduction(b: Rewriter, node: Node, op: Reduce, settings: Settings) -> Value 
         return None
     *outer, last = axes
     if not outer:
-        return _in_pieces(b, op.function, x, last)
+        return _in_pieces(b, node, op.function, last, settings)
     if last != x.rank - 1:  # the lanes lie along the results, and each pass over a row should find it in the cache
         wanted = dims.typical(x.size) >= _LARGE_INPUT and dims.typical(x.shape[last]) >= _NARROW
     else:
         wanted = dims.typical(node.output.size) < _FEW_RESULTS and dims.typical(x.shape[last]) >= _LONG_ROW
     if not settings.choices.alike_in_all_gears(("stages", node.origin, *x.shape[outer[0] :]), wanted):
         return None
-    rows = _in_pieces(b, op.function, x, last) or b.reduce(op.function, x, [last])
+    rows = _in_pieces(b, node, op.function, last, settings) or b.reduce(op.function, x, [last])
     return b.reduce(op.function, rows, outer)
 
 
-def _in_pieces(b: Rewriter, function: Combiner, x: Value, axis: int) -> Value | None:
+def _in_pieces(b: Rewriter, node: Node, function: Combiner, axis: int, settings: Settings) -> Value | None:
     """Reduces one axis in two steps, if it is long. With few results, it is enough that it may be."""
+    (x,) = node.inputs
     length, width = x.shape[axis], dims.product(x.shape[axis + 1 :])
     if not isinstance(width, int) or not 0 < width <= _WIDEST:
         return None
     piece = max(_PIECE // width, _SHORTEST_PIECE)
     shortest = max(_HEAVY // width, 8 * piece)
     alone = dims.at_most(dims.product(x.shape[:axis]) * width, _MANY) and not dims.at_most(length, shortest - 1)
-    if not alone and dims.typical(length) < shortest:
+    wanted = alone or dims.typical(length) >= shortest
+    if not settings.choices.alike_in_all_gears(("pieces", node.origin, str(length), width), wanted):
         return None
     count, rest = length // piece, length % piece
     pieces = b.reshape(b.slice(x, axis, 0, count * piece), replaced(x.shape, axis, count, piece))
