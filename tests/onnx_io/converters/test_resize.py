@@ -86,3 +86,11 @@ def test_lengths_are_those_of_onnxruntime(scale):
     with gearline.compile(model) as compiled:
         lengths = [len(compiled.run({"x0": np.zeros(n, np.float32)})["y0"]) for n in range(500)]
     assert lengths == (np.arange(500, dtype=np.float32) * np.float32(scale)).astype(int).tolist()
+
+
+def test_repeating_an_inputs_pixels_changes_no_layout():
+    x = floats(1, 24, 16, 20)
+    model, feeds = one_node("Resize", x, None, scales(2, 3), constants=[2], symbolic=False)
+    compiled = gearline.compile(model)
+    np.testing.assert_array_equal(*compiled.run(feeds).values(), x.repeat(2, 2).repeat(3, 3))
+    assert {task.kind for task in compiled.program.tasks} == {"loop"}

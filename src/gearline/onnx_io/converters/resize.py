@@ -177,6 +177,8 @@ def _resample(b: Context, x: Value, plans: dict[int, _Axis], method: _Method) ->
         return x
     # Where axis 1 looks like channels it goes last, as in the convolutions around, and the gathers read whole vectors.
     channels = 1 if x.rank > 2 and min(plans) > 1 and dims.typical(x.shape[1] % _VECTOR) == 0 else x.rank - 1
+    if x.producer is None and _repeats(method):  # an input's layout is known, and repeats are shuffles in any
+        channels = x.rank - 1
     if all(dims.typical(plan.old) <= dims.typical(plan.new) for plan in plans.values()):
         plans = dict(reversed(plans.items()))  # the last axis is the dearest, so it goes while the image is smallest
     y = b.move_axis(x if method.mode == "nearest" else interpolable(b, x), channels, -1)
