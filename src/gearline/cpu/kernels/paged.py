@@ -76,7 +76,11 @@ def _clamped(k: Builder, value: Val, most: Dim) -> Dim:
 
 
 class _Pages:
-    """The keys and values of one head of one span. Its loads are `invariant`, so that they leave the inner loops."""
+    """The keys and values of one head of one span. Its loads are `invariant`, so that they leave the inner loops.
+
+    Pages are too short and too scattered for the processor's prefetchers. So reading a block's keys prefetches its
+    values, and reading those prefetches the next block's keys.
+    """
 
     def __init__(self, k: Builder, form: PageFormat, pool: Stored, table: Stored, span: Dim, head: Dim) -> None:
         self._k, self._form, self._pool, self._table, self._span, self._head = k, form, pool, table, span, head
@@ -85,11 +89,14 @@ class _Pages:
         """A vector of keys starts at a multiple of the lanes, so all of it lies in one page and can be read."""
         k, form = self._k, self._form
         start, place = self._find(index[-2] - k.lane)
+        k.prefetch((start + form.values_at).view(form.dtype) + (index[-1] * PAGE + place), level=2)
         with k.unmasked():
             return self._decoded((start.view(form.dtype) + place)[index[-1] * PAGE + k.lane], start, place + k.lane)
 
     def value(self, index: Index) -> Val:
-        form, (start, place) = self._form, self._find(index[-2])
+        k, form, (start, place) = self._k, self._form, self._find(index[-2])
+        later, _ = self._find(index[-2] + KEYS)
+        k.prefetch(later.view(form.dtype) + (place * form.width + index[-1] - k.lane), level=2)
         row = (start + form.values_at).view(form.dtype) + place * form.width
         return self._decoded(row[index[-1]], start, PAGE + place)
 

@@ -31,7 +31,7 @@ from gearline.target import Target
 
 TILE_ROWS = 4  # AVX2's registers hold no more, beside the weights that are being unpacked
 _LONGEST_PIECE = 32
-_AHEAD = 2048  # bytes, by which the weights are prefetched
+_AHEAD = 6144  # bytes, by which the weights are prefetched
 _CHUNKS_A_THREAD = 8
 _ROWS_SHARE = 1 / 2  # of the cache
 _PAIRS = {  # vpmaddubsw and vpmaddwd, by the bytes of a vector
