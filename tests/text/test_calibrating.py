@@ -43,12 +43,13 @@ def logprobs(generator, tokens):
 
 def test_it_calibrates_once_on_its_own_text_and_beats_plain_rounding(source, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(calibrating, "_LENGTH", 64)
-    monkeypatch.setattr(calibrating, "_MOST_CACHE", 1 << 19)  # so that the texts are written in several turns
+    monkeypatch.setattr(calibrating, "_MOST_CACHE", 1 << 18)  # so that the texts are written in several turns
     (first, made), (again, cached) = (opened(source, cache=tmp_path) for _ in range(2))
     plain, unmeasured = opened(source, calibration=False)
     assert "write sample texts" in made - cached - unmeasured
     with first, again, plain, Generator(exports.saved("optimum-llama", tmp_path_factory)) as exact:
         assert "quantise" in {task.kind for task in first.engine.scheduler.stepper.models["model"].info.tasks}
+        assert 2 * first.engine.scheduler.stepper.page_bytes == exact.engine.scheduler.stepper.page_bytes
         texts = [exports.prompt(64, seed) for seed in range(8)]
         wanted, *got = (np.array([logprobs(each, x) for x in texts]) for each in (exact, first, again, plain))
     np.testing.assert_array_equal(got[0], got[1])

@@ -53,7 +53,8 @@ class Generator:
         source: A folder or "hf://owner/repo[@revision]" with ONNX files, or a folder that `save` has written.
         file: One of its ONNX files, in place of the usual one.
         max_length: The most tokens of a prompt and its answer together, if that is to be less than the model's own.
-        cache_type: How keys and values are kept: "f32", which is the default, "f16" or "int8".
+        cache_type: How keys and values are kept: "f32", "f16" or "int8". The default is "f32", or "f16" with 4-bit
+            weights.
         cache_bytes: The most memory for them, over all conversations. It is taken as it is needed. By default, 1 GiB
             or what one full context needs, but at most a quarter of the memory that is free.
         calibration: For `weights="int4"`: texts on which to calibrate, or False for none. By default the float model
@@ -220,5 +221,5 @@ def _compiled(
         from gearline.text.decoders import compiled_step
 
     if options.get("weights") == "int4":
-        options = {"precision": "int8", **options}
+        options, cache_type = {"precision": "int8", **options}, cache_type or "f16"
     return compiled_step(repository, file, context, cache_type or CACHE_TYPES[0], options, texts)
