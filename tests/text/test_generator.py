@@ -32,6 +32,14 @@ def test_greedy_answers_are_transformers_alone_and_together(opened, name):
     assert other.engine.scheduler.runs < generator.engine.scheduler.runs / 2
 
 
+def test_a_merged_decoder_needs_only_its_encoder(tmp_path):
+    folder, answer = exports.folder("optimum-t5", tmp_path), exports.answers("optimum-t5")[2]
+    for name in "decoder_model", "decoder_with_past_model":
+        (folder / f"{name}.onnx").unlink()
+    with Generator(folder, threads=1) as generator:
+        assert generator.generate(answer["prompt"], **GREEDY).tokens == answer["tokens"]
+
+
 @pytest.mark.parametrize(("cache_type", "share", "error"), [("f16", 1 / 2, 5e-3), ("int8", 5 / 16, 0.1)])
 def test_a_narrow_cache_is_smaller_and_close(opened, tmp_path, cache_type, share, error):
     """With heads of 16, int8 takes 16 bytes and a scale of 4 in place of 64."""
