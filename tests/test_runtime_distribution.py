@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -16,12 +15,15 @@ import pytest
 from packaging.requirements import Requirement
 
 import gearline
+from gearline.system.cpus import host_architecture
 from gearline.text import Embedder
 from tests.support import parse
-from tests.text import models
+from tests.text import exports, models
 
 ROOT = Path(__file__).parents[1]
 ADVICE = "Install gearline in place of gearline-runtime."
+
+pytestmark = pytest.mark.linux  # the environments are made of symbolic links
 
 
 def test_the_compilers_packages_are_no_dependencies(unpacked):
@@ -65,7 +67,7 @@ def files(tmp_path_factory):
     onnx.save(native, folder / "native.onnx")
     gearline.compile(native).save(folder / "native.gear")
     gearline.compile(native, engines=["host"]).save(folder / "host.gear")
-    other = "aarch64" if platform.machine() in ("x86_64", "AMD64") else "x86-64-v3"
+    other = "x86-64-v3" if host_architecture() == "aarch64" else "aarch64"
     gearline.compile(native, target=other, keep_source=True).save(folder / "foreign.gear")
     with Embedder(models.embedder_folder(folder / "source")) as embedder:
         embedder.save(folder / "saved")
@@ -124,14 +126,15 @@ def test_it_runs_a_file_and_says_what_to_install_for_all_else(install):
     assert "with the extra 'cli'" in python("-m", "gearline", "--help", status=1)
 
 
-def test_with_extras_it_has_the_command_and_serves_saved_text_models(install):
+def test_with_extras_it_has_the_command_and_serves_saved_text_models(install, tmp_path_factory):
     python = install("serve")
     program = """
-        import gearline, gearline.server, numpy as np
+        import gearline, gearline.server, numpy as np, sys
         from gearline.cli import main
         from gearline.text import Embedder, Generator
         assert (Embedder("saved").embed(["w1 w2", "w3"]) == np.load("vectors.npy")).all()
-        gearline.server.app(["saved", "native.gear"])
+        assert Generator(sys.argv[1]).chat([{"role": "user", "content": "the"}], max_tokens=2, temperature=0).tokens
+        gearline.server.app(["saved", "native.gear", sys.argv[1]])
         for kind in Embedder, Generator:
             try:
                 kind("source")
@@ -141,10 +144,12 @@ def test_with_extras_it_has_the_command_and_serves_saved_text_models(install):
             (0, "run native.gear --random"), (0, "inspect native.gear"), (0, "bench native.gear --seconds 0.01"),
             (0, "profile native.gear"), (1, "compile native.onnx -o out.gear"), (1, "check native.onnx"),
             (1, "export native.gear -o out"), (1, "serve source --port 0"),
+            (0, "inspect native.gear --html report.html"),
         ):
             try:
                 main(command.split())
             except SystemExit as stopped:
                 assert stopped.code == status, command
     """
-    assert python("-c", program).count(ADVICE) == 6
+    generator = exports.saved("optimum-llama", tmp_path_factory)
+    assert python("-c", program, str(generator)).count(ADVICE) == 6
