@@ -49,6 +49,12 @@ def test_compensation_lowers_the_error_on_rows_that_it_has_not_seen(depth):
     assert compensated < 0.4 * plain
 
 
+def test_weights_on_a_grid_stay_exact_with_calibration():
+    w, seen = RNG.integers(-8, 8, (128, 100)).astype(np.float32) / 64, correlated(2000, 128)
+    w[0::32], w[1::32] = -8 / 64, 7 / 64
+    np.testing.assert_array_equal(decoded(calibrated(w, 4, Moments(seen.T @ seen, len(seen))), 128), w)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("seen", [floats(1, 128), floats(8, 128) * 0, floats(8, 128) * 1e25], ids=["one", "0", "huge"])
 def test_poor_samples_do_little_harm(bits, seen):

@@ -26,6 +26,7 @@ _SPANS = (15, 15.5, 16, 16.6, 17.4)  # in steps, of a block's range. More than 1
 _SCALE_BITS, _ZERO_UNIT = 5, 0.25  # so that a 4-bit block's scale and zero fit 16 bits together
 _TINY = 2.0**-63
 _DAMPING = 0.01
+_COMPARED = 64  # columns on which calibrated rounding must beat plain rounding
 
 
 class Coded(NamedTuple):
@@ -145,9 +146,19 @@ def calibrated(w: Array, bits: int, moments: Moments) -> Coded:
     doubt = _DAMPING + depth / moments.rows / 4
     h[np.diag_indices(depth)] += doubt * h.diagonal() + _DAMPING + (doubt / 2) ** 2 * (1 + doubt)
     gains = _gains(h.diagonal(), np.einsum("kn,kn->k", w, w, dtype=F64))
-    w = np.multiply(w, gains[:, None], order="C")
-    result = _to_bytes(w) if bits == 8 else _compensated(w, h / gains / gains[:, None])
-    return result._replace(factors=1 / gains)
+    scaled = np.multiply(w, gains[:, None], order="C")
+    result = _to_bytes(scaled) if bits == 8 else _compensated(scaled, h / gains / gains[:, None])
+    # Weights that lie on a grid already, as after training for 4 bits, lose more by the factors than they gain.
+    some = np.s_[..., :: -(-w.shape[1] // _COMPARED)]
+    fitted = Coded(result.codes[some], result.zeros[some], result.scales[some], 1 / gains)
+    is_worse = _error(fitted, w[some], h) > _error(rounded(w[some], bits), w[some], h)
+    return rounded(w, bits) if is_worse else result._replace(factors=fitted.factors)
+
+
+def _error(coded: Coded, w: Array, h: Array) -> float:
+    near = ((coded.codes - coded.zeros.astype(F64)) * coded.scales).reshape(-1, w.shape[1])[: len(w)]
+    gaps = (near if coded.factors is None else near * coded.factors[:, None]) - w
+    return float(np.vdot(gaps, h @ gaps))
 
 
 def _gains(inputs: Array, weights: Array) -> Array:
