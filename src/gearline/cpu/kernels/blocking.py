@@ -57,6 +57,12 @@ class Slices:
             return cls(tile, taps, depth, _evenly(taps, max(fitting // depth, 1)), depth)
         return cls(tile, taps, depth, 1, dims.round_up(_evenly(depth, fitting), _SLICE_UNIT))
 
+    @classmethod
+    def of_all_taps(cls, tile: Tile, taps: int, depth: Dim, cache_bytes: int) -> Slices:
+        """Slices of whole vectors of steps from every tap, for weights that are packed a slice at a time."""
+        fitting = max(int(cache_bytes * _SLICE) * 5 // 4 // dims.static(tile.bytes(taps * tile.lanes)), 1)
+        return cls(tile, taps, depth, taps, _evenly(dims.static(depth) // tile.lanes, fitting) * tile.lanes)
+
     @property
     def _grid(self) -> Shape:
         along = 1 if self.most_depth == self.depth else dims.maximum(dims.ceildiv(self.depth, self.most_depth), 1)
@@ -92,16 +98,20 @@ class Blocking:
     runs: Dim
 
     @classmethod
-    def of(cls, slices: Slices, batch: Dim, tiles: Dim, panels: Dim, cache_bytes: int) -> Blocking:
+    def of(
+        cls, slices: Slices, batch: Dim, tiles: Dim, panels: Dim, cache_bytes: int, staged: bool = False
+    ) -> Blocking:
+        """Weights that are `staged` are packed for each block, so they never count as resident."""
         tile, length, sliced = slices.tile, slices.taps * slices.depth, slices.count != 1
         tile_work = length * tile.rows * tile.vectors + 32
         small = dims.typical(panels * tile.bytes(length)) <= cache_bytes * _RESIDENT_WEIGHTS
         fitting_panels = int(cache_bytes * _RESIDENT_WEIGHTS) // max(dims.typical(tile.bytes(length)), 1)
         narrow_panels = fitting_panels >= _SHORTEST_RESIDENT_RUN and dims.typical(tiles) >= _LOWEST_BLOCK
-        if resident := small and not sliced and tile.widened == tile:
+        in_place = not sliced and not staged and tile.widened == tile
+        if resident := small and in_place:
             block = min(max(_CHUNK_WORK // max(dims.typical(tile_work * panels), 1), 1), _TALLEST_RESIDENT_BLOCK)
             runs: Dim = 1
-        elif resident := narrow_panels and not sliced and tile.widened == tile:
+        elif resident := narrow_panels and in_place:
             # Short sums spend their time on storing the results, which goes fastest along the rows.
             block, runs = _TALLEST_RESIDENT_BLOCK, dims.ceildiv(panels, fitting_panels)
         else:

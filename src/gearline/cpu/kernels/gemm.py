@@ -29,6 +29,9 @@ SHORT_SUM = 128
 _MANY_TILES = 64
 _WORTH_WIDENING = 8  # tiles, from which on a narrow panel is widened once and not by each
 
+# Packs a slice into scratch memory. It takes the panel's number, each tap's first step and count, and that memory.
+Stage = Callable[[Dim, Dim, Dim, Pointer], None]
+
 
 class Run(NamedTuple):
     """The panels that a chunk reads, and the most that any chunk does."""
@@ -58,6 +61,7 @@ class Gemm:
     place: Callable[[Shape, Dim, Dim], Index]  # of a batch's row and column, in the result
     zeros: Pointer | None = None  # a tile skips the taps at which all its rows read these
     groups: int = 1
+    stage: Stage | None = None  # for weights that are not packed yet. `weights` then only says what to prefetch
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
@@ -138,10 +142,13 @@ class _Chunk:
         self._k, self._p, tile = k, p, p.tile
         self._all = tiles = RowTiles(p.rows, tile.rows)
         self._grid = p.groups, dims.ceildiv(p.columns, tile.panel)
-        self.slices, panels = Slices.of(tile, p.taps, p.depth, k.target.l2_bytes), dims.product(self._grid)
-        cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes)
+        self.slices, panels = (
+            (Slices.of_all_taps if p.stage else Slices.of)(tile, p.taps, p.depth, k.target.l2_bytes),
+            dims.product(self._grid),
+        )
+        cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes, bool(p.stage))
         # 1 if the panels go in pairs, else 0
-        pairs = tile.paired_rows and panels != 1 and p.groups == 1
+        pairs = tile.paired_rows and panels != 1 and p.groups == 1 and not p.stage
         self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if pairs else 0
         units = dims.select(-self._paired, panels, dims.ceildiv(panels, 2))
         *batch, block, run = k.chunk(*p.batch, cut.blocks, runs := dims.minimum(cut.runs, units))
@@ -166,7 +173,7 @@ class _Chunk:
             dims.at_most(p.taps * p.depth, SHORT_SUM)
             and dims.typical(tiles.count * dims.product(p.batch)) >= _MANY_TILES
         )
-        self._inline = short and not (narrow or tile.in_matrices or self._sliced)
+        self._inline = short and not (narrow or tile.in_matrices or self._sliced or p.stage)
         if self._sliced:
             self._sums = k.scratch(tile.operands.sums, LONGEST_SLICED_RUN * self._most_rows * tile.panel)
         else:
@@ -174,7 +181,7 @@ class _Chunk:
         if isinstance(tile.operands.weights, Blocks):
             self._widens = k.less(FEW_ROWS, p.rows)
         else:
-            self._widens = k.less(_WORTH_WIDENING - 1, tiles.count) if narrow else k.constant(False, BOOL)
+            self._widens = k.less(_WORTH_WIDENING - 1, tiles.count) if narrow else k.constant(bool(p.stage), BOOL)
         wide_steps = 0 if self._widens.number == 0 else self.slices.most_taps * self.slices.most_depth
         self._wide = k.scratch(tile.widened.operands.word, wide_steps * tile.panel)
         self._weights = p.weights(self._batch, Run(*self.panels, dims.ceildiv(units, runs) * (1 + self._paired)))
@@ -197,7 +204,9 @@ class _Chunk:
         k, slices, (first, last) = self._k, self.slices, self.panels
         number = number + self._paired
         start = slices.start(number + 1, part)
-        if self._sliced:
+        if self._sliced and self._p.stage:  # a slice's rows are far apart, so the next run comes as a whole
+            start = slices.start(number + last - first, 0) + slices.taps * slices.start(0, part)
+        elif self._sliced:
             wrapped = dims.select(slices.count - part - 2, slices.start(first, part + 1), slices.start(last, 0))
             start = k.index(k.integer(dims.select(last - number - 2, start, wrapped)))
         return self._weights + start
@@ -206,7 +215,10 @@ class _Chunk:
         k = self._k
         for _ in k.where(self._widens):
             rows, panel = self.slices.rows(part, 0, self._table), self._weights + self.slices.start(number, part)
-            k.run(widening_routine(k.target, self._p.tile), panel, rows.taps * rows.depth, self._wide)
+            if stage := self._p.stage:
+                stage(number, rows.start, rows.depth, self._wide)
+            else:
+                k.run(widening_routine(k.target, self._p.tile), panel, rows.taps * rows.depth, self._wide)
 
     def compute(self, t: Dim, number: Dim, part: Dim = 0, following: Pointer | None = None) -> None:
         k, p, tile, start = self._k, self._p, self._p.tile, self._start(t)

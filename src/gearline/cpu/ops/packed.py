@@ -12,7 +12,7 @@ from gearline.codegen.builder import Builder
 from gearline.codegen.tensors import Index, Source, Stored, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.depthwise import Window, depthwise
-from gearline.cpu.kernels.gemm import Gemm, Run, gemm, pack_panels
+from gearline.cpu.kernels.gemm import Gemm, Run, Stage, gemm, pack_panels
 from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.planar import planar, planar_pool
@@ -78,6 +78,9 @@ class _Packed(KernelForm):
     def _first_panel(self, k: Builder, w: Stored, leading: Shape, run: Run) -> Pointer:
         return w.at((*leading, 0, 0, 0, 0)).view(self.tile.operands.word)
 
+    def _stage(self, k: Builder, w: Stored) -> Stage | None:
+        return None
+
 
 @dataclass(frozen=True)
 class PackedMatMul(_Packed):
@@ -111,7 +114,8 @@ class PackedMatMul(_Packed):
             return self._first_panel(k, w, broadcast_index(place(index, 0)[:-2], own), run)
 
         depth = a.shape[-1] // self.tile.operands.group
-        gemm(k, Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place))
+        product = Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place)
+        gemm(k, replace(product, stage=self._stage(k, w)))
 
 
 @dataclass(frozen=True)
@@ -210,9 +214,8 @@ class PackedConv(_Packed):
 
         taps, rows = dims.static(dims.product(self.kernel)), dims.product(pixels)
         depth = channels // self.tile.operands.group
-        gemm(
-            k, Gemm(self.tile, (), rows, self.columns, taps, depth, addresses, weights, y, place, skipped, conv.groups)
-        )
+        product = Gemm(self.tile, (), rows, self.columns, taps, depth, addresses, weights, y, place, skipped)
+        gemm(k, replace(product, groups=conv.groups, stage=self._stage(k, w)))
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def expand_depthwise(graph: Graph, settings: Settings) -> None:
 
 
 def _is_pointwise(op: PackedConv) -> bool:
-    return (op.conv, op.kernel, op.tile.operands.rows) == (_POINTWISE, (1, 1), F32)
+    return (type(op), op.conv, op.kernel, op.tile.operands.rows) == (PackedConv, _POINTWISE, (1, 1), F32)
 
 
 def _bytes(x: Value) -> int:

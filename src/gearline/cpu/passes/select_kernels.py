@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,15 +23,16 @@ from gearline.cpu.ops.packed import (
     unpadded,
 )
 from gearline.cpu.ops.panels import padded
+from gearline.cpu.ops.transposing import TransposingConv, TransposingMatMul
 from gearline.cpu.passes import long_sums
 from gearline.cpu.passes.denormals import flushed
-from gearline.cpu.passes.factors import MANY_ROWS, Factors, factors, shifted_weights
+from gearline.cpu.passes.factors import MANY_ROWS, Factors, as_bfloat16, factors, shifted_weights
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32
 from gearline.ops.block_transpose import BlockTranspose, is_transposed_view
-from gearline.ops.movement import Windows, numbers
+from gearline.ops.movement import Transpose, Windows, numbers
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Reduce, Softmax
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -65,6 +67,8 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             return long_sums.softmax(b, node, node.op, settings)
         if not isinstance(node.op, MatMul | Conv):
             return None
+        if _is_better_transposed_in_cache(b, node, settings):
+            return _transposed_in_cache(b, _Site(node, settings))
         x, w = node.inputs
         if _may_not_flush(node):
             w = flushed(b, w, settings)
@@ -105,6 +109,37 @@ def _is_better_turned(x: Value, w: Value) -> bool:
     plain = x.rank == w.rank == 2 and x.dtype == w.dtype == F32 and is_transposed_view(w) and w.data is None
     few = dims.at_most(2, x.shape[0]) and dims.at_most(x.shape[0], _FEW_ROWS)
     return plain and few and dims.typical(w.size) >= _SMALL_MATRIX
+
+
+def _is_better_transposed_in_cache(b: Rewriter, node: Node, settings: Settings) -> bool:
+    """Whether fed weights lie with their columns outermost, and would not stay in the cache if they were packed.
+
+    In the body of a loop, weights from outside are better packed once, before it.
+    """
+    (x, w), target = node.inputs, settings.target
+    moved = w.made_by(Transpose)
+    if not moved or moved[0].order[-1] != 0 or w.data is not None or not dims.is_static(*w.shape):
+        return False
+    if not x.dtype == w.dtype == F32 or as_bfloat16(x, settings) or w.shape[-2] % target.lanes != 0:
+        return False
+    if isinstance(node.op, Conv):
+        is_gemm = node.op.groups == 1 and w.shape[-1] != 1
+    else:
+        is_gemm = w.rank == 2 and _is_tiled(x, w) and not _is_better_turned(x, w)
+    *steps, columns = numbers(w.shape)
+    is_large = math.prod(steps) > SHORT_SUM and math.prod(steps) * columns * F32.itemsize > target.l2_bytes // 4
+    return is_gemm and is_large and w.producer in b.graph.nodes
+
+
+def _transposed_in_cache(b: Rewriter, site: _Site) -> Value:
+    op, (x, w) = site.node.op, site.node.inputs
+    tile, columns, moved = site.tile(w.shape[-1], FLOATS), w.shape[-1], w.made_by(Transpose)
+    rows = b.move_axis(w, -1, 0)
+    if not isinstance(op, Conv):
+        return b.emit(TransposingMatMul(tile, columns), x, rows)
+    taps_last = moved is not None and moved[0].order[-2] == 1
+    rows = b.reshape(b.move_axis(rows, -1, 1) if taps_last else rows, (columns, dims.product(w.shape[:-1])))
+    return b.emit(TransposingConv(tile, columns, op, numbers(w.shape[:-2]), taps_last=taps_last), x, rows)
 
 
 def _is_tiled(x: Value, w: Value) -> bool:
