@@ -1,9 +1,8 @@
 """Classifies photos with ResNet-50, straight from their uint8 pixels.
 
-    python -m benchmarks.models resnet50     # once: exports microsoft/resnet-50 to ONNX
     python examples/classify.py photo.jpg
 
-Needs the extra "examples", and "bench-models" for the export. The names of the classes come from the Hugging Face Hub.
+Needs the extras "examples" and "torch". The first run downloads the model, 100 MB, from the Hugging Face Hub.
 """
 
 import argparse
@@ -17,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 import gearline
 
-EXPORTED = Path(__file__).parents[1] / "build/models/zoo/resnet50/model.onnx"
+REPOSITORY = "microsoft/resnet-50"
 KEPT = 0.875  # of the shorter side, as when the model was evaluated
 PHOTO = gearline.Image(
     size=("height", "width"),
@@ -41,17 +40,26 @@ def central_square(height: int, width: int) -> list[int]:
     return [(height - side) // 2, (width - side) // 2, side, side]
 
 
+def from_pytorch() -> gearline.Model:
+    import torch
+    from transformers import ResNetForImageClassification
+
+    module = ResNetForImageClassification.from_pretrained(REPOSITORY, use_safetensors=True)
+    example = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+    return gearline.compile(module, example_inputs=example, preprocess={"pixel_values": PHOTO})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", nargs="+", type=Path)
-    parser.add_argument("--model", default=EXPORTED, help="ResNet-50 as ONNX, with the input pixel_values")
+    parser.add_argument("--model", help="ResNet-50 as ONNX, with the input pixel_values, in place of PyTorch's")
     args = parser.parse_args()
     try:
         photos = [read_photo(path) for path in args.photos]
-        model = gearline.compile(args.model, preprocess={"pixel_values": PHOTO})
+        model = gearline.compile(args.model, preprocess={"pixel_values": PHOTO}) if args.model else from_pytorch()
     except (OSError, gearline.Error) as error:
         parser.error(f"{error} See --help.")
-    labels = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_bytes())["id2label"]
+    labels = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_bytes())["id2label"]
 
     for path, pixels in zip(args.photos, photos, strict=True):
         feeds = {"pixel_values": pixels[None], "pixel_values.crop": [central_square(*pixels.shape[:2])]}

@@ -2,7 +2,7 @@
 
     python examples/generate.py "What does a compiler do?"
 
-Needs the extra "examples". The model comes from the Hugging Face Hub.
+Needs the extras "examples" and "torch". The model comes from the Hugging Face Hub, and the first run exports it.
 """
 
 import argparse

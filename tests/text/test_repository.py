@@ -41,8 +41,7 @@ def test_which_onnx_file_is_taken(tmp_path):
     def chosen(file=None):
         return Repository(tmp_path).onnx_file(file).removeprefix(f"{tmp_path}/")
 
-    write(tmp_path, {"model.safetensors": ""})
-    with pytest.raises(gearline.InvalidModel, match=r"no ONNX file\. It has only PyTorch weights"):
+    with pytest.raises(gearline.InvalidModel, match="no ONNX file"):
         chosen()
     write(tmp_path, {"onnx/small.onnx": ""})
     assert chosen() == "onnx/small.onnx"

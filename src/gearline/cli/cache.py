@@ -18,7 +18,7 @@ app = typer.Typer(no_args_is_help=True)
 
 @app.callback()
 def _overview() -> None:
-    """Show, fill or empty the caches of kernels, models and tuning results.
+    """Show, fill or empty the caches of kernels, models, tuning results and exports.
 
     Example: gearline cache info
     """
@@ -76,9 +76,10 @@ def clear(as_json: Json = False) -> None:
 
 
 def _caches() -> dict[str, DiskCache]:
+    from gearline.pytorch.cache import export_cache
     from gearline.system.disk_cache import kernel_cache, model_cache, tuning_cache
 
-    return {"kernels": kernel_cache(), "models": model_cache(), "tuning": tuning_cache()}
+    return {"kernels": kernel_cache(), "models": model_cache(), "tuning": tuning_cache(), "exports": export_cache()}
 
 
 def _describe(cache: DiskCache, entries: list[Entry]) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
+from gearline.onnx_io.source import Source
+from gearline.onnx_io.wire import as_initializer
 from gearline.system.writing import PathLike, checked_path, saving, saving_together
 
 LARGEST_FILE = 2_000_000_000  # bytes of initializers; Protocol Buffers stop at 2 GiB
@@ -33,3 +36,15 @@ def save_model(model: onnx.ModelProto, path: PathLike) -> None:
                 weights.write(values)
                 tensor.ClearField("raw_data")
         file.write(model.SerializeToString())
+
+
+def serialised_parts(source: Source) -> Iterator[bytes | memoryview]:
+    """One file's bytes, with no copy of the external initializers. Beyond 2 GiB, only Gearline can read it."""
+    rest, tensors = onnx.ModelProto(), source.model.graph.initializer
+    rest.CopyFrom(source.model)
+    del rest.graph.initializer[:]
+    rest.graph.initializer.extend(tensor for tensor in tensors if not tensor.external_data)
+    yield rest.SerializeToString()
+    for tensor in (tensor for tensor in tensors if tensor.external_data):
+        header = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        yield from as_initializer(header, source.array(tensor).reshape(-1).view("u1").data)

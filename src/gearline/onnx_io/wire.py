@@ -51,6 +51,19 @@ def parse_without_weights(data: memoryview) -> ModelProto:
     return model
 
 
+def as_initializer(header: TensorProto, values: memoryview) -> list[bytes | memoryview]:
+    """Bytes that add an initializer when they follow a serialised model, since a message's repeats are merged."""
+    start = header.SerializeToString() + _tag(TensorProto.RAW_DATA_FIELD_NUMBER, len(values))
+    for number in GraphProto.INITIALIZER_FIELD_NUMBER, ModelProto.GRAPH_FIELD_NUMBER:
+        start = _tag(number, len(start) + len(values)) + start
+    return [start, values]
+
+
+def _tag(number: int, length: int) -> bytes:
+    """What comes before a delimited field's payload."""
+    return _encode(number << 3 | _DELIMITED) + _encode(length)
+
+
 def _rewrite(data: memoryview, start: int, end: int, number: int, change: Callable[[_Field], bytes]) -> bytes:
     """The message between `start` and `end`, with a new payload in each large field of this number."""
     pieces: list[bytes | memoryview] = []
@@ -58,7 +71,7 @@ def _rewrite(data: memoryview, start: int, end: int, number: int, change: Callab
     for field in _fields(data, start, end):
         if field.number == number and field.end - field.payload >= _LEAST_CUT:
             payload = change(field)
-            pieces += data[copied : field.start], _encode(number << 3 | _DELIMITED), _encode(len(payload)), payload
+            pieces += data[copied : field.start], _tag(number, len(payload)), payload
             copied = field.end
     pieces.append(data[copied:end])
     budget.require(sum(map(len, pieces)))

@@ -14,10 +14,14 @@ from gearline.pytorch.exporting import export_module
 
 
 def for_inference(
-    module: torch.nn.Module | torch.export.ExportedProgram, example_inputs: object, dynamic_shapes: object
+    module: torch.nn.Module | torch.export.ExportedProgram,
+    example_inputs: object,
+    dynamic_shapes: object,
+    subject: str | None = None,
 ) -> Source:
-    exported = export_module(module, example_inputs, dynamic_shapes)
-    model, signature, name = exported.source.model, exported.program.graph_signature, type(module).__name__
+    name = subject or type(module).__name__
+    exported = export_module(module, example_inputs, dynamic_shapes, subject=name)
+    model, signature = exported.source.model, exported.program.graph_signature
     written = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
     written = [target.removeprefix("module.") for target in written]
     if written:

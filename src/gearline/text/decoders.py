@@ -23,6 +23,7 @@ from gearline.onnx_io.order import walk
 from gearline.onnx_io.source import Source, read_model
 from gearline.program import steps
 from gearline.text.calibrating import calibrated_step
+from gearline.text.exporting import with_onnx
 from gearline.text.repository import Repository
 
 IDS, STATES = "input_ids", "encoder_hidden_states"
@@ -44,6 +45,7 @@ def compiled_step(
 
     Unless `texts` is None, the weights are calibrated: on those tokens, or if there are none on the model's own.
     """
+    repository = with_onnx(repository, "decode")
     address = repository.onnx_file(file, _DECODERS)
     source = read_model(address)
     crossed = as_one_token(source.model, cache_type, _head_size(repository))

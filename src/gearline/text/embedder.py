@@ -55,9 +55,10 @@ class Embedder(TextModel):
             check_flags(normalize=normalize)
 
         def prepare(repository: Repository) -> tuple[Any, Settings]:
-            from gearline.text.heads import embedding_model  # a saved model needs no ONNX
+            from gearline.text.exporting import with_onnx  # a saved model needs no ONNX
+            from gearline.text.heads import embedding_model
 
-            address = repository.onnx_file(file, ONNX_FILES)
+            address = with_onnx(repository, "embed").onnx_file(file, ONNX_FILES)
             described = describing(repository, required=pooling is None or normalize is None)
             model = embedding_model(address, modules_of(described), pooling, normalize)
             return model, read_settings(repository, described)

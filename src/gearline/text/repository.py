@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -20,7 +21,6 @@ T = TypeVar("T")
 
 _NAME = r"\w[\w.-]*/\w[\w.-]*"
 _ADDRESS = re.compile(rf"{SCHEME}(models/)?(?P<name>{_NAME})(@(?P<revision>refs/pr/\d+|refs/convert/[^/]+|[^/]+))?/?")
-_PYTORCH = (".safetensors", ".bin")
 
 
 def is_repository(source: object) -> bool:
@@ -57,16 +57,24 @@ class Repository:
         else:
             self._hub_name, self._folder = None, Path(source).absolute()
             files = _files_in(self._folder)
-        self.files = frozenset(files)
+        self.files, self._elsewhere = frozenset(files), dict[str, Path]()
 
     @classmethod
     def of(cls, source: TextSource) -> Repository:
         return source if isinstance(source, Repository) else cls(source)
 
+    def with_files(self, files: Mapping[str, Path]) -> Repository:
+        """The same repository with more files, which lie elsewhere."""
+        more = copy.copy(self)
+        more.files, more._elsewhere = self.files | set(files), self._elsewhere | dict(files)
+        return more
+
     def address(self, name: str) -> str:
         """A file as a source for `gearline.compile`, which then finds its external data too."""
         if name not in self.files:
             raise InvalidModel(f"{self.name} has no file {name}.", path=name)
+        if name in self._elsewhere:
+            return str(self._elsewhere[name])
         if self._hub_name:
             return f"{SCHEME}models/{self._hub_name}@{self._folder.name}/{name}"
         return str(self._folder / name)
@@ -104,10 +112,7 @@ class Repository:
         """The address of the file that the user has picked, or else of the first `usual` one, or of the only one."""
         found = sorted(name for name in self.files if name.endswith(".onnx"))
         if not found:
-            only = " It has only PyTorch weights." if any(name.endswith(_PYTORCH) for name in self.files) else ""
-            raise InvalidModel(
-                f"{self.name} has no ONNX file.{only} Export it with `optimum-cli export onnx`, and pass that folder."
-            )
+            raise InvalidModel(f"{self.name} has no ONNX file, and neither model.safetensors nor pytorch_model.bin.")
         names = usual if file is None else [os.fspath(file)] if isinstance(file, str | os.PathLike) else []
         for name in (posixpath.normpath(folder + name) for name in names for folder in ("", "onnx/")):
             if name in found:

@@ -38,9 +38,10 @@ class Reranker(TextModel):
         **options: Any,
     ) -> None:
         def prepare(repository: Repository) -> tuple[Any, Settings]:
-            from gearline.text.heads import scoring_model  # a saved model needs no ONNX
+            from gearline.text.exporting import with_onnx  # a saved model needs no ONNX
+            from gearline.text.heads import scoring_model
 
-            return scoring_model(repository.onnx_file(file)), read_settings(repository, repository)
+            return scoring_model(with_onnx(repository, "score").onnx_file(file)), read_settings(repository, repository)
 
         super().__init__(source, prepare, {"file": file}, truncate, max_length, options)
         shape = self.encoder.model.outputs[0].shape
