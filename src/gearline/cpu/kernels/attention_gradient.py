@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import CACHE_LINE, Builder
 from gearline.codegen.tensors import Sink, Source, broadcast_index
 from gearline.codegen.values import Pointer, Val
 from gearline.cpu.kernels.attention import LOWEST, held
@@ -31,6 +31,7 @@ from gearline.ops.elementwise import Map
 Store = Callable[[int, Shape, Val], None]  # takes an element of the gradient of the queries, keys or values
 
 _STRIP = 64
+_MOST_PREFETCHED = 128  # elements of a token
 
 
 def attention_gradient(op: AttentionGradient, k: Builder, inputs: Sequence[Source], outputs: Sequence[Sink]) -> None:
@@ -49,7 +50,7 @@ def head_gradients(
 class _Backward:
     def __init__(self, op: Attention, k: Builder, inputs: Sequence[Source], index: Shape, most_keys: Dim) -> None:
         self._dy, self._q, keys, values, *self._extras = inputs
-        self._op, self._k, self._index = op, k, index
+        self._op, self._k, self._index, self._tokens = op, k, index, inputs[:4]
         self._tile = tile = Tile.choose(k.target, k.target.panel)
         self._all = Span(0, keys.shape[-2])
         self._keys, self._values = (Packed(Head(k, index, x, x), tile, _STRIP, most_keys) for x in (keys, values))
@@ -110,6 +111,12 @@ class _Backward:
                 for i, vector in enumerate(k.transpose([x.row(top + i)[left + k.lane] for i in range(lanes)])):
                     y.row(left + i)[top + k.lane] = vector
 
+    def _prefetch_next_head(self, token: Dim) -> None:
+        """A head has a few cache lines of each token, too far apart for the processor to see what comes next."""
+        for x in self._tokens if self._index else ():
+            for start in range(0, min(dims.typical(x.shape[-1]), _MOST_PREFETCHED), CACHE_LINE // F32.itemsize):
+                x.prefetch(broadcast_index((*self._index[:-1], self._index[-1] + 1, token, start), x.shape))
+
     def _extras_at(self, query: Dim, key: Dim) -> list[Val]:
         return [x.load(broadcast_index((*self._index, query, key), x.shape)) for x in self._extras]
 
@@ -129,6 +136,7 @@ class _Backward:
 
             peaks[r] = fold_row(k, length, F32, LOWEST, k.larger, adjusted)
         for r in k.loop(strip.length):
+            self._prefetch_next_head(strip.first + r)
             totals[r] = k.across(exponentials(k, weights.row(r), length, peaks[r]), Val.__add__)
         for r in k.loop(strip.length):
             total = totals[r]

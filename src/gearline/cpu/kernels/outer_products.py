@@ -8,9 +8,10 @@ the same panels at other offsets, so its patches are never copied out.
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
-from gearline.codegen.builder import THREADS, Builder, Routine, routine
+from gearline.codegen.builder import CACHE_LINE, THREADS, Builder, Routine, routine
 from gearline.codegen.memory import Memory
 from gearline.codegen.tensors import Stored
 from gearline.codegen.values import Pointer
@@ -109,6 +110,8 @@ def _microkernel(target: Target, tile: Tile) -> Routine:
         for n in range(1, tile.rows + 1):
             with k.when(k.integer(height).eq(n)):
                 sums = [[k.variable(k.constant(0, F32, tile.lanes)) for _ in columns] for _ in range(n)]
+                for r, v in itertools.product(range(n), range(0, tile.panel, CACHE_LINE // F32.itemsize)):
+                    k.prefetch(out + (r * stride + v), level=2)  # a gradient was last touched a whole step ago
                 for i in k.loop(steps):
                     rows, weights = left + k.index(offsets[i]), [panel[i * tile.panel + c] for c in columns]
                     for r, totals in enumerate(sums):
