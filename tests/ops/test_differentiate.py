@@ -31,6 +31,7 @@ from gearline.ops.sort import TopK
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
     "no result is floats": "Argsort Bind Compact Iota QuantiseRows RandomBits Require Sizes NonMaxSuppression",
+    "it reads a constant": "Unfoldable",
     "they find positions": "NumberTokens VisibleKeys",
     "only a trainer makes them, and differentiates once": "AttentionGradient PackedAttentionGradient",
     "caches in pages are for inference": "PagedAttention StorePages",

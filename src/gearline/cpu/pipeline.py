@@ -12,7 +12,7 @@ from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.transposed_kernels import transposed_kernels
 from gearline.cpu.passes.weight_gradients import weight_gradients
-from gearline.cpu.passes.winograd import winograd
+from gearline.cpu.passes.winograd import winograd, winograd_in_training
 from gearline.passes.arithmetic import arithmetic
 from gearline.passes.attention import attention
 from gearline.passes.broadcasts import broadcasts
@@ -27,6 +27,7 @@ from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.pipeline import FINISH, SIMPLIFY
 from gearline.passes.recompute import recompute
 from gearline.passes.rewrite import Pass, dead_code
+from gearline.passes.stored_once import stored_once
 
 _ARRANGE: tuple[Pass, ...] = (
     split_keys,
@@ -64,6 +65,7 @@ PIPELINE: tuple[Pass, ...] = (
 BEFORE_GRADIENTS = dead_code, defer_waits, float32_intermediates, *SIMPLIFY, transposed_kernels
 AFTER_GRADIENTS: tuple[Pass, ...] = (
     dead_code,
+    stored_once,
     equal_constants,
     arithmetic,
     movements,
@@ -71,6 +73,7 @@ AFTER_GRADIENTS: tuple[Pass, ...] = (
     attention,
     *_ARRANGE,
     mixed_precision,
+    winograd_in_training,
     *_SELECT,
     recompute,  # last, since merging equal nodes would undo it
 )

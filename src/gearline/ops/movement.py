@@ -66,6 +66,22 @@ class Reshape(Movement, Differentiable):
 
 
 @dataclass(frozen=True)
+class Unfoldable(Movement):
+    """A view of a constant as it is, which keeps the passes from computing anything from it ahead."""
+
+    pure = False
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [x.tensor]
+
+    def evaluate(self, x: Array) -> Sequence[Array]:
+        return [x]
+
+    def source(self, index: Index, shape: Shape) -> Shape:
+        return tuple(index)
+
+
+@dataclass(frozen=True)
 class Transpose(Movement, Differentiable):
     order: tuple[int, ...]
 

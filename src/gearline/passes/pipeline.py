@@ -22,6 +22,7 @@ from gearline.passes.needed_rows import needed_rows
 from gearline.passes.norms import norms
 from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.rewrite import Pass, Settings
+from gearline.passes.stored_once import stored_once
 
 # A backend's pipeline has these before it chooses kernels. Training differentiates straight after them.
 SIMPLIFY: tuple[Pass, ...] = (
@@ -51,7 +52,7 @@ FINISH: tuple[Pass, ...] = (
     loop_appends,  # last: other passes take a body's outputs for the next carried values
 )
 
-_OUTERMOST = (float32_intermediates, pack_tokens)  # these are not given the subgraphs
+_OUTERMOST = (float32_intermediates, pack_tokens, stored_once)  # these are not given the subgraphs
 
 
 def optimise(

@@ -70,3 +70,20 @@ def test_a_step_in_bfloat16_rounds_only_the_operands(text, x, w):
     errors = [np.abs(gradient(np.float32, precision=p) - exact).max() / np.abs(exact).max() for p in ("f32", "bf16")]
     assert errors[0] < 1e-5
     assert 1e-4 < errors[1] < 2e-2 if "bfloat16" in find_target("host").dots else errors[1] == errors[0]
+
+
+def test_winograd_serves_weights_in_training(monkeypatch):
+    def gradient():
+        text = "z = Conv<pads = [1, 1, 1, 1]>(x, w)  y = Conv<pads = [1, 1, 1, 1]>(z, w)  loss = Mul(y, y)"
+        w = np.random.default_rng(0).normal(size=(190, 190, 3, 3)) * (np.arange(190) > 0)[:, None, None]
+        model = with_weights(f"g (float[2, 190, 16, 15] x) => (loss) {{ {text} }}", w=w.astype(np.float32))
+        trainer = Trainer(model, loss="loss", optimizer=SGD(0.0), summaries=["w.grad"])
+        with trainer.profile() as profile:
+            trainer.step({"x": np.random.default_rng(1).normal(size=(2, 190, 16, 15)).astype(np.float32)})
+        return [row.kind for row in profile.rows].count("winograd"), trainer.summaries["w.grad"]
+
+    count, got = gradient()
+    monkeypatch.setattr("gearline.cpu.passes.winograd._applies", lambda *_: False)
+    none, wanted = gradient()
+    assert (count, none) == (3, 0)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())

@@ -22,6 +22,8 @@ The check cannot tell when the direct method would not round at all. `suitable` 
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +32,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.values import Val
 from gearline.cpu.kernels import winograd
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.winograd import BOUNDS, FAR, FLOOR, NEAR, PEAK, PEAK_SCALE, Patches
@@ -120,6 +123,48 @@ def transformed_weights(w: Array, cut: Patches) -> Array:
         matrices[BOUNDS : cut.rows, filters] = both_axes @ taps[:, filters]
     matrices[cut.tap_matrices] = taps
     return matrices.reshape(-1, w.shape[-1])
+
+
+@dataclass(frozen=True)
+class WinogradWeights(KernelForm):
+    """Packed `transformed_weights`, for weights in training. Their outputs fill whole panels of this `width`.
+
+    Nobody has found these `suitable`, so an output's patches all fail their check if its weights are too large.
+    """
+
+    kind = "winograd_weights"
+    takes_epilogue = False
+    cut: Patches
+    width: int
+
+    def infer(self, w: Value) -> Sequence[Type]:
+        return [Type(F32, (w.shape[3] // self.width, self.cut.matrices * w.shape[2], self.width, 1))]
+
+    def evaluate(self, w: Array) -> Sequence[Array]:
+        matrices = transformed_weights(w, self.cut)
+        return [matrices.reshape(len(matrices), -1, self.width, 1).swapaxes(0, 1)]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        (w,), (y,), cut = inputs, outputs, self.cut
+
+        def to_points(fma: winograd.MultiplyAdd, taps: Sequence[Val]) -> list[Val]:
+            rows = ([tap * float(g) for tap, g in zip(taps, row, strict=True) if g] for row in _G[cut.size])
+            return [functools.reduce(Val.__add__, terms) for terms in rows]
+
+        for number, channel in k.grid((y.shape[0], w.shape[2]), 4 * cut.matrices * self.width // k.target.lanes):
+            for c in k.vectors(self.width):
+                taps = [w.load((i, j, channel, number * self.width + c)) for i, j in np.ndindex(3, 3)]
+                sizes = [k.intrinsic("fabs", tap) for tap in taps]
+                sizes = [k.select(size < float(np.finfo(F32).tiny), 0, size) for size in sizes]
+                total = functools.reduce(Val.__add__, sizes)
+                least = functools.reduce(k.smaller, sizes, total * _LEAST_SHARE)
+                taps = [k.select(total.eq(0), 0, tap) for tap in taps]
+                total = k.select(total.eq(0), 0, k.select(total <= _LARGEST, k.larger(total, _FAINT), math.inf))
+                points = winograd.both_axes(to_points, k.fma, [taps[:3], taps[3:6], taps[6:]])
+                matrices = dict(enumerate((point for row in points for point in row), BOUNDS))
+                matrices |= {PEAK: total * _HEADROOM, FLOOR: least * (_HEADROOM * PEAK_SCALE * MOST_SPREAD)}
+                for matrix, value in (matrices | dict(zip(cut.tap_matrices, taps, strict=True))).items():
+                    y.store((number, matrix * w.shape[2] + channel, c, 0), value)
 
 
 @dataclass(frozen=True)

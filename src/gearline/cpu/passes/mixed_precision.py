@@ -40,7 +40,7 @@ def mixed_precision(graph: Graph, settings: Settings) -> None:
         x, w = node.inputs
         dense = w.rank == 2 if isinstance(op, MatMul) else op.groups == 1
         short = dims.at_most(dims.product(w.shape[:-1]), _SHORTEST_SUM - 1)
-        if short or not dense or w.data is not None or not x.dtype == w.dtype == F32:
+        if short or not dense or w.data is not None or x.dtype != F32 or w.dtype not in (F32, BF16):
             return None
         y = b.emit(op, b.cast(narrowed(b, x), F32), b.cast(w, BF16))
         return b.cast(b.cast(y, BF16), F32) if isinstance(op, Conv) and b.uses[node.output] > 1 else y
