@@ -169,6 +169,30 @@ def test_bfloat16_products_keep_updates_that_bfloat16_would_lose():
     assert (change - wanted).norm() < 0.02 * wanted.norm()
 
 
+class Biased(nn.Module):
+    """Attends with a bias that is trained, and computes its own smoothed loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias, self.project = nn.Parameter(torch.randn(1, 2, 3, 3)), nn.Linear(8, 8)
+
+    def forward(self, x, labels):
+        heads = self.project(x).view(-1, 3, 2, 4).transpose(1, 2)
+        for bias in self.bias, self.bias.detach():
+            heads = functional.scaled_dot_product_attention(heads, heads, heads, bias)
+        scores = heads.transpose(1, 2).contiguous().view(-1, 24)
+        return {"loss": functional.cross_entropy(scores, labels, label_smoothing=0.2)}
+
+
+def test_a_module_with_its_own_loss():
+    module, batch = Biased(), {"x": torch.randn(4, 3, 8), "labels": torch.tensor([0, 23, -100, 7])}
+    trainer = Trainer(module, example_inputs=batch, loss="loss", optimizer=SGD(1), threads=1)
+    (loss := module(**batch)["loss"]).backward()
+    assert trainer.step(batch)["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    for name, parameter in module.named_parameters():
+        assert_close(trainer.variables[name], parameter - parameter.grad, 1e-5)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x * 1)
     backward = staticmethod(lambda context, gradient: -gradient)

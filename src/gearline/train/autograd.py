@@ -53,7 +53,7 @@ class _Marks(torch.overrides.TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if torch.is_grad_enabled() and name != "detach":
             y = func(*args, **kwargs)
-            return self._looked_up(y, args[0], kwargs) if func is torch.nn.functional.embedding else y
+            return self._looked_up(y, *args, **kwargs) if func is torch.nn.functional.embedding else y
         # The first argument may be changed in place, so it goes in as it is, and the results are marked instead.
         first, (rest, kwargs) = args[:1], pytree.tree_map_only(_has_gradient, _stopped, (args[1:], kwargs))
         y = func(*first, *rest, **kwargs)
@@ -61,13 +61,15 @@ class _Marks(torch.overrides.TorchFunctionMode):
             return y
         return pytree.tree_map_only(torch.Tensor, lambda x: x if x is first[0] else _stopped(x), y)
 
-    def _looked_up(self, rows: torch.Tensor, indices: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
+    def _looked_up(
+        self, rows: torch.Tensor, indices: torch.Tensor, table: torch.Tensor, padding_idx: int | None, **options: Any
+    ) -> torch.Tensor:
         """The result of an embedding, whose row `padding_idx` gets no gradient."""
         if rows.requires_grad and options["scale_grad_by_freq"]:
             self._rules.add("scale_grad_by_freq")
-        if not rows.requires_grad or options["padding_idx"] is None:
+        if not rows.requires_grad or padding_idx is None:
             return rows
-        return torch.where((indices == options["padding_idx"]).unsqueeze(-1), _stopped(rows), rows)
+        return torch.where((indices == padding_idx % table.shape[0]).unsqueeze(-1), _stopped(rows), rows)
 
 
 def _has_gradient(x: object) -> bool:

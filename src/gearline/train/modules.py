@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from torch.utils import _pytree as pytree
 from gearline.errors import InvalidOption, Unsupported
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.source import Source
+from gearline.pytorch.corrections import Corrections
 from gearline.pytorch.exporting import Exported, export_error, export_module
+from gearline.system import memory
 from gearline.system.writing import PathLike, nameless_file, writing
 from gearline.train.autograd import marking_gradients
 from gearline.train.lora import targeted
@@ -31,7 +34,6 @@ from gearline.train.subjects import Choice, Subject
 from gearline.train.untangle import flattened
 from gearline.train.weights import matching
 
-_HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 64
 _COUNTER = "num_batches_tracked"
 
@@ -45,7 +47,7 @@ class ModuleSubject(Subject):
         with torch.inference_mode(False):
             self._module, self._pages = _copied(module)
             self._inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), example_inputs)
-            self._module.register_forward_pre_hook(_widened_inputs, with_kwargs=True)
+            self._module.forward = _for_export(self._module.forward)
             self._shapes, self._inference = dynamic_shapes, None
             weights, layers = _choose(self._module, choice)
             _set_modes(self._module, choice)
@@ -92,7 +94,7 @@ class ModuleSubject(Subject):
         save_adapter(folder, self._module, self._adapters, variables, others, state)
 
     def drop_pages(self) -> None:
-        self._pages.madvise(mmap.MADV_DONTNEED)
+        memory.drop_pages(memoryview(self._pages))
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -106,11 +108,23 @@ def _counter_of(statistic: str) -> str:
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().to("cpu", torch.float32 if x.dtype in _HALVES else x.dtype)
+    return x.detach().to("cpu", torch.float32 if _is_half(x) else x.dtype)
 
 
-def _widened_inputs(module: nn.Module, *inputs: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, inputs)
+def _for_export(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` with its 16-bit inputs widened as its weights are, and with the exporter's mistakes corrected."""
+
+    @functools.wraps(forward)
+    def corrected(*args: Any, **keywords: Any) -> Any:
+        args, keywords = pytree.tree_map_only(_is_half, torch.Tensor.float, (args, keywords))
+        with Corrections():
+            return forward(*args, **keywords)
+
+    return corrected
+
+
+def _is_half(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
 
 
 def _check_shared_memory(module: nn.Module) -> None:
