@@ -40,6 +40,19 @@ def test_a_merged_decoder_needs_only_its_encoder(tmp_path):
         assert generator.generate(answer["prompt"], **GREEDY).tokens == answer["tokens"]
 
 
+def test_a_variant_in_a_folder_has_its_own_tokenizer_and_settings(tmp_path):
+    for name in "genai-gemma2", "genai-qwen3":
+        exports.folder(name, tmp_path / "cpu" / name)
+    with pytest.raises(gearline.InvalidOption, match="must pick one"):
+        Generator(tmp_path)
+    with Generator(tmp_path, file="cpu/genai-qwen3/model.onnx", threads=1) as generator:
+        answer = exports.answers("genai-qwen3")[1]
+        assert (generator.max_length, generator.generate(answer["prompt"], **GREEDY).tokens) == (
+            CONTEXT,
+            answer["tokens"],
+        )
+
+
 @pytest.mark.parametrize(("cache_type", "share", "error"), [("f16", 1 / 2, 5e-3), ("int8", 5 / 16, 0.1)])
 def test_a_narrow_cache_is_smaller_and_close(opened, tmp_path, cache_type, share, error):
     """With heads of 16, int8 takes 16 bytes and a scale of 4 in place of 64."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +55,21 @@ def is_decoder(repository: Repository) -> bool:
     if MODULES in repository.files:
         return False
     architectures = repository.setting(_CONFIG, "architectures", list) or []
-    return _GENAI in repository.files or any(str(name).endswith(_DECODERS) for name in architectures)
+    return _GENAI in map(posixpath.basename, repository.files) or any(
+        str(name).endswith(_DECODERS) for name in architectures
+    )
+
+
+def with_files_of_variant(repository: Repository, file: str | None) -> Repository:
+    """onnxruntime-genai's repositories keep each variant of a model in a folder, with its tokenizer and settings."""
+    if not any(name.endswith(f"/{_GENAI}") for name in repository.files):
+        return repository
+    address = repository.onnx_file(file)
+    (folder,) = (posixpath.dirname(name) for name in repository.files if repository.address(name) == address)
+    own = (
+        name for name in repository.files if posixpath.dirname(name) == folder and name.endswith((".json", ".jinja"))
+    )
+    return repository.with_files({posixpath.basename(name): repository.path(name) for name in own})
 
 
 def read_generation_settings(repository: Repository, tokenizer: Tokenizer) -> GenerationSettings:

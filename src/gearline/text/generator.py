@@ -25,7 +25,7 @@ from gearline.text import saved
 from gearline.text.answers import Answer, Completion, Score, Stream
 from gearline.text.base import checked_texts
 from gearline.text.engine import Engine
-from gearline.text.generation_settings import GenerationSettings, read_generation_settings
+from gearline.text.generation_settings import GenerationSettings, read_generation_settings, with_files_of_variant
 from gearline.text.prompts import is_chat
 from gearline.text.repository import Repository, TextSource
 from gearline.text.scheduling import CLOSED, fail
@@ -81,7 +81,7 @@ class Generator:
     ) -> None:
         max_length = optional_count("max_length", max_length, 2)
         limits = optional_count("cache_bytes", cache_bytes), checked_count("max_waiting", max_waiting)
-        repository = Repository.of(source)
+        repository = with_files_of_variant(Repository.of(source), file)
         self._name, self._tokenizer_json = repository.name, repository.text(saved.TOKENIZER)
         tokenizer = parsed_tokenizer(self._tokenizer_json, repository.name)
         if saved.saved_kind(repository):
