@@ -9,7 +9,7 @@ import torch
 from torch.nn import _reduction, functional
 
 
-class Corrections(torch.overrides.TorchFunctionMode):
+class Corrections(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """A context for the traced call. No rewrite changes what PyTorch computes."""
 
     def __torch_function__(

@@ -42,7 +42,7 @@ def marking_gradients(module: torch.nn.Module) -> Iterator[None]:
         )
 
 
-class _Marks(torch.overrides.TorchFunctionMode):
+class _Marks(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, rules: set[str]) -> None:
         super().__init__()
         self._rules = rules

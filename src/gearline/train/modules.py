@@ -43,12 +43,13 @@ class ModuleSubject(Subject):
 
     def __init__(self, module: nn.Module, example_inputs: object, dynamic_shapes: object, choice: Choice) -> None:
         self._dtypes = {name: x.dtype for name, x in _tensors(module).items()}
+        self._shapes = dynamic_shapes
+        self._inference: Source | None = None
         _check_shared_memory(module)
         with torch.inference_mode(False):
             self._module, self._pages = _copied(module)
             self._inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), example_inputs)
             self._module.forward = _for_export(self._module.forward)
-            self._shapes, self._inference = dynamic_shapes, None
             weights, layers = _choose(self._module, choice)
             _set_modes(self._module, choice)
             with marking_gradients(self._module):
@@ -70,7 +71,8 @@ class ModuleSubject(Subject):
         return (f"{type(x).__name__} modules" for x in self._module.modules())
 
     def state_dict(self, variables: Mapping[str, Array], tracked: Mapping[str, int]) -> dict[str, Any]:
-        state, own = self._module.state_dict(keep_vars=True), _tensors(self._module)
+        state: dict[str, Any] = self._module.state_dict(keep_vars=True)
+        own = _tensors(self._module)
         values = {id(own[name]): x for name, x in self.merged(variables).items() if name in own}
         counts = {id(own[key]): n for name, n in tracked.items() if (key := _counter_of(name)) in own}
         made: dict[int, torch.Tensor] = {}  # so that tied weights are one tensor
@@ -194,7 +196,7 @@ def _choose(module: nn.Module, choice: Choice) -> tuple[set[str], dict[str, str]
 def _adaptable(layer: nn.Module) -> bool:
     """Whether PEFT would compute the same adapter. MultiheadAttention never calls its own kind of linear layer."""
     if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return layer.groups == 1 and layer.padding_mode == "zeros"
+        return bool(layer.groups == 1 and layer.padding_mode == "zeros")
     linear = isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"  # Transformers' transposed one
     return linear and not isinstance(layer, NonDynamicallyQuantizableLinear)
 
