@@ -17,6 +17,7 @@ import pytest
 import gearline
 from gearline.cli import main
 from gearline.diagnostics import peaks
+from gearline.system import host_system
 from gearline.system.cpus import host_architecture
 
 ROOT = Path(__file__).parents[1]
@@ -119,6 +120,8 @@ def test_python_examples_run(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_commands_run(page, capsys):
     for program, *arguments in commands(page):
+        if arguments[0] == "export" and host_system() != "linux":
+            pytest.skip("needs Linux")
         if program == "cc" and not shutil.which("cc"):
             pytest.skip("needs cc")
         if "x86-64-v3" in arguments and host_architecture() != "x86_64":

@@ -280,11 +280,13 @@ def compared(case, model, script):
 
 def reported(case, model, script):
     save_report(model, "report.html", profile=getattr(case, "profile", None))
-    page = Path("report.html").read_text()
+    page = Path("report.html").read_text("utf-8")
     assert all(f'"{node}"' in page for node in ("conv", "dense", "left"))
 
 
 def exported(case, model, script):
+    if model.info.system != "linux":
+        pytest.skip("needs Linux")
     model.save("model.gear")
     gearline.export.export(gearline.load("model.gear").program, Path(), "model")
     if not shutil.which("cc"):

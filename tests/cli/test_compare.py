@@ -33,7 +33,7 @@ def test_inspect_writes_its_reports(cli, tmp_path):
     cli("compile m.onnx -o m.gear")
     cli("profile m.gear -o trace.json")
     cli("inspect m.gear --html page.html --profile trace.json")
-    assert '"profiled":true' in (tmp_path / "page.html").read_text()
+    assert '"profiled":true' in (tmp_path / "page.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

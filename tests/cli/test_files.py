@@ -48,7 +48,7 @@ def contents():
         "compile m.onnx --keep_dtype list.gear -o list",
         "compile m.onnx --insert_op_conf list.gear -o list",
         "check m.onnx -o m.weights",
-        "export m.onnx",
+        "export m.onnx --target host-linux",
         "inspect m.onnx --html m.weights",
         "inspect m.gear --profile x.npy --html x.npy",
         "inspect 00-import.onnx --passes .",
@@ -68,7 +68,7 @@ def test_no_command_overwrites_one_of_its_inputs(cli, line):
         "compile m.onnx -o old",
         "check m.onnx -o old",
         "inspect m.gear --html old",
-        "export m.onnx --name old",
+        "export m.onnx --name old --target host-linux",
     ],
 )
 def test_a_failed_write_changes_no_file(cli, line, monkeypatch):

@@ -180,6 +180,7 @@ def test_a_photo_runs_on_a_file_for_another_processor(cli, capsys, monkeypatch, 
     assert "cannot be read as an image" in cli("run m.gear -i in:0=broken.jpg", 1)
 
 
+@pytest.mark.linux
 def test_export(cli):
     cli("compile m.onnx -o my-net.gear --target aarch64")
     report = cli("export my-net.gear -o a/b --json")

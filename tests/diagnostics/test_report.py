@@ -37,7 +37,7 @@ def test_the_page_holds_the_plan_and_refers_to_nothing_else(tmp_path):
     model = diamonds(2)
     profiled(model).save(tmp_path / "trace.json")
     save_report(model, tmp_path / "page.html", profile=tmp_path / "trace.json")
-    page = (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text("utf-8")
     assert page.count("<script") == 2
     assert not re.search(r"<img|<link|href=|url\(", page)
     data = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])

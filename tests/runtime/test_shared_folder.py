@@ -46,7 +46,11 @@ def values(state):
 
 
 def buffers(folder):
-    return {path.name for path in folder.glob("*.bin")}
+    names = {path.name for path in folder.glob("*.bin")}
+    if sys.platform == "win32":  # where a file that is no longer used stays for as long as some state maps it
+        index = (folder / "gearline-state.json").read_text()
+        return {name for name in names if str(int(name[-20:-4], 16)) in index}
+    return names
 
 
 def test_states_that_name_one_folder_are_one_state(model, folder):
@@ -66,6 +70,13 @@ def test_states_that_name_one_folder_are_one_state(model, folder):
     early.reset()
     assert (values(state), buffers(folder)) == ({"log": [[]], "runs": 0}, set())
     assert sys.platform == "win32" or folder.stat().st_mode & 0o077 == 0
+
+
+def test_files_do_not_pile_up(model, folder):
+    state = model.new_state(shared=folder)
+    for x in range(20):
+        model.run({"x": [[x]]}, state=state)
+    assert len(list(folder.glob("*.bin"))) <= 4  # those in use, and at most those of the run before
 
 
 def test_processes_take_turns_and_lose_nothing(folder, worker):

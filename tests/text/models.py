@@ -57,7 +57,7 @@ def write(folder, files):
         if isinstance(contents, onnx.ModelProto):
             onnx.save(contents, path)
         else:
-            path.write_text(contents if isinstance(contents, str) else json.dumps(contents))
+            path.write_text(contents if isinstance(contents, str) else json.dumps(contents), "utf-8")
     return folder
 
 

@@ -1,5 +1,7 @@
 """The Hub is played by folders, laid out as in its client's cache."""
 
+from pathlib import Path
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -39,7 +41,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_which_onnx_file_is_taken(tmp_path):
     def chosen(file=None):
-        return Repository(tmp_path).onnx_file(file).removeprefix(f"{tmp_path}/")
+        return Path(Repository(tmp_path).onnx_file(file)).relative_to(tmp_path).as_posix()
 
     with pytest.raises(gearline.InvalidModel, match="no ONNX file"):
         chosen()

@@ -32,7 +32,7 @@ def map_source(descriptor: int) -> memoryview | None:
 
 
 def drop_pages(source: memoryview) -> None:
-    """Lets go of the pages that `map_source` has read so far. It leaves any other buffer alone."""
+    """Lets go of the pages that have been read of a file that `mmap` has mapped. Other buffers are left alone."""
     _host.drop_pages(source)
 
 

@@ -6,6 +6,8 @@ from numpy._core._multiarray_umath import __cpu_features__
 from gearline.system import cpus
 from gearline.system.windows import cpus as host
 
+pytestmark = pytest.mark.windows
+
 
 def test_the_features_are_those_that_numpy_finds():
     names = {"sse4_2": "SSE42", "avx2": "AVX2", "fma": "FMA3", "avx512bw": "AVX512BW", "avx512_vnni": "AVX512VNNI"}

@@ -11,6 +11,8 @@ from gearline.system.reading import opened
 from gearline.system.windows import files
 from tests.system.test_writing import contents, save
 
+pytestmark = pytest.mark.windows
+
 
 @pytest.fixture
 def path(tmp_path):

@@ -167,7 +167,7 @@ def _open(path: Path, access: int, share: int, creation: int, flags: int = 0, at
 
 
 def _descriptor(handle: int) -> int:
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+    return int(msvcrt.open_osfhandle(handle, os.O_NOINHERIT))
 
 
 def _transfer(function: Any, descriptor: int, buffer: memoryview, offset: int) -> int:

@@ -55,7 +55,7 @@ def map_source(descriptor: int) -> memoryview | None:
 
 
 def drop_pages(source: memoryview) -> None:
-    """No source is mapped."""
+    """Windows takes such pages back by itself when memory is short."""
 
 
 def shared_mapping(start: int, size: int) -> range | None:
