@@ -1,130 +1,142 @@
-"""Times greedy generation with SmolLM2 in Gearline and in ONNX Runtime, and checks that the tokens are the same.
+"""Times generation with 4-bit weights in Gearline, onnxruntime-genai and llama.cpp, in turns.
 
-    python -m benchmarks.generate
+    python -m benchmarks.generate --peers PYTHON --llama-cpp FOLDER [smollm2 larger]
 
-Both run the same file, and compute the logits of every token of the prompt. Gearline keeps the cache in variables.
-ONNX Runtime gets its own output tensors back as inputs, with no copy on the way. Each engine has a fresh process in
-each round, generates once to warm up, and is timed on a second generation. The best round counts.
-The exit status is 1 if the tokens differ; a slow time is only reported.
+PYTHON is that of an environment with the peers, and FOLDER holds llama.cpp's source, whose converter makes its files.
+docs/performance.md says how to set them up, and gives the method. The first run builds all files under --root.
 """
 
+import argparse
+import contextlib
+import json
 import os
+import pydoc_data.topics
+import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from benchmarks.catalogue import CASES
 from benchmarks.harness import figure, in_new_process, parser_for, show, table
 
-Step = Callable[[dict[str, np.ndarray]], np.ndarray]  # from the feeds to the logits
-Start = Callable[[], Step]  # begins a conversation
+SCRIPT = Path(__file__).with_name("generators.py")
+TITLES = {"smollm2": "SmolLM2-135M", "larger": "360M seeded weights"}
+# A column's title, the tokens of its prompt and of its answer. An answer of one token times the prompt.
+JOBS = {
+    "smollm2": (("Prompt of 512", 512, 1), ("Decoding", 16, 128), ("After 2,048", 2048, 64)),
+    "larger": (("Prompt of 512", 512, 1), ("Decoding", 16, 64)),
+}
+_PAUSE = 0.2  # seconds, in which the last engine's threads stop spinning
 
 
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    first_token_s: float
-    tokens_per_s: float  # after the first
+class Entrant(NamedTuple):
+    label: str
+    python: str
+    engine: str
+    path: Path
+
+    @property
+    def megabytes(self) -> float:
+        """Of the model, without a tokenizer's own files."""
+        files = [self.path] if self.path.is_file() else self.path.glob("model.*")
+        return sum(file.stat().st_size for file in files) / 1e6
 
 
-def open_gearline(path: Path, threads: int) -> Start:
-    import gearline
-
-    model = gearline.load(path, threads=threads)
-
-    def start() -> Step:
-        state = model.new_state()
-        return lambda feeds: model.run(feeds, state=state)["logits"]
-
-    return start
+def add_peer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--peers", default=sys.executable, help="a Python with onnxruntime-genai and llama-cpp-python")
+    parser.add_argument("--llama-cpp", default="llama.cpp", help="the folder of llama.cpp's source")
 
 
-def open_ort(path: Path, threads: int) -> Start:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    wrap = onnxruntime.OrtValue.ortvalue_from_numpy
-    shapes = {x.name: x.shape for x in session.get_inputs() if x.name.startswith("past.")}
-    outputs = ["logits", *(name.replace("past.", "present.") for name in shapes)]
-
-    def start() -> Step:
-        empty = {name: [n if isinstance(n, int) else 0 for n in shape] for name, shape in shapes.items()}
-        cache = {name: wrap(np.zeros(shape, np.float32)) for name, shape in empty.items()}
-
-        def step(feeds: dict[str, np.ndarray]) -> np.ndarray:
-            logits, *present = session.run_with_ort_values(outputs, cache | {k: wrap(v) for k, v in feeds.items()})
-            cache.update(zip(shapes, present, strict=True))
-            return logits.numpy()
-
-        return step
-
-    return start
-
-
-def generate(start: Start, prompt: list[int], count: int) -> Generation:
-    times, step, new, tokens = [time.perf_counter()], start(), prompt, []
-    while len(tokens) < count:
-        mask = np.ones((1, len(prompt) + len(tokens)), np.int64)
-        new = [int(step({"input_ids": np.array([new], np.int64), "attention_mask": mask})[0, -1].argmax())]
-        tokens += new
-        times.append(time.perf_counter())
-    return Generation(tokens, times[1] - times[0], (count - 1) / (times[-1] - times[1]))
-
-
-def measure(engine: Callable[[Path, int], Start], path: Path, threads: int, length: int, count: int) -> Generation:
-    start, prompt = engine(path, threads), np.random.default_rng(0).integers(1000, 20000, length).tolist()
-    generate(start, prompt, count)
-    return generate(start, prompt, count)
-
-
-def compile_to(source: Path, path: Path) -> None:
-    import gearline
-
-    gearline.compile(source, state={"past.*": "present.*"}, engines=["native"]).save(path)
-
-
-def main() -> int:
-    parser = parser_for(__doc__)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--prompt", type=int, default=1000, help="seeded random tokens in the prompt")
-    parser.add_argument("--tokens", type=int, default=64, help="tokens to generate")
-    parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    if min(given.threads, given.prompt, given.tokens - 1, given.rounds) < 1:
-        parser.error("--tokens must be at least 2, and the other numbers at least 1.")
-    if not (source := CASES["smollm2-decode"].folder(given.root) / "model.onnx").is_file():
-        parser.error(f"{source} is not there. Export it with: python -m benchmarks.models smollm2-decode")
-
-    runs: dict[str, list[Generation]] = {"gearline": [], "ort": []}
-    with tempfile.TemporaryDirectory() as folder:
-        in_new_process(compile_to, source, gear := Path(folder, "model.gear"))
-        os.sync()  # or the kernel would write the file out while an engine is being timed
-        for _ in range(given.rounds):
-            for name, engine, path in (("gearline", open_gearline, gear), ("ort", open_ort, source)):
-                runs[name].append(in_new_process(measure, engine, path, given.threads, given.prompt, given.tokens))
-
-    same = len({tuple(run.tokens) for rounds in runs.values() for run in rounds}) == 1
-    rate = {name: max(run.tokens_per_s for run in rounds) for name, rounds in runs.items()}
-    first = {name: min(run.first_token_s for run in rounds) for name, rounds in runs.items()}
-    rows = [
-        ["Tokens per second", *map(figure, (rate["gearline"], rate["ort"], rate["gearline"] / rate["ort"]))],
-        [
-            "Seconds to the first token",
-            *map(figure, (first["gearline"], first["ort"], first["ort"] / first["gearline"])),
-        ],
+def peers(given: argparse.Namespace, model: str) -> tuple[Path, list[Entrant]]:
+    """The model's folder and the peers' 4-bit files in it, which are built if they are missing."""
+    if not ((folder := given.root / f"generate-{model}") / "q4_0.gguf").exists():
+        subprocess.run([given.peers, SCRIPT, "build", model, folder, given.llama_cpp], check=True)
+    return folder, [
+        Entrant("onnxruntime-genai, int4", given.peers, "genai", folder / "genai"),
+        Entrant("llama.cpp, Q4_0", given.peers, "llama.cpp", folder / "q4_0.gguf"),
     ]
-    title = f"SmolLM2, {given.tokens} tokens after {given.prompt:,}"
-    verdict = "Both engines give the same tokens." if same else "The engines give DIFFERENT tokens."
-    show(given, "generate", f"{table([title, 'Gearline', 'ONNX Runtime', 'Speed'], rows)}\n\n{verdict}")
-    return 0 if same else 1
+
+
+def _save(source: Path, path: Path, options: dict[str, Any]) -> None:
+    from gearline.text import Generator
+
+    start = time.perf_counter()
+    with Generator(source, **options) as generator:
+        generator.save(path)
+    print(f"Made {path} in {time.perf_counter() - start:.0f} s.", file=sys.stderr)
+
+
+def ours(folder: Path, **options: Any) -> Entrant:
+    """A saved generator. It is made once: delete its folder after a change to Gearline."""
+    if not (path := folder / "-".join(["gearline", *map(str, options.values())])).exists():
+        in_new_process(_save, folder / "f32", path, options)
+    shown = (f"`{name}={value!r}`".replace("'", '"') for name, value in options.items())
+    return Entrant(", ".join(["Gearline", *shown]), sys.executable, "gearline", path)
+
+
+@contextlib.contextmanager
+def started(entrant: Entrant, threads: int) -> Iterator[Callable[..., Any]]:
+    """Gives a function that sends a request to the entrant's process. Its messages go to a log beside its file."""
+    command, log = [entrant.python, SCRIPT, "run", entrant.engine, entrant.path, str(threads)], f"{entrant.path}.log"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with Path(log).open("w") as messages, subprocess.Popen(command, stderr=messages, **pipes) as process:
+
+        def ask(**request: Any) -> Any:
+            print(json.dumps(request), file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                raise SystemExit(f"{entrant.label} has failed. See {log}.")
+            return json.loads(answer)
+
+        yield ask
+
+
+def reference(topic: str) -> str:
+    """A section of Python's language reference."""
+    return " ".join(pydoc_data.topics.topics[topic].split())
+
+
+def measure(given: argparse.Namespace, model: str) -> str:
+    folder, others = peers(given, model)
+    entrants = [ours(folder, weights="int4", **({} if model == "smollm2" else {"calibration": False})), *others]
+    text = Tokenizer.from_file(str(folder / "f32" / "tokenizer.json")).encode(reference("specialnames")).ids
+    rates = np.zeros((given.rounds, len(JOBS[model]), len(entrants)))
+    os.sync()  # or the kernel would write the files out while an engine is being timed
+    with contextlib.ExitStack() as stack:
+        asks = [stack.enter_context(started(entrant, given.threads)) for entrant in entrants]
+        for ask in asks:
+            ask(prompt=text[-128:], count=8)
+        for turn, job, engine in np.ndindex(rates.shape):
+            _, length, count = JOBS[model][job]
+            start = turn * len(JOBS[model]) + job  # no two prompts begin alike, so that none is cached
+            time.sleep(_PAUSE)
+            first, last = asks[engine](prompt=text[start : start + length], count=count)
+            rates[turn, job, engine] = length / first if count == 1 else (count - 1) / (last - first)
+    usual = np.median(rates, 0)
+    rows = [
+        [entrant.label, f"{entrant.megabytes:.0f}", *map(figure, usual[:, i])] for i, entrant in enumerate(entrants)
+    ]
+    rows.append(["Speed against the faster peer", "", *(f"{own / max(rest):.2f}" for own, *rest in usual)])
+    return table([f"{TITLES[model]}, tokens per second", "MB", *(job[0] for job in JOBS[model])], rows)
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("models", nargs="*", help="both by default")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    add_peer_flags(parser)
+    given = parser.parse_args()
+    if unknown := set(given.models) - set(JOBS):
+        parser.error(f"{min(unknown)!r} is not one of: {', '.join(JOBS)}")
+    if min(given.threads, given.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1.")
+    for model in given.models or JOBS:
+        show(given, f"generate-{model}", measure(given, model))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,13 +1,14 @@
-"""The speed and the accuracy of lowered precision, beside ONNX Runtime's own quantisation.
+"""The speed and the accuracy of lowered precision, beside the peers' own quantisation.
 
-    python -m benchmarks.precision [--root build/models] [minilm bert-base resnet50 smollm2-decode]
+    python -m benchmarks.precision [--root build/models] [minilm bert-base resnet50]
+    python -m benchmarks.precision --peers PYTHON --llama-cpp FOLDER smollm2      # as for benchmarks.generate
 
 It prints a Markdown table for each model. docs/precision.md gives the method.
 """
 
+import argparse
 import logging
 import os
-import pydoc_data.topics
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from tokenizers import Tokenizer
 
 import gearline
 from benchmarks.catalogue import CASES
+from benchmarks.generate import add_peer_flags, ours, peers, reference, started
 from benchmarks.harness import figure, parser_for, show, table
 from benchmarks.race import Race
 from benchmarks.worker import ENGINES, Feeds, Runner
@@ -30,7 +32,6 @@ from benchmarks.worker import ENGINES, Feeds, Runner
 TOKENIZERS = {
     "minilm": "Xenova/all-MiniLM-L6-v2",
     "bert-base": "google-bert/bert-base-uncased",
-    "smollm2-decode": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 SENTENCES = Path(__file__).with_name("sentences.txt")
 CALIBRATION_PHOTOS = ("astronaut", "coffee", "immunohistochemistry", "camera", "grass")
@@ -49,7 +50,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Study:
-    """The first variant is the float32 model. Speeds are relative to ONNX Runtime's variant, or else to that."""
+    """The first variant is the float32 model. Speeds are relative to ONNX Runtime's variant."""
 
     variants: list[Variant]
     columns: tuple[str, ...]
@@ -96,8 +97,8 @@ def encoder(name: str, variants: Variants, like: Feeds) -> Study:
         return [np.mean(cosines), min(cosines)]
 
     theirs = variants.theirs("dynamic int8", quantization.quantize_dynamic, per_channel=True, reduce_range=True)
-    ours = [variants.ours(precision=precision) for precision in ("int8", "bf16")]
-    return Study([variants.ours(), theirs, *ours], ("Mean cosine", "Least cosine"), accuracy)
+    lowered = [variants.ours(precision=precision) for precision in ("int8", "bf16")]
+    return Study([variants.ours(), theirs, *lowered], ("Mean cosine", "Least cosine"), accuracy)
 
 
 def crops(photos: tuple[str, ...]) -> Iterator[Feeds]:
@@ -131,27 +132,30 @@ def classifier(name: str, variants: Variants, like: Feeds) -> Study:
     theirs = variants.theirs("static uint8/int8", quantization.quantize_static, Reader(), per_channel=True, **types)
     calibrated = variants.ours("calibrated", precision="int8", calibration=crops(CALIBRATION_PHOTOS))
     same_file = Variants(theirs.path, theirs.path.parent).ours("ONNX Runtime's quantised file")
-    ours = [calibrated, variants.ours(precision="int8"), same_file]
-    return Study([variants.ours(), theirs, *ours], ("Mean cosine", "Least cosine", "Same class"), accuracy)
+    lowered = [calibrated, variants.ours(precision="int8"), same_file]
+    return Study([variants.ours(), theirs, *lowered], ("Mean cosine", "Least cosine", "Same class"), accuracy)
 
 
-def decoder(name: str, variants: Variants, like: Feeds) -> Study:
-    texts = (" ".join(pydoc_data.topics.topics[topic].split()) for topic in PASSAGES)
-    passages = [np.array([encode(name, text)[:PASSAGE_TOKENS]]) for text in texts]
-    no_past = {key: value[:, :, :0] for key, value in like.items() if key.startswith("past.")}
+def generators(given: argparse.Namespace) -> str:
+    """The sizes and perplexities of SmolLM2's files. benchmarks/generate.py times the same ones."""
+    folder, others = peers(given, "smollm2")
+    tokenizer, passages = Tokenizer.from_file(str(folder / "f32" / "tokenizer.json")), []
+    for topic in PASSAGES:
+        text = tokenizer.decode(tokenizer.encode(reference(topic)).ids[:PASSAGE_TOKENS])
+        passages.append({"text": text, "tokens": tokenizer.encode(text).ids})
+    variants = {}, {"weights": "int8"}, {"weights": "int4", "calibration": False}, {"weights": "int4"}
+    scores = {}
+    for entrant in (*(ours(folder, **options) for options in variants), *others):
+        with started(entrant, given.threads) as ask:
+            losses = [ask(**passage) for passage in passages]
+        scores[entrant] = np.exp(np.average(losses, weights=[len(passage["tokens"]) - 1 for passage in passages]))
+    exact = next(iter(scores.values()))
+    rows = [[x.label, f"{x.megabytes:.0f}", f"{score:.2f}", f"{score / exact - 1:+.1%}"] for x, score in scores.items()]
+    return table(["SmolLM2-135M", "MB", "Perplexity", "Against float32"], rows)
 
-    def accuracy(run: Runner, exact: Runner) -> list[float]:
-        losses = []
-        for ids in passages:
-            logits = run({"input_ids": ids, "attention_mask": np.ones_like(ids)} | no_past)[0][0, :-1]
-            logits -= logits.max(1, keepdims=True)
-            losses += list(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[0, 1:]])
-        return [np.exp(np.mean(losses, dtype=float))]
 
-    return Study([variants.ours(), *(variants.ours(weights=w) for w in ("int8", "int4"))], ("Perplexity",), accuracy)
-
-
-STUDIES = {"minilm": encoder, "bert-base": encoder, "resnet50": classifier, "smollm2-decode": decoder}
+STUDIES = {"minilm": encoder, "bert-base": encoder, "resnet50": classifier}
+NAMES = *STUDIES, "smollm2"
 
 
 def measure(name: str, race: Race) -> str:
@@ -164,7 +168,7 @@ def measure(name: str, race: Race) -> str:
         for _ in range(race.rounds)
     ]
     times = np.min(rounds, 0)
-    base = next((ms for v, ms in zip(study.variants, times, strict=True) if v.engine == "ort"), times[0])
+    base = next(ms for v, ms in zip(study.variants, times, strict=True) if v.engine == "ort")
     exact, rows = ENGINES["gearline"](str(study.variants[0].path), race.threads), []
     for variant, ms in zip(study.variants, times, strict=True):
         scores = study.accuracy(ENGINES[variant.engine](str(variant.path), race.threads), exact)
@@ -178,14 +182,15 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="all four by default")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    add_peer_flags(parser)
     args = parser.parse_args()
-    if unknown := set(args.names) - set(STUDIES):
-        parser.error(f"{min(unknown)!r} is not one of: {', '.join(STUDIES)}")
+    if unknown := set(args.names) - set(NAMES):
+        parser.error(f"{min(unknown)!r} is not one of: {', '.join(NAMES)}")
     logging.disable(logging.WARNING)  # ONNX Runtime's quantiser advises on every tensor
-    for name in args.names or STUDIES:
+    for name in args.names or NAMES:
         with tempfile.TemporaryDirectory() as scratch:
             race = Race(args.root, Path(scratch), args.threads, args.rounds, seconds=0.5)
-            show(args, name, measure(name, race), "precision.md")
+            show(args, name, measure(name, race) if name in STUDIES else generators(args), "precision.md")
 
 
 if __name__ == "__main__":
