@@ -1,10 +1,12 @@
-"""Gives each reader its own copy of a cheap step from a value that is in memory anyway, such as `x - mean`.
+"""Gives each reader its own copy of cheap steps from a value that is in memory anyway: `x - mean`, `x * sigmoid(x)`.
 
 Fusion stores what several kernels read. In a training step that memory is held until the backward pass, and writing it
-costs more than the step.
+costs more than the steps.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
@@ -13,44 +15,50 @@ from gearline.ops.build import GraphBuilder
 from gearline.ops.elementwise import Map
 from gearline.passes.rewrite import Settings, dead_code
 
-_CHEAP = ("add", "sub", "mul", "cast")
-_LONGEST = 3  # steps in a row
+_MOST_COST = 30  # instructions for a vector, which leaves room for one function such as a sigmoid
+_MOST_STEPS = 4
 _LARGE = 1 << 12  # elements
+
+
+class _Recipe(NamedTuple):
+    """How a value is computed from one other, and from any that are broadcast."""
+
+    source: Value
+    steps: frozenset[Node] = frozenset()
 
 
 def recompute(graph: Graph, settings: Settings) -> None:
     b, stored, nodes = GraphBuilder(graph), _read_in_place(graph), graph.nodes
-    uses, steps, graph.nodes = graph.uses(), dict[Value, int](), []
+    uses, recipes, graph.nodes = graph.uses(), dict[Value, _Recipe](), []
 
-    def copy(x: Value) -> Value:
-        if x not in steps:
-            return x
-        assert x.producer
-        inputs = [*map(copy, x.producer.inputs)]
-        b.origin = x.producer.origin
-        twin = b.emit(x.producer.op, *inputs)
-        twin.holds = list(x.holds)
-        return twin
+    def copy(x: Value, copies: dict[Value, Value]) -> Value:
+        if x in recipes and x not in copies:
+            assert x.producer
+            inputs = [copy(operand, copies) for operand in x.producer.inputs]
+            b.origin = x.producer.origin
+            copies[x] = b.emit(x.producer.op, *inputs)
+            copies[x].holds = list(x.holds)
+        return copies.get(x, x)
 
     for node in nodes:
-        source = _source(node)
-        if source and uses[node.output] > 1 and node.output not in stored and steps.get(source, 0) < _LONGEST:
-            narrower = source.dtype.itemsize < node.output.dtype.itemsize
-            if narrower or (uses[source] > 1 and source.dtype == node.output.dtype):
-                steps[node.output] = steps.get(source, 0) + 1
+        if (recipe := _recipe(node, recipes)) and uses[y := node.output] > 1 and y not in stored:
+            growth = y.dtype.itemsize - recipe.source.dtype.itemsize
+            if growth > 0 or (growth == 0 and uses[recipe.source] > 1):
+                recipes[y] = recipe
                 continue
-        copies = {x: copy(x) for x in dict.fromkeys(node.inputs)}
-        node.inputs = [copies[x] for x in node.inputs]
+        copies: dict[Value, Value] = {}
+        node.inputs = [copy(x, copies) for x in node.inputs]
         graph.nodes.append(node)
     dead_code(graph)
 
 
-def _source(node: Node) -> Value | None:
-    """The one input of a cheap step that is not broadcast."""
-    if not isinstance(node.op, Map) or node.op.function not in _CHEAP or dims.typical(node.output.size) < _LARGE:
+def _recipe(node: Node, known: dict[Value, _Recipe]) -> _Recipe | None:
+    if not isinstance(node.op, Map) or dims.typical(size := node.output.size) < _LARGE:
         return None
-    large = [x for x in node.inputs if x.size == node.output.size]
-    return large[0] if len(large) == 1 else None
+    parts = [known.get(x, _Recipe(x)) for x in node.inputs if x.size == size]
+    steps = frozenset([node]).union(*(part.steps for part in parts))
+    cheap = len(steps) <= _MOST_STEPS and sum(each.op.cost for each in steps if isinstance(each.op, Map)) <= _MOST_COST
+    return _Recipe(parts[0].source, steps) if cheap and len({part.source for part in parts}) == 1 else None
 
 
 def _read_in_place(graph: Graph) -> set[Value]:
