@@ -131,14 +131,14 @@ def turn(call: Callable[..., Any], inputs: Inputs, seconds: float) -> float:
 
 @torch.no_grad()
 def check(name: str) -> None:
-    """The second shape makes Dynamo trace again, with dynamic shapes."""
+    """Each way in compiles once for both shapes."""
     warnings.filterwarnings("error", "A graph runs in PyTorch")
     case = CASES[name]
     module, inputs = case.module(), examples(case)
     expected = [module(**x) for x in inputs]
     print(f"{name}: gearline.compile is within {require_close(name, exported(module, inputs), expected):.1e}")
     for setting, freeze in SETTINGS.items():
-        fast = torch.compile(module, backend="gearline", options={"freeze": freeze})
+        fast = torch.compile(module, backend="gearline", dynamic=True, options={"freeze": freeze})
         error = require_close(name, [fast(**x) for x in inputs], expected)
         print(f"{name}: torch.compile, {setting}, is within {error:.1e}", flush=True)
 

@@ -106,7 +106,7 @@ def test_gradients_come_from_pytorch_with_one_warning():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x[0].add_(1).sum(), "writes to one of its inputs"),
+        (lambda x: x.add_(1)[0], "writes to one of its inputs"),
         (lambda x: torch.linalg.eigvalsh(x), "cannot be exported from PyTorch.*eigh"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
     ],

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gearline.api.loading import require_room_for_onnx, runnable_program
 from gearline.api.model import Model
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from gearline.compiler.stages import Given
     from gearline.images import Image
 
-    Compilable = Given | torch.nn.Module | torch.export.ExportedProgram
+    Compilable: TypeAlias = Given | torch.nn.Module | torch.export.ExportedProgram
 
 # The parameters of `compile` that are not fields of the compiler's `Options`.
 _FOR_PYTORCH = ("example_inputs", "dynamic_shapes")
@@ -230,7 +230,7 @@ class _Request:
         return dataclasses.replace(options, choices=Choices(program.options.tuning or {})), program
 
 
-def _exported(source: Any, example_inputs: object, dynamic_shapes: object) -> Given:
+def _exported(source: Any, example_inputs: object, dynamic_shapes: object) -> Any:
     """ONNX for what comes from PyTorch. Any other source stays as it is."""
     torch = sys.modules.get("torch")  # whoever has a module has imported it
     if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
@@ -240,7 +240,7 @@ def _exported(source: Any, example_inputs: object, dynamic_shapes: object) -> Gi
     for name, value in zip(_FOR_PYTORCH, (example_inputs, dynamic_shapes), strict=True):
         if value is not None:
             raise InvalidOption(f"{name} is for a PyTorch module. An ONNX model takes shapes and dims.", option=name)
-    return cast("Given", source)
+    return source
 
 
 def load(source: PathOrBuffer, *, threads: int | None = None, mmap: bool = False, key: bytes | None = None) -> Model:

@@ -27,7 +27,7 @@ def backend(
         return _WithFallback(CompiledGraph(Boundary(graph, example_inputs), checked), graph)
     except Unsupported as reason:
         _warn(reason)
-        return graph.forward
+        return _WithFallback(None, graph)
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,8 +43,8 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 class _WithFallback:
     """Runs a graph in Gearline, and what Gearline refuses in PyTorch."""
 
-    def __init__(self, compiled: CompiledGraph, graph: torch.fx.GraphModule) -> None:
-        self._compiled: CompiledGraph | None = compiled
+    def __init__(self, compiled: CompiledGraph | None, graph: torch.fx.GraphModule) -> None:
+        self._compiled = compiled
         self._graph, self._has_warned = graph, False
 
     def __call__(self, *args: Any) -> Any:

@@ -12,7 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from gearline.errors import Unsupported
 
-Length = int | sympy.Expr  # over Dynamo's symbols
+Length: TypeAlias = int | sympy.Expr  # over Dynamo's symbols
 Order = tuple[int, ...]  # axes, from the outermost in memory. Empty for their own order.
 
 
@@ -134,7 +134,8 @@ class Boundary:
                 length = graph.call_method("size", (given[place], axis))
             values[node] = length
         graph.graph_copy(self._graph.graph, values)
-        graph.output(tuple(_permuted(graph, values[x.node], x.order) for x in self.outputs))
+        outputs = tuple(_permuted(graph, values[x.node], x.order) for x in self.outputs)
+        graph.output(outputs or graph.call_function(torch.zeros, (1,)))  # ONNX needs one, even beside mere views
         return GraphModule(self._graph, graph)
 
 

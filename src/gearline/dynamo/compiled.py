@@ -130,7 +130,7 @@ class CompiledGraph:
             model = compile(source, **self._options)
         except InvalidModel as error:
             raise Unsupported(f"PyTorch exports it as ONNX that is not valid: {error}") from error
-        for output, x in zip(model.outputs, self._boundary.outputs, strict=True):
+        for output, x in zip(model.outputs, self._boundary.outputs, strict=False):
             if f"torch.{output.dtype}" != str(x.dtype):
                 raise Unsupported(f"PyTorch exports a result of {x.dtype} as {output.dtype}.")
         return model

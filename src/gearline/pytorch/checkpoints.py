@@ -84,10 +84,13 @@ def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Transformers would list the weights of every head that is not used, such as a pooler's."""
-    level = transformers.logging.get_verbosity()
+    """Transformers would draw a bar, and list the weights of every head that is not used, such as a pooler's."""
+    level, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
         transformers.logging.set_verbosity(level)
+        if has_bars:
+            transformers.logging.enable_progress_bar()

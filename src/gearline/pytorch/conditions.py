@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -26,7 +27,8 @@ _FOLDED |= {"And": "Min", "Or": "Max"}
 
 def add_conditions(model: onnx.ModelProto, program: torch.export.ExportedProgram) -> None:
     """Makes the model's first output depend on a check of each condition."""
-    graph, symbols = model.graph, {}
+    graph = model.graph
+    symbols: dict[sympy.Symbol, tuple[onnx.ValueInfoProto, int, ShapeEnv]] = {}
     fed = program.graph_signature.user_inputs
     examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in fed]
     for value, x in zip(graph.input, (x for x in examples if isinstance(x, torch.Tensor | torch.SymInt)), strict=True):
@@ -67,7 +69,7 @@ class _Nodes:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph, self._taken = graph, defined_in(graph)
 
-    def add(self, op_type: str, *inputs: str, **attributes: object) -> str:
+    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = unused_name(f"condition.{len(self._graph.node)}", self._taken)
         self._graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name

@@ -20,7 +20,8 @@ def for_inference(
     subject: str | None = None,
 ) -> Source:
     name = subject or type(module).__name__
-    exported = export_module(module, example_inputs, dynamic_shapes, subject=name)
+    with torch.inference_mode(False), torch.no_grad():
+        exported = export_module(module, example_inputs, dynamic_shapes, subject=name)
     model, signature = exported.source.model, exported.program.graph_signature
     written = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
     written = [target.removeprefix("module.") for target in written]

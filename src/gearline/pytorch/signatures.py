@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from gearline.errors import InvalidOption, Unsupported
+from gearline.pytorch.corrections import Corrections
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
@@ -46,7 +47,8 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         for place, tensor in zip(self._places, tensors, strict=True):
             leaves[place] = tensor
         keywords = pytree.tree_unflatten(leaves, self._structure)
-        result = self.module(*[keywords.pop(name) for name in self._positional], **keywords)
+        with Corrections():
+            result = self.module(*[keywords.pop(name) for name in self._positional], **keywords)
         outputs = {name: leaf for name, leaf in named_results(result) if isinstance(leaf, torch.Tensor)}
         if not outputs:
             raise Unsupported(f"forward returns {type(result).__name__}, in which PyTorch finds no tensor.")

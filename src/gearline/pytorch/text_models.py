@@ -27,17 +27,19 @@ def export_text_model(name: str, settings: Mapping[str, Any], files: Sequence[Pa
     heads, parts = _TASKS[task]
     checkpoint = load_checkpoint(name, settings, files, heads)
     for part in parts(name, checkpoint.model):
-        yield _exported(name, checkpoint, *part)
+        yield _exported(name, checkpoint, part)
 
 
-def _exported(name: str, checkpoint: Checkpoint, function: Callable[..., Any], *arguments: dict[str, Any]) -> Source:
+def _exported(name: str, checkpoint: Checkpoint, part: Part) -> Source:
+    function, example, shapes = part
+
     class Wrapper(torch.nn.Module):  # type: ignore[misc]
         def forward(self, **inputs: Any) -> Any:
             return function(**inputs)
 
     wrapper = Wrapper()
     wrapper.model = checkpoint.model
-    source = for_inference(wrapper, *arguments, subject=name)
+    source = for_inference(wrapper, example, shapes, name)
     used = {tensor.name.removeprefix("model.") for tensor in source.model.graph.initializer}
     if missing := sorted(used & checkpoint.missing):
         kind = type(checkpoint.model).__name__

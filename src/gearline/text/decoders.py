@@ -51,7 +51,7 @@ def compiled_step(
     crossed = as_one_token(source.model, cache_type, _head_size(repository))
     ranges = {steps.PAST: (0, context - 1)} | ({steps.SOURCE: (1, context)} if crossed else {})
     if texts is not None:
-        build = functools.partial(compile, source, dims=ranges)  # type: ignore[arg-type]
+        build = functools.partial(compile, source, dims=ranges)
         recipe = [cache_type, _head_size(repository)]
         return {"model": calibrated_step(address, build, recipe, options, context, texts)}
     models = {}
@@ -59,9 +59,9 @@ def compiled_step(
         encoder, first = (
             read_model(_sibling(repository, address, name)) for name in ("encoder_model", _first(address))
         )
-        models["encoder"] = compile(_as_encoder(encoder), **options)  # type: ignore[arg-type]
-        models["projector"] = compile(_as_projector(first, crossed), outputs=crossed, **options)  # type: ignore[arg-type]
-    return {"model": compile(source, dims=ranges, **options), **models}  # type: ignore[arg-type]
+        models["encoder"] = compile(_as_encoder(encoder), **options)
+        models["projector"] = compile(_as_projector(first, crossed), outputs=crossed, **options)
+    return {"model": compile(source, dims=ranges, **options), **models}
 
 
 def _head_size(repository: Repository) -> int | None:

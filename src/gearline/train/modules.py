@@ -21,7 +21,6 @@ from torch.utils import _pytree as pytree
 from gearline.errors import InvalidOption, Unsupported
 from gearline.graph.dtypes import Array
 from gearline.onnx_io.source import Source
-from gearline.pytorch.corrections import Corrections
 from gearline.pytorch.exporting import Exported, export_error, export_module
 from gearline.system import memory
 from gearline.system.writing import PathLike, nameless_file, writing
@@ -114,15 +113,14 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 
 
 def _for_export(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward` with its 16-bit inputs widened as its weights are, and with the exporter's mistakes corrected."""
+    """`forward` with its 16-bit inputs widened as its weights are."""
 
     @functools.wraps(forward)
-    def corrected(*args: Any, **keywords: Any) -> Any:
+    def widened(*args: Any, **keywords: Any) -> Any:
         args, keywords = pytree.tree_map_only(_is_half, torch.Tensor.float, (args, keywords))
-        with Corrections():
-            return forward(*args, **keywords)
+        return forward(*args, **keywords)
 
-    return corrected
+    return widened
 
 
 def _is_half(x: object) -> bool:

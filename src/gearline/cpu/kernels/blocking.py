@@ -60,7 +60,8 @@ class Slices:
     @classmethod
     def of_all_taps(cls, tile: Tile, taps: int, depth: Dim, cache_bytes: int) -> Slices:
         """Slices of whole vectors of steps from every tap, for weights that are packed a slice at a time."""
-        fitting = max(int(cache_bytes * _SLICE) * 5 // 4 // dims.static(tile.bytes(taps * tile.lanes)), 1)
+        share = _SLICE * (1.25 if taps == 1 else 2.5)  # several taps need more, or each would be too short a loop
+        fitting = max(int(cache_bytes * share) // dims.static(tile.bytes(taps * tile.lanes)), 1)
         return cls(tile, taps, depth, taps, _evenly(dims.static(depth) // tile.lanes, fitting) * tile.lanes)
 
     @property
