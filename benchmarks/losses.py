@@ -132,7 +132,7 @@ def compare(name: str, folder: str) -> list[str]:
     adapted = gap(own, logits(in_pytorch("last"), batch)) if case.lora else None
     module.load_state_dict(state)
     gaps = apart, noise, gap(own, logits(module, batch)), adapted
-    return [name, f"{losses[0]:.2f} to {losses[-1]:.2f}", *(NONE if x is None else f"{x:.1e}" for x in gaps)]
+    return [name, f"{losses[0]:.2f} to {losses[-1]:.2f}", *(NONE if x is None else f"{x:.0e}" for x in gaps)]
 
 
 def main() -> None:
