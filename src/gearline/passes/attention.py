@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from gearline.codegen.tensors import Index, broadcast_index
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Type, Value
 from gearline.graph.dims import Shape, Symbol
@@ -164,14 +163,14 @@ def _group(batch: Shape, k: Value, v: Value) -> int:
         head = Symbol("group", below=heads // group).dim * group + member.dim
         for x in k, v:
             index = replaced([Symbol("i", below=n).dim for n in (*batch, *x.shape[-2:])], len(batch) - 1, head)
-            if _depends(x, broadcast_index(index, x.shape), member, _FURTHEST):
+            if _depends(x, Expand((*batch, *x.shape[-2:])).source(index, x.shape), member, _FURTHEST):
                 break
         else:
             return group
     return 1
 
 
-def _depends(x: Value, index: Index, symbol: Symbol, room: int) -> bool:
+def _depends(x: Value, index: Shape, symbol: Symbol, room: int) -> bool:
     """Whether the element at an index may change with one of the index's symbols."""
     if symbol not in dims.symbols_of(*index):
         return False
@@ -179,5 +178,5 @@ def _depends(x: Value, index: Index, symbol: Symbol, room: int) -> bool:
         op, (source,) = moved
         return _depends(source, op.source(index, source.shape), symbol, room - 1)
     if room and (mapped := x.made_by(Map)):
-        return any(_depends(y, broadcast_index(index, y.shape), symbol, room - 1) for y in mapped[1])
+        return any(_depends(y, Expand(x.shape).source(index, y.shape), symbol, room - 1) for y in mapped[1])
     return True
