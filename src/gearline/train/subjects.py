@@ -51,7 +51,8 @@ class Subject:
         self, source: Source, weights: set[str], held: set[str], layers: Mapping[str, str], choice: Choice
     ) -> None:
         """`layers` has the name of the weight of each layer that gets an adapter."""
-        self.held, self._adapters = held, choice.lora and Adapters(choice.lora, source, layers, choice.seed)
+        self.held = held
+        self._adapters = Adapters(choice.lora, source, layers, choice.seed) if choice.lora else None
         self.source = self._adapted(source)
         self.weights = weights.difference(layers.values()).union(self._adapters.names if self._adapters else ())
 
