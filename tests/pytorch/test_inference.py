@@ -68,6 +68,18 @@ def test_lengths_that_take_another_branch_are_refused():
             np.testing.assert_array_equal(model.run({"x": x})["output"], x * 2)
 
 
+def test_lengths_after_a_strided_convolution_stay_simple():
+    def frames(_, x):
+        y = torch.nn.functional.conv1d(x, torch.ones(4, 1, 10), stride=5)
+        return (y + torch.arange(y.shape[2])).mT.reshape(1, y.shape[2], -1, 2), torch.tensor(0) + (-x.shape[2]) // 7
+
+    model = gearline.compile(Function(frames), example_inputs=(torch.ones(1, 1, 50),), dynamic_shapes=({2: "n"},))
+    assert model.outputs[0].shape[2:] == (2, 2)
+    x = torch.randn(1, 1, 33)
+    for given, expected in zip(model.run({"x": x}).values(), frames(None, x), strict=True):
+        np.testing.assert_allclose(given, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,16 @@ def _attention(*args: Any, **keywords: Any) -> Tensor:
     """Fixes the result's strides. They depend on whether the mask has a gradient, which differs between two traces."""
     result = functional.scaled_dot_product_attention(*args, **keywords)
     return result.clone(memory_format=torch.contiguous_format) if torch.is_grad_enabled() else result
+
+
+def _reshaped(method: Callable[..., Tensor], x: Tensor, *shape: Any, **keywords: Any) -> Tensor:
+    """Writes out a -1 that stands for a fixed length. Derived from lengths that vary, it would seem to vary too."""
+    result = method(x, *shape, **keywords)
+    lengths = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+    for axis, length in enumerate(lengths):
+        if isinstance(length, int) and length == -1 and isinstance(result.shape[axis], int):
+            return method(x, (*lengths[:axis], result.shape[axis], *lengths[axis + 1 :]))
+    return result
 
 
 def _fused_attention(
@@ -99,6 +110,7 @@ def _cross_entropy(
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.scaled_dot_product_attention: _attention,
     functional.cross_entropy: _cross_entropy,
+    **{method: functools.partial(_reshaped, method) for method in (Tensor.view, Tensor.reshape, torch.reshape)},
     torch._native_multi_head_attention: _fused_attention,
     torch._transformer_encoder_layer_fwd: _fused_encoder_layer,
 }

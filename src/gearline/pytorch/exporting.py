@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,8 +23,8 @@ from gearline.onnx_io.source import Source
 
 with needs_extra("torch"):
     import onnx_ir as ir
-    import onnxscript  # noqa: F401  torch.onnx imports it later, and would not name the extra
     import torch
+    from onnxscript import opset18 as op
     from torch.utils import _pytree as pytree
 
 from gearline.pytorch.signatures import FlatModule, named_results
@@ -86,7 +87,7 @@ def export_module(
 def _translated(
     module: Any, subject: str, translations: Mapping[Any, Any] | None, **arguments: Any
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    arguments["custom_translation_table"] = dict(translations or {})
+    arguments["custom_translation_table"] = {operator.floordiv: _floor_quotient, **(translations or {})}
     try:
         with _without_noise():
             result = torch.onnx.export(module, dynamo=True, optimize=False, verbose=False, **arguments)
@@ -95,6 +96,11 @@ def _translated(
     assert result is not None
     assert result.exported_program is not None
     return result.model, result.exported_program
+
+
+def _floor_quotient(a: ir.Value, b: ir.Value) -> ir.Value:
+    """`//` on lengths. The exporter's own rounds towards 0, and so differs from a convolution's length in form."""
+    return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 
 @contextmanager
