@@ -78,10 +78,11 @@ def test_bad_nodes(node, message):
 
 
 def test_a_node_without_a_gradient_is_named():
-    model = model_of("""g (float[3] x, bool c) => (dx) {
-        [choice] y = If(c) <then_branch = t () => (r) { r = Neg(x) }, else_branch = e () => (r) { r = Exp(x) }>
+    model = model_of("""g (float[3] x, int64 n) => (dx) {
+        [growing] y = Loop(n, , x) <body = b (int64 i, bool c, float[m] a) => (d, r) {
+            d = Identity(c)  r = Concat <axis = 0> (a, a) }>
         dx = Gradient<xs = ["x"], y = "y">(x) }""")
-    with pytest.raises(gearline.Unsupported, match=r"no gradient.*'choice'"):
+    with pytest.raises(gearline.Unsupported, match=r"no gradient.*'growing'"):
         gearline.compile(model)
 
 
