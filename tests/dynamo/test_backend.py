@@ -79,6 +79,16 @@ def test_dynamic_shapes_compile_once_on_each_side_of_a_break(models):
     assert_same(fast(x, 0.25), function(x, 0.25))
 
 
+def test_the_area_of_a_square_stays_a_length(models):
+    def patches(x):
+        y = torch.cat([x.flatten(), x[0, :1]])
+        return y.view(y.shape[0], 1).exp()
+
+    fast = torch.compile(patches, backend="gearline", dynamic=True)
+    assert_same(fast(x := torch.randn(5, 5)), patches(x))
+    assert models[0]().outputs[0].shape[1] == 1
+
+
 def test_results_have_the_strides_and_the_aliases_of_eager_mode():
     def function(x, half):
         y = x.exp()

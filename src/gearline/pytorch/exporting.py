@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import operator
@@ -87,7 +88,11 @@ def export_module(
 def _translated(
     module: Any, subject: str, translations: Mapping[Any, Any] | None, **arguments: Any
 ) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    arguments["custom_translation_table"] = {operator.floordiv: _floor_quotient, **(translations or {})}
+    arguments["custom_translation_table"] = {
+        operator.floordiv: _floor_quotient,
+        operator.pow: _power,
+        **(translations or {}),
+    }
     try:
         with _without_noise():
             result = torch.onnx.export(module, dynamo=True, optimize=False, verbose=False, **arguments)
@@ -101,6 +106,13 @@ def _translated(
 def _floor_quotient(a: ir.Value, b: ir.Value) -> ir.Value:
     """`//` on lengths. The exporter's own rounds towards 0, and so differs from a convolution's length in form."""
     return op.Div(op.Sub(a, op.Mod(a, b)), b)
+
+
+def _power(base: ir.Value, exponent: ir.Value) -> ir.Value:
+    """`**` on lengths, as PyTorch writes the area of a square. A product stays a length, and a Pow would be data."""
+    if isinstance(exponent, int) and exponent > 0:
+        return functools.reduce(op.Mul, [base] * exponent)
+    return op.Pow(base, exponent)
 
 
 @contextmanager
