@@ -137,4 +137,4 @@ def test_commands_run(page, capsys):
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_an_example_imports_and_says_what_it_needs(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    assert 'Needs the extra "examples"' in importlib.import_module(name).__doc__
+    assert re.search('Needs the extras? "examples"', importlib.import_module(name).__doc__)

@@ -126,7 +126,7 @@ REFUSED = {
     ("map", "workspace"): (gearline.InvalidOption, "cannot share 'workspace'"),
     ("host node", "C export"): (gearline.Unsupported, "'halve' runs on the host engine"),
     ("host node", "training"): (gearline.Unsupported, "no gradient"),
-    **{(name, "training"): (gearline.InvalidOption, "Export the trained model") for name in LOWERED},
+    **{(name, "training"): (gearline.InvalidOption, "Export the trained model") for name in LOWERED - {"bf16"}},
     **{
         (name, "training"): (gearline.InvalidOption, "Export the trained model")
         for name in ("gears", "state", "streams", "stages", "weight_pool", "keep_source", "tune", "cache")
@@ -192,15 +192,16 @@ class Case:
         self.trainer = trainer = Trainer(self.source, loss="mse", optimizer=SGD(0.01), **options)
         evaluator, (feeds, want) = trainer.evaluator(), next(self.script())
         loss = trainer.step(feeds | {"labels": np.ones((3, 32), np.float32)})["loss"]
-        assert loss == pytest.approx(np.mean((want["y"] - 1) ** 2), rel=1e-5)
+        assert loss == pytest.approx(np.mean((want["y"] - 1) ** 2), rel=2**-8 if "bf16" in self.features else 1e-5)
         self.weights = dict(trainer.variables)
         moves = {name: x.astype(float) - WEIGHTS[name] for name, x in self.weights.items()}
         nearby = ({name: WEIGHTS[name] + side * x for name, x in moves.items()} for side in (-1e-4, 1e-4))
         before, after = (np.mean((meaning(self.features, w, PIXELS[3], feeds["past"])["y"] - 1) ** 2) for w in nearby)
-        assert (before - after) / 2e-4 == pytest.approx(sum(np.sum(x * x) for x in moves.values()) / 0.01, rel=1e-3)
+        slope = sum(np.sum(x * x) for x in moves.values()) / 0.01
+        assert (before - after) / 2e-4 == pytest.approx(slope, rel=2**-7 if "bf16" in self.features else 1e-3)
         trainer.export("trained.onnx")
         self.source = onnx.load("trained.onnx")
-        if self.features & {"types", "layouts"}:  # the trainer's outputs are the model's own
+        if self.features & {"types", "layouts", "bf16"}:  # an evaluator has the model's own outputs and precision
             return gearline.compile(self.source, **self.options)
         return evaluator
 

@@ -146,6 +146,8 @@ class Trainer:
                     f"There is nothing to train: {result!r} depends on no weight that is float and not frozen. "
                     "`trainable` can name any initializer."
                 )
+            if self._options.weights and all(x.name in chosen for x in graph.initializer if len(x.dims) > 1):
+                raise InvalidOption(f"`weights` rounds frozen matrices, and there is none. {_EXPORT_FIRST}")
             shown, computed = choose_summaries(graph, summaries, self.trainable)
             form, statistics = for_training(
                 subject.source, [result, *computed], subject.held, drop=dropout, batch_statistics=batch_statistics
