@@ -126,7 +126,9 @@ def test_many_small_products_pack_their_operands_as_they_go(rows, depth, columns
     compare(model, feeds, kinds=set())
 
 
-def test_a_few_rows_read_fed_weights_in_place():
-    model, feeds = one_node("Gemm", floats(3, 300), floats(480, 300), transB=1)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_few_rows_read_fed_weights_in_place(dtype):
+    model, feeds = one_node("Gemm", floats(3, 300).astype(dtype), floats(480, 300).astype(dtype), transB=1)
+    assert gearline.compile(model).info.arena_bytes() < feeds["x1"].nbytes // 4
     assert "mirror" not in kinds(model)
     compare(model, feeds, kinds={"matmul"})

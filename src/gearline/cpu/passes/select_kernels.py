@@ -77,7 +77,7 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
         if isinstance(node.op, Conv):
             y = _conv(b, node.op, x, w, _Site(node, settings))
         elif _is_better_turned(x, w):
-            turned = Factors(FLOATS, b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
+            turned = Factors(Operands(x.dtype, x.dtype), b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
             y = b.move_axis(_matmul(b, turned, _Site(node, settings)), 0, 1)
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
@@ -106,7 +106,7 @@ def _product_with_ones(b: Rewriter, op: MatMul | Conv, x: Value, w: Value) -> Va
 
 def _is_better_turned(x: Value, w: Value) -> bool:
     """With few rows, fed weights whose columns are contiguous serve in place, as the rows of the transposed product."""
-    plain = x.rank == w.rank == 2 and x.dtype == w.dtype == F32 and is_transposed_view(w) and w.data is None
+    plain = x.rank == w.rank == 2 and x.dtype == w.dtype in (F32, F64) and is_transposed_view(w) and w.data is None
     few = dims.at_most(2, x.shape[0]) and dims.at_most(x.shape[0], _FEW_ROWS)
     return plain and few and dims.typical(w.size) >= _SMALL_MATRIX
 
@@ -151,6 +151,8 @@ def _is_tiled(x: Value, w: Value) -> bool:
 def _may_not_flush(node: Node) -> bool:
     """Whether a product's weights may meet code that does not flush denormals: any but the shared microkernel."""
     x, w = node.inputs
+    if x.dtype == F64 and w.data is None:
+        return False  # such denormals are too rare to be worth a copy in each run
     if isinstance(node.op, Conv) or x.dtype not in _TILED:
         return True
     return w.rank == 2 and dims.at_most(x.shape[-1], SHORT_SUM) and not w.made_by(BlockTranspose)
