@@ -56,6 +56,7 @@ def test_an_embedder_is_exported_once_for_its_weights_and_settings(torch, tmp_pa
     with Embedder(folder) as embedder:
         np.testing.assert_allclose(embedder.embed(sample), expected, atol=1e-5)
         assert embedder.encoder.model.program.options.padding == "attention_mask"
+        embedder.encoder.warm_up()  # on one token, as the server does
 
     def is_cached():
         try:

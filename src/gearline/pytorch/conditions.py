@@ -7,6 +7,7 @@ model gives a wrong answer for an odd length. Here each condition becomes an int
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,11 +57,10 @@ def _conditions(program: torch.export.ExportedProgram, shapes: ShapeEnv) -> Iter
             yield length >= bounds.lower
         if bounds.upper.is_Integer:
             yield length <= bounds.upper
-    for asserts in shapes.deferred_runtime_asserts.values():
-        yield from (shapes.replace(each.expr) for each in asserts)
-    for guard in shapes.guards:
-        if not (isinstance(guard.expr, sympy.Ne) and guard.expr.lhs.is_Symbol and guard.expr.rhs in (0, 1)):
-            yield shapes.replace(guard.expr)
+    for noted in itertools.chain(*shapes.deferred_runtime_asserts.values(), shapes.guards):
+        condition = shapes.replace(noted.expr)
+        if not (isinstance(condition, sympy.Ne) and condition.lhs.is_Symbol and condition.rhs in (0, 1)):
+            yield condition
 
 
 class _Nodes:
