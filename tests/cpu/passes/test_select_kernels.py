@@ -132,3 +132,9 @@ def test_a_few_rows_read_fed_weights_in_place(dtype):
     assert gearline.compile(model).info.arena_bytes() < feeds["x1"].nbytes // 4
     assert "mirror" not in kinds(model)
     compare(model, feeds, kinds={"matmul"})
+
+
+def test_a_few_rows_pack_a_large_fed_matrix_as_they_go():
+    model, feeds = one_node("MatMul", floats(4, 3000), floats(3000, 770))
+    assert kinds(model) == ["matmul"]
+    compare(model, feeds, kinds={"matmul"})

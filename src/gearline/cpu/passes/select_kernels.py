@@ -162,7 +162,10 @@ def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
     columns = f.w.shape[-1]
     tile = Tile.for_matrices(site.settings.target, f.operands) or site.tile(columns, f.operands)
     small = dims.typical(f.w.shape[-2] * columns) <= _SMALL_MATRIX or dims.at_most(f.x.shape[-2], _ONE_BLOCK)
-    fed = f.w.data is None and f.w.rank > 2 and not f.w.made_by(BlockTranspose)  # a matrix may be hoisted out of a loop
+    # One matrix is packed ahead, which may be hoisted out of a loop, unless few rows would read it back from memory.
+    large = dims.typical(f.w.size) * f.w.dtype.itemsize > site.settings.target.l2_bytes
+    streamed = large and dims.at_most(dims.product(f.x.shape[:-1]), _FEW_ROWS)
+    fed = f.w.data is None and (f.w.rank > 2 or streamed) and not f.w.made_by(BlockTranspose)
     if small and fed and f.w.dtype == f.operands.sums == f.x.dtype:
         return b.emit(PackingMatMul(tile, columns), f.x, f.w)
     x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)

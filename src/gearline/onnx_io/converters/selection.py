@@ -22,6 +22,7 @@ from gearline.ops.scatter import Scatter
 from gearline.ops.sort import Argsort, TopK
 
 _FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few elements for each 16 of those
+_HANDFUL, _LONGEST = 10, 4096  # and for so few results, with up to so many elements
 _FEWEST_LISTS = 8
 
 
@@ -133,7 +134,7 @@ def _order(b: Context, x: Value, count: dims.Dim, *, descending: bool = False) -
 def _are_short_lists(x: Value, axis: int, count: int) -> bool:
     lists = dims.product(replaced(x.shape, axis, 1))
     fewest = 2 if dims.product(x.shape[axis + 1 :]) == 1 else 1  # one of a contiguous row is found sooner by reducing
-    short = dims.at_most(x.shape[axis], _SHORT * max(count, 16) // 16)
+    short = dims.at_most(x.shape[axis], _LONGEST if count <= _HANDFUL else _SHORT * max(count, 16) // 16)
     return short and fewest <= count <= _FEW and dims.typical(lists) >= _FEWEST_LISTS
 
 
