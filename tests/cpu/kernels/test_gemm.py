@@ -135,6 +135,6 @@ def test_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
 
 @pytest.mark.parametrize(("channels", "kernel"), [(16, (3, 2)), (700, (3, 2)), (16, (1, 1))])
 def test_tiles_skip_the_taps_that_read_only_padding(tiles, channels_last, channels, kernel):
-    x, w = floats(2, channels, 9, 33), floats(20, channels, *kernel)
+    x, w = (floats(*shape).round() for shape in ((2, channels, 9, 33), (20, channels, *kernel)))  # so sums are exact
     model, feeds = one_node("Conv", x, w, constants=[1], dilations=[7, 12], pads=[7, 12, 20, 12])
     compare(model, feeds, kinds={"conv"})

@@ -73,3 +73,8 @@ def test_a_pool_of_planes_changes_no_layout(tiles, op_type, image, attributes):
     model, feeds = one_node(op_type, x, symbolic=False, **attributes)
     compare(model, feeds, kinds={"planar"})
     assert {task.kind for task in gearline.compile(model).program.tasks} == {"planar"}
+
+
+def test_a_volume_with_few_channels_is_pooled_in_planes():
+    attributes = {"kernel_shape": [3] * 3, "strides": [2] * 3, "pads": [1] * 6}
+    compare(*one_node("MaxPool", floats(1, 3, 5, 9, 40), symbolic=False, **attributes), kinds={"planar"})

@@ -135,6 +135,12 @@ def test_a_few_rows_read_fed_weights_in_place(dtype):
 
 
 def test_a_few_rows_pack_a_large_fed_matrix_as_they_go():
-    model, feeds = one_node("MatMul", floats(4, 3000), floats(3000, 770))
+    model, feeds = one_node("MatMul", floats(4, 3000).round(), floats(3000, 770).round())
     assert kinds(model) == ["matmul"]
     compare(model, feeds, kinds={"matmul"})
+
+
+def test_one_row_reads_a_large_fed_matrix_in_place():
+    model, feeds = one_node("MatMul", floats(1, 1, 3008).round(), floats(3008, 770).round())
+    assert set(kinds(model)) == {"reduce"}
+    compare(model, feeds, kinds=set())

@@ -27,6 +27,7 @@ _NARROWEST = 12  # pixels in a row
 _MOST_TAPS = 25  # of a grouped convolution. With more, two changes of layout cost less than unaligned loads.
 _FEWEST_PIXELS = 128  # to be the columns of a product
 _SHALLOW = range(9)  # channels of a group, whose terms a plain loop unrolls
+_FEW_CHANNELS = 8  # a volume with more is pooled sooner channels last
 _LONGEST_POOL_STRIDE = 2  # with more, copying the phases costs as much as changing the layout
 _MOST_WASTE = 2  # pixels of a plane for each result
 
@@ -79,7 +80,9 @@ def planar(graph: Graph, settings: Settings) -> None:
 def _pool(b: Rewriter, node: Node) -> Value | None:
     """Matches what the importer makes of a pool: padding, windows along each axis, a reduction and this reshape."""
     (y,), rank = node.outputs, node.output.rank - 2
-    if rank not in (1, 2) or y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
+    if rank not in (1, 2, 3) or (rank == 3 and not dims.at_most(y.shape[-1], _FEW_CHANNELS)):
+        return None
+    if y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
         return None
     (reduce, (x,)), windows = made, list[Windows]()
     while (step := x.made_by(Windows)) and step[0].axis == 2 * (rank - len(windows)) - 1:

@@ -46,6 +46,7 @@ _LARGE_WEIGHTS = 1 << 12
 _SMALL_MATRIX = 1 << 16
 _ONE_BLOCK = 512  # rows
 _FEW_ROWS = 16
+_ROWS_IN_STEP = 32
 _WORTH_SKIPPING = 0.93
 
 
@@ -79,6 +80,11 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
         elif _is_better_turned(x, w):
             turned = Factors(Operands(x.dtype, x.dtype), b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
             y = b.move_axis(_matmul(b, turned, _Site(node, settings)), 0, 1)
+        elif _is_one_row_by_a_large_fed_matrix(x, w, settings):
+            pieces = b.reshape(
+                b.mul(b.reshape(x, (x.size, 1)), w), (x.size // _ROWS_IN_STEP, _ROWS_IN_STEP, w.shape[1])
+            )
+            y = b.reshape(b.reduce("add", b.reduce("add", pieces, [1]), [0]), node.output.shape)
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
             x, w = (pieces := long_sums.deep_product(b, x, w, settings)) or (x, w)
@@ -102,6 +108,13 @@ def _product_with_ones(b: Rewriter, op: MatMul | Conv, x: Value, w: Value) -> Va
     """The sum of the integers that each result of a product reads."""
     sums = b.reduce("add", b.cast(x, I32), [-1])
     return sums if isinstance(op, MatMul) else _unfolded(b, op, sums, b.full((*w.shape[:-2], 1, 1), 1, I32))
+
+
+def _is_one_row_by_a_large_fed_matrix(x: Value, w: Value, settings: Settings) -> bool:
+    """Then packing would take longer than the product, so the matrix is read where it lies, a few rows at a time."""
+    plain = w.rank == 2 and w.data is None and x.dtype == w.dtype == F32 and not w.made_by(Transpose)
+    large = dims.typical(w.size) * F32.itemsize > settings.target.l2_bytes and not settings.precision.lowers
+    return plain and large and x.size == w.shape[0] and x.size % _ROWS_IN_STEP == 0
 
 
 def _is_better_turned(x: Value, w: Value) -> bool:
