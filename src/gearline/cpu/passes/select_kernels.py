@@ -81,10 +81,8 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
             turned = Factors(Operands(x.dtype, x.dtype), b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
             y = b.move_axis(_matmul(b, turned, _Site(node, settings)), 0, 1)
         elif _is_one_row_by_a_large_fed_matrix(x, w, settings):
-            pieces = b.reshape(
-                b.mul(b.reshape(x, (x.size, 1)), w), (x.size // _ROWS_IN_STEP, _ROWS_IN_STEP, w.shape[1])
-            )
-            y = b.reshape(b.reduce("add", b.reduce("add", pieces, [1]), [0]), node.output.shape)
+            terms = b.reshape(b.mul(b.reshape(x, (x.size, 1)), w), (x.size // _ROWS_IN_STEP, _ROWS_IN_STEP, w.shape[1]))
+            y = b.reshape(b.reduce("add", b.reduce("add", terms, [1]), [0]), node.output.shape)
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
             x, w = (pieces := long_sums.deep_product(b, x, w, settings)) or (x, w)
