@@ -22,6 +22,21 @@ def test_small_strides_reversals_and_repeats_are_not_gathered(index):
     assert "llvm.masked" not in routine("f", AVX2, [F32, F32], body).text
 
 
+def test_small_strides_are_not_scattered_where_masked_stores_are_fast():
+    def body(k, x, y):
+        for i in k.vectors(45):
+            y[3 * i + 1] = x[i]
+
+    assert "scatter" not in routine("f", find_target("x86-64-v4"), [F32, F32], body).text
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1", "i8", "f2", "?"])
+@pytest.mark.parametrize("channels", [2, 3])
+def test_planes_are_interleaved(dtype, channels):
+    x = np.random.default_rng(0).integers(0, 99, (2, channels, 45)).astype(dtype)
+    check(*one_node("Transpose", x, perm=[0, 2, 1]), [x.swapaxes(1, 2)])
+
+
 @pytest.mark.parametrize("dtype", ["f4", "u1", "i8", "f2", "?"])
 @pytest.mark.parametrize("step", [-3, -1, 1, 2, 4])
 def test_strided_slices_of_any_length(dtype, step):

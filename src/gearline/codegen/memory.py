@@ -9,7 +9,7 @@ from gearline.codegen.narrow import narrow, widen
 from gearline.codegen.values import Operand, Pointer, Val, llvm_type, mangled
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BF16, BOOL, F16, I32, I64, U8, U16, DType, working
+from gearline.graph.dtypes import BF16, BOOL, F16, I32, I64, U8, U16, DType, highest, working
 
 _MOST_RUNS = 4  # more are no faster than a gather
 
@@ -108,13 +108,21 @@ class Memory(Indices):
                 first = self.shuffle(value, value, range(count)) if count > 1 else self.extract(value, 0)
                 self.do(f"store {first}, {pointer + start}, align {align}")
                 return
-            name, place, kind = f"store.{mangled(value.dtype, lanes)}.p0", (pointer + start).ref, "ptr"
+            self._store_masked(value, (pointer + start).ref, self._mask())
+        elif stride in range(2, _MOST_RUNS + 1) and not self.varies(start) and "avx512bw" in self.target.features:
+            step = dims.static(stride)
+            for run in range(0, step * lanes, lanes):  # each run gets the lanes that fall in it
+                picks = [lanes if place % step else place // step for place in range(run, run + lanes)]
+                mask = self.shuffle(self._mask(), self.constant(False, BOOL, lanes), picks)
+                self._store_masked(self.shuffle(value, value, picks), (pointer + (start + run)).ref, mask)
         else:
-            name, kind = f"scatter.{mangled(value.dtype, lanes)}.v{lanes}p0", f"<{lanes} x ptr>"
-            place = self._addresses(pointer, offset)
-        mask = self._mask()
+            self._store_masked(value, self._addresses(pointer, offset), self._mask(), scatters=True)
+
+    def _store_masked(self, value: Val, place: str, mask: Val, *, scatters: bool = False) -> None:
+        vector, lanes = mangled(value.dtype, value.lanes), value.lanes
+        name, kind = (f"scatter.{vector}.v{lanes}p0", f"<{lanes} x ptr>") if scatters else (f"store.{vector}.p0", "ptr")
         head = self.declare(f"llvm.masked.{name}", "void", [value.type, kind, mask.type])
-        self.do(f"{head}({value}, {kind} align {align} {place}, {mask})")
+        self.do(f"{head}({value}, {kind} align {value.dtype.itemsize} {place}, {mask})")
 
     def _load_runs(self, pointer: Pointer, offset: Dim) -> Val | None:
         """Loads a few runs of neighbours and shuffles them, if the lanes are known distances apart.
@@ -153,6 +161,8 @@ class Memory(Indices):
             {m: c for m, c in dims.terms_of(offset).items() if self.varies(dims.from_terms({m: 1}))}
         )
         base, steps = pointer + (offset - varying), self.integer(varying)
+        if max(map(abs, dims.bounds(varying))) <= highest(I32):  # one instruction then serves twice as many lanes
+            steps = steps.to(I32)
         text = f"getelementptr {llvm_type(_stored(pointer.dtype))}, {base}, {steps}"
         return self.emit(text, I64, steps.lanes, (base, steps)).ref
 
