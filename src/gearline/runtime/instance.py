@@ -16,13 +16,13 @@ from gearline.program.abi import Context, Status
 from gearline.program.record import Program, Results
 from gearline.runtime import stages
 from gearline.runtime.admission import admission
-from gearline.runtime.arrays import DATA_POINTERS, LARGE, Array, DType, address_of, dtype_named, empty
+from gearline.runtime.arrays import DATA_POINTERS, LARGE, Array, DType, address_of, dtype_named
 from gearline.runtime.context import SLICE_NANOSECONDS, RunContext
 from gearline.runtime.feeds import Inputs
 from gearline.runtime.host_calls import HostCalls
 from gearline.runtime.image import LoadedImage
 from gearline.runtime.outer_calls import EarlyCalls, LastCall
-from gearline.runtime.outputs import callers_array, check_out, detached
+from gearline.runtime.outputs import Recycler, callers_array, check_out, detached
 from gearline.runtime.regions import Regions
 from gearline.runtime.shapes import Shape, extents_for, shape_reader
 from gearline.runtime.workspace import Workspace
@@ -109,6 +109,7 @@ class Instance:
         self._has_opaque_outputs = any(slot.extents is None for slot in program.outputs)
         self._output_places: list[tuple[str, int | None, bool]] = []
         self._shortcut: _Shortcut | None = None
+        self._recycler = Recycler(len(program.outputs))
         self.words = self._context.words
         self.resume = loaded.image.run  # a stepper puts its own in this place
         self.host_log: list[tuple[int, int, int]] | None = None  # in a traced run: each call's site, start and end
@@ -118,7 +119,7 @@ class Instance:
         sizes: dict[int, int] = {}
         for region in self._loaded.program.regions:
             sizes[region.address] = max(sizes.get(region.address, 0), self.words[region.capacity])
-        return sum(sizes.values())
+        return sum(sizes.values()) + self._recycler.held_bytes
 
     def run(
         self,
@@ -264,7 +265,7 @@ class Instance:
         for name, shape_in, dtype, register in request.outputs:
             shape = shape_in(words)
             if not 0 <= math.prod(shape) * dtype.itemsize < LARGE or 0 in shape:
-                make = empty
+                make = self._recycler.empty
             if (array := results.get(name)) is None:  # a graph may list an output twice
                 array = results[name] = callers_array(out, name, shape) if out and name in out else make(shape, dtype)
             words[register] = address_of(array)

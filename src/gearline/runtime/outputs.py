@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import weakref
+from collections import deque
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 
@@ -9,11 +12,39 @@ import numpy as np
 
 from gearline.errors import InvalidInput
 from gearline.program.record import Slot
-from gearline.runtime.arrays import Array, dtype_named
+from gearline.runtime.arrays import Array, DType, dtype_named, empty
 from gearline.validation import unknown_name
 
 # Whether a run is part of another, such as one round of a loop. Only the outermost needs to detach its outputs.
 nested: ContextVar[bool] = ContextVar("nested", default=False)
+
+_MAPPED = 32 << 20  # glibc returns blocks from this size on to the system, whose clearing costs more than filling them
+
+
+class Recycler:
+    """Makes arrays for outputs. The memory of the latest huge ones that the caller has let go of serves again."""
+
+    def __init__(self, most: int) -> None:
+        self._spare: deque[Array] = deque(maxlen=most)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(block.nbytes for block in self._spare.copy())
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        if (size := math.prod(shape) * dtype.itemsize) < _MAPPED:
+            return empty(shape, dtype)
+        spare = [self._spare.popleft() for _ in range(len(self._spare))]
+        spare.sort(key=lambda block: (block.nbytes < size, block.nbytes))
+        if spare and size <= spare[0].nbytes < 2 * size:
+            self._spare.extend(spare[1:])
+            block = spare[0]
+        else:
+            spare.clear()
+            block = empty((size,), np.dtype(np.uint8))
+        lent = np.frombuffer(block.data, np.uint8)  # every view of the result refers to this
+        weakref.finalize(lent, self._spare.append, block)
+        return np.ndarray(shape, dtype, lent)
 
 
 def check_out(out: Mapping[str, Array], outputs: tuple[Slot, ...], inputs: Mapping[str, Array]) -> dict[str, Array]:
