@@ -25,7 +25,7 @@ from benchmarks.harness import figure, parser_for, show, table
 
 _SHORTEST_MS = 0.05
 _TOLERANCE = 1e-3  # of the largest output. ONNX Runtime's DFT of 1,000 points is 1e-4 from the exact one.
-_ROUNDS, _TURN_SECONDS = 3, 0.015
+_ROUNDS, _TURN_SECONDS = 7, 0.015
 
 
 class Result(NamedTuple):

@@ -5,9 +5,11 @@ import sys
 import tempfile
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from tests.cpu import amx
+from tests.cpu.kernels.comparing import RNG
 
 # Files that have no cheap test, and whose part of the source the sample reaches through other files.
 NOT_SAMPLED = {"train/test_digits.py", "train/test_ranks.py"}
@@ -36,6 +38,11 @@ def pytest_configure(config):
 def amx_on_any_processor():
     with mock.patch("gearline.cpu.kernels.microkernel.TileRegisters", amx.registers):
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.PCG64(0).state
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks

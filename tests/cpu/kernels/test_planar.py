@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import gearline
-from tests.cpu.kernels.comparing import compare, floats
-from tests.support import one_node, with_weights
+from tests.cpu.kernels.comparing import assert_same_bits, compare, floats
+from tests.support import one_node, run, with_weights
 
 
 @pytest.mark.parametrize(
@@ -78,3 +78,26 @@ def test_a_pool_of_planes_changes_no_layout(tiles, op_type, image, attributes):
 def test_a_volume_with_few_channels_is_pooled_in_planes():
     attributes = {"kernel_shape": [3] * 3, "strides": [2] * 3, "pads": [1] * 6}
     compare(*one_node("MaxPool", floats(1, 3, 5, 9, 40), symbolic=False, **attributes), kinds={"planar"})
+
+
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes"),
+    [
+        ((30, 30), (1, 8, 7, 7), {"dilations": [4, 4], "pads": [12] * 4}),
+        ((21, 13, 17), (1, 9, 3, 3, 3), {"pads": [1] * 6}),
+        ((21, 13, 37), (2, 3, 3, 2, 3), {"strides": [2, 1, 2], "pads": [1] * 6}),
+    ],
+)
+def test_a_small_image_is_shared_by_the_threads_with_the_same_bits(tiles, image, weights, attributes):
+    model, feeds = one_node("Conv", floats(1, weights[1], *image), floats(*weights), constants=[1], **attributes)
+    compare(model, feeds, kinds={"planar"})
+    assert_same_bits(*(run(model, feeds, threads=threads)[0] for threads in (1, 2)))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_small_patches_are_copied_so_that_many_outputs_need_no_transpose(tiles, symbolic):
+    attributes = {"pads": [2, 0, 1, 3], "dilations": [1, 2], "strides": [2, 1]}
+    x, w = floats(2, 3, 31, 23), floats(40, 3, 2, 3)
+    model, feeds = one_node("Conv", x, w, floats(40), constants=[1, 2], symbolic=symbolic, **attributes)
+    compare(model, feeds, kinds={"matmul"})
+    assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}

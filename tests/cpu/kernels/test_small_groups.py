@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("channels_last")
         ((24, 8, 1, 1), 3, "strides = [1, 1]"),
         ((18, 1, 101), 18, "pads = [100, 0]"),
         ((12, 2, 2, 3, 2), 3, "pads = [1, 1, 0, 0, 1, 1]"),
+        ((20, 4, 4, 4, 4), 5, "pads = [2, 2, 2, 2, 2, 2], strides = [2, 2, 2]"),
     ],
 )
 def test_any_image_size(tiles, weights, groups, attributes):

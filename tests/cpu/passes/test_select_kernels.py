@@ -6,8 +6,8 @@ import pytest
 import gearline
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.target import find_target
-from tests.cpu.kernels.comparing import RNG, compare, floats
-from tests.support import check, one_node, onnxruntime_outputs, parse
+from tests.cpu.kernels.comparing import RNG, assert_same_bits, compare, floats
+from tests.support import check, one_node, onnxruntime_outputs, parse, run
 
 
 def kinds(model):
@@ -134,13 +134,25 @@ def test_a_few_rows_read_fed_weights_in_place(dtype):
     compare(model, feeds, kinds={"matmul"})
 
 
-def test_a_few_rows_pack_a_large_fed_matrix_as_they_go():
-    model, feeds = one_node("MatMul", floats(4, 3000).round(), floats(3000, 770).round())
+@pytest.mark.parametrize(("rows", "depth", "columns"), [((1, 1), 3003, 770), ((2, 3), 100, 9000), ((16,), 7000, 97)])
+def test_a_few_rows_stream_a_large_fed_matrix_and_have_the_bits_of_many(rows, depth, columns):
+    many, w = floats(40, depth), floats(depth, columns)
+    model, feeds = one_node("MatMul", many[: np.prod(rows)].reshape(*rows, depth), w)
+    compare(model, feeds, kinds={"streaming"})
+    (got,), (want,) = run(model, feeds), run(*one_node("MatMul", many, w))
+    assert_same_bits(got.reshape(-1, columns), want[: np.prod(rows)])
+
+
+def test_a_few_rows_of_float64_pack_a_large_fed_matrix_as_they_go():
+    model, feeds = one_node("MatMul", floats(4, 1500).astype("f8"), floats(1500, 770).astype("f8"))
     assert kinds(model) == ["matmul"]
     compare(model, feeds, kinds={"matmul"})
 
 
-def test_one_row_reads_a_large_fed_matrix_in_place():
-    model, feeds = one_node("MatMul", floats(1, 1, 3008).round(), floats(3008, 770).round())
-    assert set(kinds(model)) == {"reduce"}
-    compare(model, feeds, kinds=set())
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvInteger"])
+def test_dilated_taps_of_few_channels_are_merged(op_type, symbolic):
+    x, w = floats(2, 3, 20, 23), floats(16, 3, 3, 5)
+    x, w = (x, w) if op_type == "Conv" else ((x * 40).astype("i1"), (w * 40).astype("i1"))
+    attributes = {"dilations": [2, 3], "strides": [1, 2], "pads": [1, 4, 0, 2]}
+    compare(*one_node(op_type, x, w, constants=[1], symbolic=symbolic, **attributes), kinds={"conv"})

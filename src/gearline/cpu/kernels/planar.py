@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gearline.codegen.builder import Builder
+from gearline.codegen.builder import MOST_CHUNKS, THREADS, Builder
 from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val, Variable
 from gearline.cpu.kernels.loops import nest
@@ -22,14 +22,16 @@ from gearline.ops.movement import numbers
 from gearline.ops.products import Conv
 from gearline.ops.reduce import Combiner, neutral
 
-MOST_OUTPUTS = 4  # of a group
-_WIDEST, _AREA = 256, 2048  # of a box of results
+_WIDEST, _AREA, _SMALLEST = 256, 2048, 64  # of a box of results
 _STAGED = 1 << 14  # elements that are copied at a time, unless one channel has more
 
 
 def box_sides(image: Shape) -> tuple[int, ...]:
     width = min(max(dims.static(image[-1]), 1), _WIDEST) if dims.is_static(image[-1]) else _WIDEST // 2
-    return (*[1] * (len(image) - 2), min(_AREA // width, 64), width) if len(image) > 1 else (_AREA,)
+    height = min(_AREA // width, 64)
+    if len(image) == 3 and isinstance(image[1], int) and 0 < image[1] <= height:  # neighbouring planes share a copy
+        return _AREA // (image[1] * width), image[1], width
+    return (*[1] * (len(image) - 2), height, width) if len(image) > 1 else (_AREA,)
 
 
 def halos(conv: Conv, kernel: Shape) -> list[int]:
@@ -61,13 +63,25 @@ def planar_pool(k: Builder, x: Stored, y: Sink, conv: Conv, kernel: tuple[int, .
     _slide(k, x, y, conv, terms)
 
 
+def _shared_evenly(image: Shape, sides: Shape, planes: Dim) -> tuple[list[Dim], list[Dim]]:
+    """The number of boxes along each axis, and their lengths. Few boxes are made lower, so that each thread has one."""
+    boxes, spans = list(map(dims.ceildiv, image, sides)), list(sides)
+    others = dims.maximum(planes * dims.product(boxes[1:]), 1)
+    if dims.typical(others * boxes[0]) < MOST_CHUNKS // 2:
+        wanted = dims.maximum(dims.ceildiv(dims.ceildiv(others * boxes[0], THREADS) * THREADS, others), 1)
+        lowest = dims.ceildiv(_SMALLEST, dims.product(sides[1:]))
+        spans[0] = dims.minimum(dims.maximum(dims.ceildiv(image[0], wanted), lowest), sides[0])
+        boxes[0] = dims.ceildiv(image[0], spans[0])
+    return boxes, spans
+
+
 def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
     (groups, depth, *kernel, outputs), image, lanes = terms.shape, y.shape[2:], k.target.lanes
     sides, halo, taps = box_sides(image), halos(conv, tuple(kernel)), math.prod(kernel)
     strides = dims.dense_strides((*conv.strides, *(side + more for side, more in zip(sides, halo, strict=True))))
     by_phase, by_pixel = strides[: len(image)], strides[len(image) :]
     size = dims.static(conv.strides[0] * strides[0])  # of one channel's planes
-    vectors, most = min(12 // outputs, 8), min(max(_STAGED // size, 1), depth)
+    vectors, most = min(k.target.tile_rows * k.target.tile_vectors // outputs, 8), min(max(_STAGED // size, 1), depth)
     room = dims.round_up(dims.dot([side - 1 for side in sides], by_pixel) + 1, vectors * lanes)
     staged, sums = k.scratch(F32, most * size + (vectors + 1) * lanes), k.scratch(F32, outputs * room)
     distances = k.scratch(I64, taps)
@@ -75,13 +89,13 @@ def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
         axes = list(zip((t * d for t, d in zip(tap, conv.dilations, strict=True)), conv.strides, strict=True))
         distance = dims.dot([*(at % s for at, s in axes), *(at // s for at, s in axes)], strides)
         distances[dims.dot(tap, dims.dense_strides(kernel))] = k.integer(distance)
-    boxes = [dims.ceildiv(length, side) for length, side in zip(image, sides, strict=True)]
-    cost = dims.product(map(dims.minimum, image, sides)) * (depth * (taps * outputs + 4) + 2 * outputs) // lanes
+    boxes, spans = _shared_evenly(image, sides, y.shape[0] * groups)
+    cost = dims.product(map(dims.minimum, image, spans)) * (depth * (taps * outputs + 4) + 2 * outputs) // lanes
     for n, group, *place in k.grid((y.shape[0], groups, *boxes), cost):
-        corner = [at * side for at, side in zip(place, sides, strict=True)]
+        corner = [at * span for at, span in zip(place, spans, strict=True)]
         counts = [
-            length if count == 1 else dims.minimum(length - start, side)
-            for length, start, side, count in zip(image, corner, sides, boxes, strict=True)
+            length if count == 1 else dims.minimum(length - start, span)
+            for length, start, span, count in zip(image, corner, spans, boxes, strict=True)
         ]
         length = dims.dot([count - 1 for count in counts], by_pixel) + 1
         for first in k.loop(0, depth, most):

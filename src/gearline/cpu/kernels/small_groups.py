@@ -33,24 +33,31 @@ class Box:
 
     conv: Conv
     kernel: tuple[int, ...]
+    depth: int
 
     @property
     def sides(self) -> tuple[int, ...]:
-        return _SIDES.get(rank := len(self.kernel), (*[4] * (rank - 2), 8, 32))
+        *outer, width = _SIDES.get(rank := len(self.kernel), (*[4] * (rank - 2), 8, 32))
+        while width > _SUMS and self._pixels((*outer, width)) * self.depth > _MOST_STAGED:
+            width //= 2
+        return *outer, width
+
+    def _pixels(self, sides: Sequence[int]) -> int:
+        return math.prod(numbers(self.spans(sides)))
 
     def spans(self, results: Sequence[Dim]) -> Shape:
         """The pixels that so many results read."""
         return tuple(self.conv.span(axis, self.kernel[axis], count) for axis, count in enumerate(results))
 
-    def fits(self, depth: int) -> bool:
+    def fits(self) -> bool:
         """Whether the copy stays in the cache, and is not mostly pixels that strides and dilations skip."""
-        pixels = math.prod(numbers(self.spans(self.sides)))
-        return pixels * depth <= _MOST_STAGED and pixels <= _MOST_WASTE * math.prod((*self.sides, *self.kernel))
+        pixels = self._pixels(self.sides)
+        return pixels * self.depth <= _MOST_STAGED and pixels <= _MOST_WASTE * math.prod((*self.sides, *self.kernel))
 
 
 def small_groups(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
     *kernel, depth, outputs = numbers(w.shape)
-    box, lanes, image = Box(conv, tuple(kernel)), k.target.lanes, y.shape[1:-1]
+    box, lanes, image = Box(conv, tuple(kernel), depth), k.target.lanes, y.shape[1:-1]
     room = box.spans(box.sides)
     strides = [stride * depth * lanes for stride in dims.dense_strides(room)]
     staged, sums = k.scratch(F32, room[0] * strides[0]), k.local(F32, _SUMS * lanes)

@@ -17,6 +17,7 @@ from gearline.cpu.kernels.loops import nest
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.planar import planar, planar_pool
 from gearline.cpu.kernels.small_groups import small_groups
+from gearline.cpu.kernels.streaming import streaming_product
 from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
@@ -133,6 +134,30 @@ class PackingMatMul(PackedMatMul):
 
     def _first_panel(self, k: Builder, w: Stored, leading: Shape, run: Run) -> Pointer:
         return pack_panels(k, self.tile, w, leading, run)
+
+
+@dataclass(frozen=True)
+class StreamingMatMul(KernelForm):
+    """A float32 product of a few rows and one matrix. A new first axis has the sums of each `length` steps."""
+
+    kind = "streaming"
+    length: Dim
+
+    def access(self, position: int) -> Access:
+        return Access.ROWS
+
+    def infer(self, a: Value, w: Value) -> Sequence[Type]:
+        return [Type(a.dtype, (dims.ceildiv(w.shape[0], self.length), *a.shape[:-1], w.shape[1]))]
+
+    def evaluate(self, a: Array, w: Array) -> Sequence[Array]:
+        length = dims.static(self.length)
+        return [np.stack([a[..., i : i + length] @ w[i : i + length] for i in range(0, len(w), length)])]
+
+    def flops(self, a: Value, w: Value) -> Dim:
+        return 2 * a.size * w.shape[1]
+
+    def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        streaming_product(k, inputs[0], inputs[1], outputs[0], self.length)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gearline.cpu.kernels.planar import MOST_OUTPUTS, box_sides, halos
+from gearline.cpu.kernels.planar import box_sides, halos
 from gearline.cpu.ops.packed import Planar, PlanarPool, unpadded
 from gearline.cpu.passes.denormals import flushed
 from gearline.graph import dims
@@ -24,9 +24,12 @@ from gearline.passes.movements import movements
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _NARROWEST = 12  # pixels in a row
-_MOST_TAPS = 25  # of a grouped convolution. With more, two changes of layout cost less than unaligned loads.
+_MOST_TAPS = 27  # of a grouped convolution. With more, two changes of layout cost less than unaligned loads.
 _FEWEST_PIXELS = 128  # to be the columns of a product
+_SMALL_PATCHES = 2  # results for each term, with which copying out patches costs less than transposing the results
 _SHALLOW = range(9)  # channels of a group, whose terms a plain loop unrolls
+_DEEP = 64  # channels, from which on a product is faster than the planar kernel
+_FEW_OUTPUTS = 4  # of a group. So are those that fill half a vector.
 _FEW_CHANNELS = 8  # a volume with more is pooled sooner channels last
 _LONGEST_POOL_STRIDE = 2  # with more, copying the phases costs as much as changing the layout
 _MOST_WASTE = 2  # pixels of a plane for each result
@@ -54,8 +57,11 @@ def planar(graph: Graph, settings: Settings) -> None:
         if not x.dtype == w.dtype == F32 or not dims.is_static(*w.shape) or w.size == 0:
             return None
         pointwise = dims.product(w.shape[:-2]) == 1 and op == unpadded(op) and _lies_channels_first(x)
-        as_product = pointwise and dims.typical(dims.product(node.output.shape[1:-1])) >= _FEWEST_PIXELS
-        if not (few := _suits(b, op, node)) and _is_deep_for_its_taps(b, op, node):
+        shallow = op.groups == 1 and dims.at_most(dims.product(w.shape[:-1]), w.shape[-1] // _SMALL_PATCHES)
+        large = dims.typical(dims.product(node.output.shape[1:-1])) >= _FEWEST_PIXELS
+        as_product = large and (pointwise or (shallow and _lies_channels_first(x)))
+        few = _suits(b, op, node, settings.target.lanes)
+        if _is_deep_for_its_taps(b, op, node) and (not few or dims.at_most(_DEEP, w.shape[-2])):
             changed.append(node)
             return b.move_axis(_shifted_products(b, op, b.move_axis(x, -1, 1), w, node.output.shape[1:-1]), 1, -1)
         if not few and not (as_product and ends_channels_first(node.output)):
@@ -137,10 +143,12 @@ def _before_the_reshape(b: Rewriter, node: Node) -> Value | None:
 
 
 def _product(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -> Value:
-    """A kernel of one pixel as the product of its weights and the planes."""
-    (groups, depth, *_, outputs), batch = w.shape, x.shape[0]
-    for axis, (length, stride) in enumerate(zip(image, op.strides, strict=True), 2):
-        x = b.slice(x, axis, 0, length, stride)
+    """The product of the weights and a plane for each channel and tap."""
+    (groups, channels, *kernel, outputs), batch = w.shape, x.shape[0]
+    depth, x = channels * dims.product(kernel), b.pad(x, (0, 0, *op.before), (0, 0, *op.after))
+    for i, window in enumerate(zip(image, kernel, op.strides, op.dilations, strict=True)):
+        x = b.emit(Windows(2 * i + 2, *window), x)
+    x = b.transpose(x, (0, 1, *range(3, x.rank, 2), *range(2, x.rank, 2)))
     rows = b.move_axis(b.reshape(w, (groups, depth, outputs)), -1, -2)
     if depth in _SHALLOW:
         factors = b.reshape(rows, (*rows.shape, *[1] * len(image)))
@@ -177,18 +185,20 @@ def _lies_channels_first(x: Value) -> bool:
     return moved is not None and moved[0].order == (0, *range(2, x.rank), 1)
 
 
-def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape) -> bool:
-    """Whether most of the pixels that the kernel would copy and sum give results."""
+def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape, waste: int = _MOST_WASTE) -> bool:
+    """Whether enough of the pixels that the kernel would copy and sum give results."""
     sides = box_sides(image)
     plane = math.prod(side + halo for side, halo in zip(sides[-2:], halos(op, kernel)[-2:], strict=True))
-    dense = plane <= _MOST_WASTE * math.prod(sides) and math.prod(op.strides) <= 2 * math.prod(kernel)
+    dense = plane <= waste * math.prod(sides[-2:]) and math.prod(op.strides) <= 2 * math.prod(kernel)
     return dense and dims.typical(image[-1]) >= _NARROWEST
 
 
-def _suits(b: Rewriter, op: Conv, node: Node) -> bool:
+def _suits(b: Rewriter, op: Conv, node: Node, lanes: int) -> bool:
     (x, w), y = node.inputs, node.output
     *kernel, _, outputs = numbers(w.shape)
-    if outputs > op.groups * MOST_OUTPUTS or not _fills_boxes(op, tuple(kernel), y.shape[1:-1]):
+    waste = max(lanes // outputs if op.groups == 1 else 0, _MOST_WASTE)  # a gemm would leave so many lanes empty
+    few = outputs <= op.groups * max(lanes // 2, _FEW_OUTPUTS)
+    if not few or not _fills_boxes(op, tuple(kernel), y.shape[1:-1], waste):
         return False
     taps = math.prod(kernel)
     if _lies_channels_first(x):

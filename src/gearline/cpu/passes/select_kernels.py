@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gearline.cpu.kernels.blocking import Slices
 from gearline.cpu.kernels.gemm import SHORT_SUM
 from gearline.cpu.kernels.microkernel import Tile
 from gearline.cpu.kernels.operands import FLOATS, Operands
@@ -19,6 +20,7 @@ from gearline.cpu.ops.packed import (
     PackedMatMul,
     PackingMatMul,
     SmallGroups,
+    StreamingMatMul,
     live_share,
     unpadded,
 )
@@ -42,11 +44,11 @@ _MOST_DEPTHWISE_TAPS = 64  # in a row, since the kernel unrolls them
 _LONGEST_EXACT_SUM = 256  # in float32, of products of 9-bit integers, which is what quantised operators have
 _SMALL_GROUP = 8
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
+_FEW_CHANNELS = 4  # with more, a dilated tap costs less than a copy of its pixels
 _LARGE_WEIGHTS = 1 << 12
 _SMALL_MATRIX = 1 << 16
 _ONE_BLOCK = 512  # rows
 _FEW_ROWS = 16
-_ROWS_IN_STEP = 32
 _WORTH_SKIPPING = 0.93
 
 
@@ -80,9 +82,6 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
         elif _is_better_turned(x, w):
             turned = Factors(Operands(x.dtype, x.dtype), b.move_axis(w, 0, 1), b.move_axis(x, 0, 1))
             y = b.move_axis(_matmul(b, turned, _Site(node, settings)), 0, 1)
-        elif _is_one_row_by_a_large_fed_matrix(x, w, settings):
-            terms = b.reshape(b.mul(b.reshape(x, (x.size, 1)), w), (x.size // _ROWS_IN_STEP, _ROWS_IN_STEP, w.shape[1]))
-            y = b.reshape(b.reduce("add", b.reduce("add", terms, [1]), [0]), node.output.shape)
         elif _is_tiled(x, w):
             fewest_rows = int(max(dims.bounds(dims.product(x.shape[:-1]))[0], 0))
             x, w = (pieces := long_sums.deep_product(b, x, w, settings)) or (x, w)
@@ -106,13 +105,6 @@ def _product_with_ones(b: Rewriter, op: MatMul | Conv, x: Value, w: Value) -> Va
     """The sum of the integers that each result of a product reads."""
     sums = b.reduce("add", b.cast(x, I32), [-1])
     return sums if isinstance(op, MatMul) else _unfolded(b, op, sums, b.full((*w.shape[:-2], 1, 1), 1, I32))
-
-
-def _is_one_row_by_a_large_fed_matrix(x: Value, w: Value, settings: Settings) -> bool:
-    """Then packing would take longer than the product, so the matrix is read where it lies, a few rows at a time."""
-    plain = w.rank == 2 and w.data is None and x.dtype == w.dtype == F32 and not w.made_by(Transpose)
-    large = dims.typical(w.size) * F32.itemsize > settings.target.l2_bytes and not settings.precision.lowers
-    return plain and large and x.size == w.shape[0] and x.size % _ROWS_IN_STEP == 0
 
 
 def _is_better_turned(x: Value, w: Value) -> bool:
@@ -172,12 +164,16 @@ def _may_not_flush(node: Node) -> bool:
 def _matmul(b: Rewriter, f: Factors, site: _Site) -> Value:
     columns = f.w.shape[-1]
     tile = Tile.for_matrices(site.settings.target, f.operands) or site.tile(columns, f.operands)
-    small = dims.typical(f.w.shape[-2] * columns) <= _SMALL_MATRIX or dims.at_most(f.x.shape[-2], _ONE_BLOCK)
+    target, depth = site.settings.target, f.w.shape[-2]
+    fed = f.w.data is None and not f.w.made_by(BlockTranspose) and f.w.dtype == f.operands.sums == f.x.dtype
     # One matrix is packed ahead, which may be hoisted out of a loop, unless few rows would read it back from memory.
-    large = dims.typical(f.w.size) * f.w.dtype.itemsize > site.settings.target.l2_bytes
+    large = dims.typical(f.w.size) * f.w.dtype.itemsize > target.l2_bytes
     streamed = large and dims.at_most(dims.product(f.x.shape[:-1]), _FEW_ROWS)
-    fed = f.w.data is None and (f.w.rank > 2 or streamed) and not f.w.made_by(BlockTranspose)
-    if small and fed and f.w.dtype == f.operands.sums == f.x.dtype:
+    if fed and streamed and f.w.rank == 2 and f.w.dtype == F32 and isinstance(depth, int) and f.x.size != 0:
+        length = Slices.of(tile, 1, depth, target.l2_bytes).most_depth
+        return b.reduce("add", b.emit(StreamingMatMul(length), f.x, f.w), [0], keep=False)
+    small = dims.typical(depth * columns) <= _SMALL_MATRIX or dims.at_most(f.x.shape[-2], _ONE_BLOCK)
+    if fed and small and (f.w.rank > 2 or streamed):
         return b.emit(PackingMatMul(tile, columns), f.x, f.w)
     x, w = padded(b, f.x, -1, tile.unit), padded(b, f.w, -2, tile.unit)
     return b.emit(PackedMatMul(tile, columns), x, packed_weights(b, w, tile))
@@ -237,20 +233,25 @@ def _is_finite(w: Value) -> bool:
 def _has_small_groups(op: Conv, w: Value) -> bool:
     *kernel, channels, outputs = numbers(w.shape)
     small = op.groups > 1 and max(channels, outputs // op.groups) <= _SMALL_GROUP and w.size != 0
-    return small and Box(op, tuple(kernel)).fits(channels)
+    return small and Box(op, tuple(kernel), channels).fits()
 
 
 def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _Site) -> Value:
     x, w, (*kernel, channels, outputs) = f.x, f.w, f.w.shape
-    if op.groups == 1 and op.dilations[-1] == 1 and kernel[-1] != 1 and dims.at_most(channels, _SHALLOW - 1):
-        # The pixels under a row of the kernel lie side by side, so they can pass for the channels of one pixel.
+    adjacent = op.dilations[-1] == 1
+    if op.groups == 1 and kernel[-1] != 1 and dims.at_most(channels, _SHALLOW - 1 if adjacent else _FEW_CHANNELS):
+        # The pixels under a row of the kernel pass for the channels of one pixel. They are copied unless adjacent.
         # Those that fill up a last group are the next pixel's, and meet weights that are 0.
         width, merged = op.lengths(x.shape[1:-1], kernel)[-1], kernel[-1] * channels
-        extra = dims.round_up(merged, f.operands.group) - merged if x.dtype.kind in "iu" else 0
-        right = op.after[-1] + dims.ceildiv(extra, channels)
+        extra = dims.round_up(merged, f.operands.group) - merged if adjacent and x.dtype.kind in "iu" else 0
+        right, count = op.after[-1] + dims.ceildiv(extra, channels), dims.maximum(width, 0)
         x = b.pad(x, (0, *op.before, 0), (0, *op.after[:-1], right, 0), fill or 0)
-        x = b.reshape(x, (*x.shape[:-2], x.shape[-2] * channels))
-        x = b.emit(Windows(x.rank - 1, dims.maximum(width, 0), merged + extra, op.strides[-1] * channels), x)
+        if adjacent:
+            x = b.reshape(x, (*x.shape[:-2], x.shape[-2] * channels))
+            x = b.emit(Windows(x.rank - 1, count, merged + extra, op.strides[-1] * channels), x)
+        else:
+            x = b.emit(Windows(x.rank - 2, count, kernel[-1], op.strides[-1], op.dilations[-1]), x)
+            x = b.reshape(x, (*x.shape[:-2], merged))
         w = padded(b, b.reshape(w, (*kernel[:-1], 1, merged, outputs)), -2, f.operands.group if extra != 0 else 1)
         op = replace(unpadded(op), strides=(*op.strides[:-1], 1))
         shape = (x.shape[0], *op.lengths(x.shape[1:-1], (*kernel[:-1], 1))[:-1], width, outputs)
