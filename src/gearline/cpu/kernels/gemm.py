@@ -124,15 +124,15 @@ def gemm(k: Builder, p: Gemm) -> None:
     chunk = _Chunk(k, p)
     if chunk.resident:
         for t in k.loop(*chunk.tiles):
-            for number in k.loop(*chunk.panels):
-                chunk.compute(t, number)
+            for turn in k.loop(*chunk.panels):
+                chunk.compute(t, turn)
         return
     for part in k.loop(chunk.slices.count):
-        for number in k.loop(*chunk.panels):
-            chunk.widen(number, part)
-            following = chunk.following(number, part)
+        for turn in k.loop(*chunk.panels):
+            chunk.widen(turn, part)
+            following = chunk.following(turn, part)
             for t in k.loop(*chunk.tiles):
-                chunk.compute(t, number, part, following)
+                chunk.compute(t, turn, part, following)
 
 
 class _Chunk:
@@ -157,6 +157,7 @@ class _Chunk:
         if self._paired != 0:
             first, last = (k.index(k.integer(dims.minimum(n * (1 + self._paired), panels)), 0) for n in self.panels)
             self.panels = first, last
+        self._half = dims.ceildiv(self.panels[1] - self.panels[0], 2)
 
         self._first_row, last_row = map(self._start, self.tiles)
         self._most_rows = dims.minimum(tiles.count, cut.block) * tile.rows
@@ -199,29 +200,38 @@ class _Chunk:
     def _start(self, t: Dim) -> Dim:
         return self._k.index(self._k.integer(self._all.start(t)), 0)
 
-    def following(self, number: Dim, part: Dim) -> Pointer:
+    def _panel(self, turn: Dim) -> Dim:
+        """Pairs come from the two halves of the run, so each half is one stream for the processor's prefetcher."""
+        if self._paired == 0:
+            return turn
+        paired = (turn + self.panels[0]) // 2 + turn % 2 * self._half
+        return self._k.index(
+            self._k.integer(dims.select(-self._paired, turn, paired)), 0, below=dims.product(self._grid)
+        )
+
+    def following(self, turn: Dim, part: Dim) -> Pointer:
         """The weights to prefetch: those that this thread will probably need next."""
         k, slices, (first, last) = self._k, self.slices, self.panels
-        number = number + self._paired
-        start = slices.start(number + 1, part)
+        start = slices.start(self._panel(turn) + 1, part)
         if self._sliced and self._p.stage:  # a slice's rows are far apart, so the next run comes as a whole
-            start = slices.start(number + last - first, 0) + slices.taps * slices.start(0, part)
+            start = slices.start(turn + last - first, 0) + slices.taps * slices.start(0, part)
         elif self._sliced:
             wrapped = dims.select(slices.count - part - 2, slices.start(first, part + 1), slices.start(last, 0))
-            start = k.index(k.integer(dims.select(last - number - 2, start, wrapped)))
+            start = k.index(k.integer(dims.select(last - turn - self._paired - 2, start, wrapped)))
         return self._weights + start
 
-    def widen(self, number: Dim, part: Dim) -> None:
+    def widen(self, turn: Dim, part: Dim) -> None:
         k = self._k
         for _ in k.where(self._widens):
+            number = self._panel(turn)
             rows, panel = self.slices.rows(part, 0, self._table), self._weights + self.slices.start(number, part)
             if stage := self._p.stage:
                 stage(number, rows.start, rows.depth, self._wide)
             else:
                 k.run(widening_routine(k.target, self._p.tile), panel, rows.taps * rows.depth, self._wide)
 
-    def compute(self, t: Dim, number: Dim, part: Dim = 0, following: Pointer | None = None) -> None:
-        k, p, tile, start = self._k, self._p, self._p.tile, self._start(t)
+    def compute(self, t: Dim, turn: Dim, part: Dim = 0, following: Pointer | None = None) -> None:
+        k, p, tile, start, number = self._k, self._p, self._p.tile, self._start(t), self._panel(turn)
         rows = self.slices.rows(part, self._all.height(t), self._table + (start - self._first_row) * p.taps)
         panel, (first, last) = self._weights + self.slices.start(number, part), self.tiles
         group, within = dims.unravel(number, self._grid)
@@ -235,9 +245,9 @@ class _Chunk:
             for r, c, value in inlined_results(k, tile, rows, panel, within, p.columns, prefetch):
                 p.result.store(place(r, c), value)
             return
-        row_number = (number - self.panels[0]) * self._most_rows + start - self._first_row
-        second = self._paired * (number % 2)  # 1 for the second of a pair, whose sums were made with the first's
-        pair = self._paired * dims.minimum(self.panels[1] - number - 1, 1) * self.slices.start(1, 0)
+        row_number = (turn - self.panels[0]) * self._most_rows + start - self._first_row
+        second = self._paired * (turn % 2)  # 1 for the second of a pair, whose sums were made with the first's
+        pair = self._paired * dims.minimum(self.panels[1] - turn - 1, 1) * self.slices.start(self._half, 0)
         sums = self._sums + (row_number if self._sliced else second * tile.rows) * tile.panel
         for _ in k.where(self._widens):
             call_microkernel(k, tile.widened, rows, self._wide, sums, tile.panel, prefetch=prefetch, onto=part)
