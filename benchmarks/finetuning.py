@@ -4,22 +4,26 @@ python -m benchmarks.finetuning
 python -m benchmarks.finetuning bert-base --precisions bf16 --engines gearline --layers 2 --profile
 
 Every engine builds the same seeded module in a process of its own, and trains it on the same batches without dropout
-or padding, so their losses must agree. In bf16 PyTorch uses autocast, which also keeps float32 weights.
+or padding, so their losses must agree. They take turns, a step at a time. In bf16 PyTorch uses autocast, which also
+keeps float32 weights.
 """
 
 import argparse
+import contextlib
 import itertools
-import resource
-import statistics
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import NONE, figure, in_new_process, parser_for, show, table
+from benchmarks.harness import NONE, figure, parser_for, show, table
+from benchmarks.turns import paired
+from benchmarks.worker import memory_mb
 from gearline.system.cpus import default_threads
 
 BATCHES = {"bert-base": (8, 128), "resnet18": (16, 3, 224, 224), "smollm2-lora": (4, 256)}
@@ -28,11 +32,12 @@ ENGINES = "eager", "compiled", "gearline"
 GAPS = {"f32": 1e-3, "bf16": 5e-2}  # between the losses, at most
 RATE, RANK, ALPHA, TARGETS = 1e-5, 8, 16, ["q_proj", "v_proj"]
 WARM_UP = 2
+IDLING = 0.05  # seconds after a step, in which its threads stop spinning
 
 
 @dataclass(frozen=True)
 class Result:
-    ms: float
+    ms: np.ndarray  # of each step
     megabytes: int
     losses: list[float]
 
@@ -114,32 +119,55 @@ def gearline(model: str, precision: str, job: argparse.Namespace) -> Any:
     )
 
 
-def measure(engine: str, model: str, precision: str, job: argparse.Namespace) -> Result:
-    trainer = gearline(model, precision, job) if engine == "gearline" else None
-    step = trainer.step if trainer else pytorch(model, precision, job, compiled=engine == "compiled")
-    losses, times = [], []
-    for batch in itertools.islice(itertools.cycle(batches := batches_for(model)), WARM_UP + job.steps):
-        start = time.perf_counter()
-        losses.append(step(batch)["loss"] if trainer else step(batch))
-        times.append(time.perf_counter() - start)
-    if trainer and job.profile:
-        with trainer.profile() as profile:
-            trainer.step(batches[0])
-        print(profile.table(by="kernel"), file=sys.stderr)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    return Result(statistics.median(times[WARM_UP:]) * 1e3, peak, losses)
+class Engine:
+    """Each process has one."""
+
+    own: "Engine"
+
+    def __init__(self, name: str, model: str, precision: str, job: argparse.Namespace) -> None:
+        self.trainer = trainer = gearline(model, precision, job) if name == "gearline" else None
+        if trainer:
+            self.step = lambda batch: trainer.step(batch)["loss"]
+        else:
+            self.step = pytorch(model, precision, job, compiled=name == "compiled")
+        self.batches, self.losses, self.times = itertools.cycle(batches_for(model)), [], []
+        Engine.own = self
+
+    @classmethod
+    def turn(cls) -> None:
+        batch, start = next(cls.own.batches), time.perf_counter()
+        cls.own.losses.append(cls.own.step(batch))
+        cls.own.times.append(time.perf_counter() - start)
+        time.sleep(IDLING)
+
+    @classmethod
+    def result(cls, profiled: bool) -> Result:
+        own, peak = cls.own, round(memory_mb())
+        if own.trainer and profiled:
+            with own.trainer.profile() as profile:
+                own.step(next(own.batches))
+            print(profile.table(by="kernel", top=60), file=sys.stderr)
+        return Result(np.array(own.times[WARM_UP:]) * 1e3, peak, own.losses)
+
+
+def measure(model: str, precision: str, job: argparse.Namespace) -> dict[str, Result]:
+    with contextlib.ExitStack() as stack:
+        context, pools = multiprocessing.get_context("spawn"), {}
+        for name in job.engines:
+            pools[name] = stack.enter_context(ProcessPoolExecutor(1, context, Engine, (name, model, precision, job)))
+        for _, pool in itertools.product(range(WARM_UP + job.steps), pools.values()):
+            pool.submit(Engine.turn).result()
+        return {name: pool.submit(Engine.result, job.profile).result() for name, pool in pools.items()}
 
 
 def row(model: str, precision: str, job: argparse.Namespace) -> list[str]:
-    results = {}
-    for engine in job.engines:
-        results[engine] = in_new_process(measure, engine, model, precision, job)
-        print(model, precision, engine, results[engine], file=sys.stderr, flush=True)
+    results = measure(model, precision, job)
+    print(model, precision, results, file=sys.stderr, flush=True)
     if (gap := np.ptp([result.losses for result in results.values()], axis=0).max()) > GAPS[precision]:
         raise SystemExit(f"The losses of {model} in {precision} differ by {gap:.1e}.")
     ours, peers = results.get("gearline"), [result for name, result in results.items() if name != "gearline"]
-    ms = [figure(results[name].ms) if name in results else NONE for name in ENGINES]
-    speed = f"**{min(peer.ms for peer in peers) / ours.ms:.2f}**" if ours and peers else NONE
+    ms = [figure(np.median(results[name].ms)) if name in results else NONE for name in ENGINES]
+    speed = f"**{paired(np.transpose([x.ms for x in (ours, *peers)]))[0]:.2f}**" if ours and peers else NONE
     memory = min((peer.megabytes for peer in peers), default=NONE), ours.megabytes if ours else NONE
     return [f"{model}, {' x '.join(map(str, BATCHES[model]))}", precision, *ms, speed, *map(str, memory)]
 
@@ -150,7 +178,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=GAPS, default=list(GAPS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--layers", type=int, help="of a transformer, in place of its own number")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--steps", type=int, default=7, help="that are timed")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--profile", action="store_true", help="also print where Gearline's time goes")
     job = parser.parse_args()

@@ -149,6 +149,10 @@ CASES = {
     **{f"reduce {f}": (lambda b, x, f=f: b.reduce(f, x, [0, 2]), normal(2, 3, 4)) for f in COMBINERS},
     "product with zeros": (lambda b, x: b.reduce("mul", x, [1]), with_zeros(12, 3)),
     **{f"pool {f} {form}": (pool(f, *form), normal(2, 7, 6, 2)) for f in ("add", "max") for form in [(2, 2), (3, 2)]},
+    **{
+        f"pool min {form}": (pool("min", *form), normal(1, 12, 13, 2))
+        for form in [(3, 1), (2, 3), (3, 2, 2), (2, 1, 3), (3, 4, 3), (12, 1)]
+    },
     **{f"cumulate {f}": (emitting(Cumulate(f, 1)), normal(2, 4, 2)) for f in ("add", "mul", "logaddexp")},
     "top k": (emitting(TopK(1, 2, largest=True)), normal(2, 5, 3)),
     "cumulate mul with zeros": (emitting(Cumulate("mul", 1)), with_zeros(8, 5)),

@@ -14,7 +14,8 @@ READERS = "a = ReduceSum(d)  b = ReduceMax(d)  y = Mul(a, b)"
     ("body", "copies"),
     [
         (f"m = ReduceMin(x)  d = Sub(x, m)  {READERS}", 2),
-        (f"m = ReduceMin(x)  e = Exp(x)  d = Sub(e, m)  {READERS}", 1),  # `e` would be stored in its place
+        (f"m = ReduceMin(x)  e = Exp(x)  d = Sub(e, m)  {READERS}", 2),
+        (f"m = ReduceMin(x)  e = Softmax(x)  d = Sub(e, m)  {READERS}", 1),  # `e` would be stored in its place
         ("e = Exp(x)  d = Sub(x, e)  a = ReduceSum(d)  b = ReduceMax(d)  c = ReduceMin(e)  y = Sum(a, b, c)", 2),
         (f"e = Softmax(x)  d = Sub(x, e)  {READERS}", 1),  # each reader would read two tensors
         ("m = ReduceMin(x)  y = Sub(x, m)  a = ReduceSum(y)", 1),  # it is stored anyway

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 import gearline
+from gearline.target import find_target
 from gearline.train import SGD, AdamW, LoRA, Trainer
 
 torch = pytest.importorskip("torch")
@@ -167,6 +168,21 @@ def test_bfloat16_products_keep_updates_that_bfloat16_would_lose():
     assert_close(losses, pytorch_losses(module, batches, torch.optim.SGD(module.parameters(), 1e-4)), 2e-3)
     change, wanted = trainer.state_dict()["0.weight"] - before, module[0].weight - before
     assert (change - wanted).norm() < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize(("precision", "itemsize", "bound"), [("f32", 4, 1e-4), ("bf16", 2, 2e-2)])
+def test_a_convolutional_layer_keeps_two_images_for_its_gradients(precision, itemsize, bound):
+    def layer():
+        return [nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 1, 1)]
+
+    module = nn.Sequential(*(x for _ in range(8) for x in layer()), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    batches = [{"x": torch.randn(4, 16, 64, 64), "labels": torch.arange(4)}] * 3
+    trainer = trainer_of(module, batches[0]["x"], precision=precision, optimizer=SGD(1e-3), threads=1)
+    losses = trainer.fit({"input": batch["x"], "labels": batch["labels"]} for batch in batches)["loss"]
+    assert_close(losses, pytorch_losses(module, batches, torch.optim.SGD(module.parameters(), 1e-3)), bound)
+    itemsize = itemsize if "bfloat16" in find_target("host").dots else 4
+    kept, passing = 8 * (2 * itemsize + 1), 5 * 4  # bytes for each element of an image. One is the pool's choice.
+    assert trainer._executor.arena_bytes({"steps": 1}) < batches[0]["x"].numel() * (kept + passing)
 
 
 class Biased(nn.Module):

@@ -10,6 +10,7 @@ import builtins
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -202,3 +203,14 @@ class Graph:
             for subgraph in node.op.subgraphs:
                 yield from subgraph.walk()
         yield self
+
+
+@contextmanager
+def hastened(graph: Graph) -> Iterator[None]:
+    """Moves each node that the block adds to just after the last node that it reads. None may need a guard."""
+    start = len(graph.nodes)
+    yield
+    times = {node: time for time, node in enumerate(graph.nodes[:start])}
+    for node in graph.nodes[start:]:
+        times[node] = max((times[x.producer] for x in node.inputs if x.producer), default=start)
+    graph.nodes.sort(key=times.__getitem__)

@@ -31,6 +31,7 @@ from gearline.ops.control import If, Loop
 from gearline.ops.control_gradients import ControlBackward, if_gradients, keeps_shapes, loop_gradients
 from gearline.ops.elementwise import Map
 from gearline.ops.movement import Expand
+from gearline.ops.pool_gradients import pool_gradient
 from gearline.ops.reduce import Softmax, SoftmaxGradient
 
 BACKWARD = " (backward)"  # follows the user's name for a node, in the origin of the nodes that compute its gradients
@@ -74,6 +75,9 @@ def gradients(b: GraphBuilder, outputs: Sequence[tuple[Value, Value]], by: Seque
         assert isinstance(node.op, Differentiable)
         if scores := _guarded_scores(node):
             add(scores, b.emit(SoftmaxGradient(log=False), node.output, totals[node.output]))
+            continue
+        if pooled := pool_gradient(b, node, totals[node.output]):
+            add(*pooled)
             continue
         at = Backward(tuple(node.inputs), tuple(x in varied for x in node.inputs), node.output, totals[node.output])
         for position, x in enumerate(node.inputs):

@@ -12,6 +12,7 @@ import numpy as np
 from gearline.casting import astype
 from gearline.graph import dims
 from gearline.graph.core import ShapeError, Type, Value
+from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BOOL, F64, I32, I64, Array, DType, highest, is_arithmetic, is_float, lowest
 from gearline.ops.base import Anchor, Backward, Differentiable
 from gearline.ops.elementwise import FUNCTIONS
@@ -57,6 +58,12 @@ def term_gradients(
     return [b.where(b.equal(count, zero), b.div(whole, factor), 0) for zero, factor, count, whole in groups]
 
 
+def first_extreme(b: GraphBuilder, x: Value, y: Value, taps: Value, count: Dim) -> Value:
+    """The number of the first of a window's `count` taps that is the maximum or minimum `y`."""
+    axes = [axis for axis, length in enumerate(taps.shape) if length != 1]
+    return b.reduce("min", b.where(_is_result(b, x, y), taps, count), axes)
+
+
 def _is_result(b: GraphBuilder, x: Value, extreme: Value) -> Value:
     return b.map("or", b.equal(x, extreme), b.map("isnan", x))
 
@@ -93,8 +100,7 @@ class Reduce(Anchor, Differentiable):
             window = [length if axis in self.axes else 1 for axis, length in enumerate(x.shape)]
             count = dims.product(window)
             taps = b.cast(b.reshape(b.iota(count), window), I32 if dims.at_most(count, (1 << 31) - 1) else I64)
-            first = b.reduce("min", b.where(_is_result(b, x, at.y), taps, count), self.axes)
-            return b.where(b.equal(taps, first), at.dy, 0)
+            return b.where(b.equal(taps, first_extreme(b, x, at.y, taps, count)), at.dy, 0)
         return term_gradients(
             b, self.function, at, [x], lambda function, terms: b.reduce(function, terms[0], self.axes), lambda y: [y]
         )[0]

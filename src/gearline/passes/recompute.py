@@ -16,7 +16,7 @@ from gearline.ops.elementwise import Map
 from gearline.passes.rewrite import Settings, dead_code
 
 _MOST_COST = 30  # instructions for a vector, which leaves room for one function such as a sigmoid
-_MOST_STEPS = 4
+_MOST_STEPS = 6
 _LARGE = 1 << 12  # elements
 
 
@@ -41,9 +41,9 @@ def recompute(graph: Graph, settings: Settings) -> None:
         return copies.get(x, x)
 
     for node in nodes:
-        if (recipe := _recipe(node, recipes)) and uses[y := node.output] > 1 and y not in stored:
+        if (recipe := _recipe(node, recipes)) and (y := node.output) not in stored:
             growth = y.dtype.itemsize - recipe.source.dtype.itemsize
-            if growth > 0 or (growth == 0 and uses[recipe.source] > 1):
+            if growth > 0 or (growth == 0 and (uses[y] == 1 or uses[recipe.source] > 1)):
                 recipes[y] = recipe
                 continue
         copies: dict[Value, Value] = {}

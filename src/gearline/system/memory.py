@@ -36,6 +36,11 @@ def drop_pages(source: memoryview) -> None:
     _host.drop_pages(source)
 
 
+def trim_heap() -> None:
+    """Gives the free pages of the C library's heap back to the system."""
+    _host.trim_heap()
+
+
 def shared_mapping(buffer: memoryview) -> range | None:
     """The addresses of the shared mapping that holds a buffer, whose pages come back from its file when read again."""
     return _host.shared_mapping(buffer_address(buffer), buffer.nbytes)

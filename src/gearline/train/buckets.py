@@ -12,15 +12,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from gearline.graph import dims
-from gearline.graph.core import Graph, Node, Op, Type, Value
+from gearline.graph.core import Node, Op, Type, Value, hastened
 from gearline.graph.dtypes import Array, DType
 from gearline.ops.build import GraphBuilder
 from gearline.ops.control import Host
@@ -31,17 +30,6 @@ from gearline.runtime.host_calls import HostFunction
 
 ALL_REDUCE = " (all-reduce)"  # ends the origin of the nodes that take part
 BUCKET_BYTES = 4 << 20  # a bucket is sent once it has this much
-
-
-@contextmanager
-def hastened(graph: Graph) -> Iterator[None]:
-    """Moves each node that the block adds to just after the last node that it reads. None may need a guard."""
-    start = len(graph.nodes)
-    yield
-    times = {node: time for time, node in enumerate(graph.nodes[:start])}
-    for node in graph.nodes[start:]:
-        times[node] = max((times[x.producer] for x in node.inputs if x.producer), default=start)
-    graph.nodes.sort(key=times.__getitem__)
 
 
 def as_stored(x: Value) -> tuple[Value, list[Op]]:

@@ -20,7 +20,7 @@ from gearline.compiler.stages import Given, generate, read
 from gearline.cpu.passes.coded_base import coded_base
 from gearline.cpu.pipeline import AFTER_GRADIENTS, BEFORE_GRADIENTS
 from gearline.errors import InvalidOption, Overflow, Unsupported
-from gearline.graph.core import Graph, Type, Value
+from gearline.graph.core import Graph, Type, Value, hastened
 from gearline.graph.dims import Symbol, dense_strides
 from gearline.graph.dtypes import F32, F64, I64, is_float
 from gearline.onnx_io.importer import Imported
@@ -37,7 +37,7 @@ from gearline.passes.rewrite import Settings
 from gearline.passes.training import fused_for_gradients
 from gearline.program.record import Program
 from gearline.system import budget
-from gearline.train.buckets import as_stored, hastened, summed_over_ranks
+from gearline.train.buckets import as_stored, summed_over_ranks
 from gearline.train.losses import Loss
 from gearline.train.modes import Statistic
 from gearline.train.optimizers import Optimizer

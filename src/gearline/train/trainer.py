@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import itertools
 import math
@@ -31,6 +32,7 @@ from gearline.program.record import HostCall, Program
 from gearline.runtime.executor import Executor
 from gearline.runtime.host_calls import HostFunction
 from gearline.runtime.state import State, holding, lent
+from gearline.system import memory
 from gearline.system.cpus import default_threads
 from gearline.system.writing import PathLike
 from gearline.train import checkpoints, export
@@ -170,6 +172,8 @@ class Trainer:
             with lent(self._variables) as variables:
                 self._broadcast(variables | {COUNTERS: self._counters})
             subject.drop_pages()
+        gc.collect()  # an export and a compile leave cycles, whose memory the steps could not use
+        memory.trim_heap()
 
     def _start(self, program: Program) -> None:
         group, counters, threads = self._group, self._counters, self._threads

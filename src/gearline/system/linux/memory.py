@@ -46,6 +46,11 @@ def drop_pages(source: memoryview) -> None:
         source.obj.madvise(mmap.MADV_DONTNEED)
 
 
+def trim_heap() -> None:
+    if hasattr(native.libc, "malloc_trim"):  # only glibc keeps such pages
+        native.libc.malloc_trim(ctypes.c_size_t(0))
+
+
 def shared_mapping(start: int, size: int) -> range | None:
     found = (span for span, shared, _ in proc.mappings() if shared and span.start <= start <= span.stop - size)
     return next(found, None)

@@ -58,6 +58,10 @@ def drop_pages(source: memoryview) -> None:
     """Windows takes such pages back by itself when memory is short."""
 
 
+def trim_heap() -> None:
+    """Windows' heap gives large free blocks back by itself."""
+
+
 def shared_mapping(start: int, size: int) -> range | None:
     check(_query(start, region := ctypes.create_string_buffer(_REGION.size), _REGION.size))
     page, first, length, kind = _REGION.unpack(region.raw)
