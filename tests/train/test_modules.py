@@ -182,7 +182,7 @@ def test_a_convolutional_layer_keeps_two_images_for_its_gradients(precision, ite
     assert_close(losses, pytorch_losses(module, batches, torch.optim.SGD(module.parameters(), 1e-3)), bound)
     itemsize = itemsize if "bfloat16" in find_target("host").dots else 4
     kept, passing = 8 * (2 * itemsize + 1), 5 * 4  # bytes for each element of an image. One is the pool's choice.
-    assert trainer._executor.arena_bytes({"steps": 1}) < batches[0]["x"].numel() * (kept + passing)
+    assert trainer._executor.arena_bytes({"steps": 1, "batch": 4}) < batches[0]["x"].numel() * (kept + passing)
 
 
 class Biased(nn.Module):
