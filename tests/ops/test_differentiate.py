@@ -27,6 +27,7 @@ from gearline.ops.products import Conv, KernelGradient
 from gearline.ops.reduce import Norm, NormGradient, Softmax, SoftmaxGradient
 from gearline.ops.scatter import Scatter
 from gearline.ops.sort import TopK
+from gearline.ops.warp import Warp
 
 # The operators without a rule, or their base classes, by the reason.
 NO_GRADIENT = {
@@ -72,6 +73,14 @@ def pool(function, size, stride, dilation=1):
             count = (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1
             x = b.emit(Windows(axis, count, size, stride, dilation), x)
         return b.reduce(function, x, [2, 4])
+
+    return build
+
+
+def warp(zeros):
+    def build(b, x, points):
+        points = b.fit(points, (2, x.shape[0], points.shape[2]))
+        return b.emit(Warp(zeros), x, *(b.squeeze(each, 0) for each in b.split(points, 0, [1, 1])))
 
     return build
 
@@ -153,6 +162,7 @@ CASES = {
         f"pool min {form}": (pool("min", *form), normal(1, 12, 13, 2))
         for form in [(3, 1), (2, 3), (3, 2, 2), (2, 1, 3), (3, 4, 3), (12, 1)]
     },
+    **{f"warp {zeros}": (warp(zeros), normal(2, 3, 4, 5), between(-2, 6, 2, 2, 9)) for zeros in (False, True)},
     **{f"cumulate {f}": (emitting(Cumulate(f, 1)), normal(2, 4, 2)) for f in ("add", "mul", "logaddexp")},
     "top k": (emitting(TopK(1, 2, largest=True)), normal(2, 5, 3)),
     "cumulate mul with zeros": (emitting(Cumulate("mul", 1)), with_zeros(8, 5)),

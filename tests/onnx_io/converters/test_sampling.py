@@ -17,6 +17,15 @@ def test_grid_sample(mode, padding, corners):
     agrees("GridSample", IMAGE, grid, mode=mode, padding_mode=padding, align_corners=corners, opset=16, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("shape", [(2, 3, 6, 7), (1, 1, 1, 19), (2, 2, 3, 4, 5), (1, 8, 6, 7)])
+def test_linear_sampling_of_few_channels_needs_no_tables(shape, padding):
+    x, grid = floats(*shape), floats(shape[0], *[21] * (len(shape) - 2), len(shape) - 2, scale=0.8)
+    agrees("GridSample", x, grid, padding_mode=padding, tolerance=1e-4)
+    tasks = gearline.compile(one_node("GridSample", x, grid, padding_mode=padding)[0]).program.tasks
+    assert (len(tasks) < len(shape)) == (shape[1] < 8)
+
+
 def test_points_far_outside_give_zeros_even_next_to_infinities():
     x, grid = np.full((1, 1, 2), np.inf, np.float32), np.float32([[[np.inf], [-1e30], [9]]])
     agrees("GridSample", x, grid, expected=[np.zeros((1, 1, 3), np.float32)])

@@ -10,10 +10,10 @@ from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.onnx_io.converters import sampling
 from gearline.onnx_io.converters.convolutions import conv_transpose
-from gearline.onnx_io.converters.interpolation import interpolate
 from gearline.onnx_io.converters.operands import check_rank, part, shaped, wide_floats
 from gearline.onnx_io.converters.quantisation import MICROSOFT
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.interpolation import interpolate
 
 
 @converts("GridSample", domain=MICROSOFT)

@@ -11,10 +11,10 @@ from gearline.graph import dims
 from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, F64, I64
-from gearline.onnx_io.converters.interpolation import RADIUS, clamped_index, filter_weight, interpolable, restored
 from gearline.onnx_io.converters.operands import part, repeat, shaped, stack
 from gearline.onnx_io.converters.shapes import distinct_axes
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.interpolation import RADIUS, clamped_index, filter_weight, interpolable, restored
 
 _CROP = "tf_crop_and_resize"
 _CENTRED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"

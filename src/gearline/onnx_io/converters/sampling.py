@@ -10,14 +10,6 @@ from gearline.graph.core import ShapeError, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import I64
 from gearline.onnx_io.converters.convolutions import checked_weights
-from gearline.onnx_io.converters.interpolation import (
-    Boundary,
-    clamped_index,
-    interpolable,
-    interpolate,
-    restored,
-    weighted_taps,
-)
 from gearline.onnx_io.converters.operands import (
     check_min_rank,
     check_positive,
@@ -31,7 +23,18 @@ from gearline.onnx_io.converters.operands import (
 )
 from gearline.onnx_io.converters.windows import per_axis, place_windows
 from gearline.onnx_io.registry import Context, converts
+from gearline.ops.interpolation import (
+    Boundary,
+    clamped_index,
+    interpolable,
+    interpolate,
+    restored,
+    weighted_taps,
+)
 from gearline.ops.products import Conv
+from gearline.ops.warp import Warp
+
+_FEW_CHANNELS = 7  # more are worth a vector
 
 
 @converts("GridSample")
@@ -47,6 +50,9 @@ def grid_sample(
     for axis, length in enumerate(x.shape[2:]):
         doubled = b.add(part(b, grid, -1, x.rank - 3 - axis), 1)  # a point lists its coordinates innermost first
         positions.append(b.mul(b.mul(doubled, length - 1) if align_corners else b.sub(b.mul(doubled, length), 1), 0.5))
+    plain = mode.endswith("linear") and padding_mode != "reflection" and x.dtype == grid.dtype and x.rank <= 5
+    if plain and dims.at_most(x.shape[1], _FEW_CHANNELS):
+        return b.emit(Warp(zeros=padding_mode == "zeros"), x, *positions)
     if padding_mode == "reflection" and align_corners:
         padding_mode = "reflection_at_centres"
     images = b.move_axis(x if mode == "nearest" else interpolable(b, x), 1, -1)

@@ -1,4 +1,4 @@
-"""Reading an image between its pixels: the filters, and the taps that they weigh. No operator is registered here."""
+"""Reading an image between its pixels: the filters, and the taps that they weigh."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Literal
 from gearline.graph.core import Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, F64, I64, DType, highest, is_integer, lowest
-from gearline.onnx_io.registry import Context
+from gearline.ops.build import GraphBuilder
 
 Boundary = Literal["zeros", "border", "reflection", "reflection_at_centres"]
 
 RADIUS = {"linear": 1, "cubic": 2}  # the distance at which a filter's weight has fallen to 0
 
 
-def filter_weight(b: Context, mode: str, offset: Value, cubic_a: float = -0.75) -> Value:
+def filter_weight(b: GraphBuilder, mode: str, offset: Value, cubic_a: float = -0.75) -> Value:
     """The weight of a pixel this far from the point: a triangle, or Keys' cubic."""
     d = b.map("min", b.map("abs", offset), RADIUS[mode])
     if mode == "linear":
@@ -27,19 +27,19 @@ def filter_weight(b: Context, mode: str, offset: Value, cubic_a: float = -0.75) 
     return b.where(b.less(d, 1), near, far)
 
 
-def clamped_index(b: Context, pixel: Value, length: Dim) -> Value:
+def clamped_index(b: GraphBuilder, pixel: Value, length: Dim) -> Value:
     """The index nearest to a whole number. It is in range, even for NaN, unless the axis is empty."""
     return b.clip(b.cast(b.clip(pixel, 0, length), I64), 0, length - 1)
 
 
-def _reflected(b: Context, position: Value, length: Dim, boundary: Boundary) -> Value:
+def _reflected(b: GraphBuilder, position: Value, length: Dim, boundary: Boundary) -> Value:
     low, width = (-0.5, length) if boundary == "reflection" else (0, length - 1)
     period = b.map("max", b.mul(b.value(width, position.dtype), 2), 1)
     shifted = b.sub(position, low)
     return b.add(b.map("abs", b.sub(shifted, b.mul(b.map("round", b.div(shifted, period)), period))), low)
 
 
-def _index(b: Context, pixel: Value, length: Dim, boundary: Boundary) -> Value:
+def _index(b: GraphBuilder, pixel: Value, length: Dim, boundary: Boundary) -> Value:
     if boundary == "zeros":
         inside = b.map("and", b.less(-1, pixel), b.less(pixel, length))
         return b.where(inside, b.cast(pixel, I64), length)
@@ -47,7 +47,7 @@ def _index(b: Context, pixel: Value, length: Dim, boundary: Boundary) -> Value:
 
 
 def weighted_taps(
-    b: Context, images: Value, which: Value, positions: Sequence[Value], mode: str, boundary: Boundary
+    b: GraphBuilder, images: Value, which: Value, positions: Sequence[Value], mode: str, boundary: Boundary
 ) -> Value:
     """The terms of the interpolation of `[images, *image, channels]` at some points, as `[*taps, *points, channels]`.
 
@@ -76,7 +76,7 @@ def weighted_taps(
 
 
 def interpolate(
-    b: Context, images: Value, which: Value, positions: Sequence[Value], mode: str, boundary: Boundary
+    b: GraphBuilder, images: Value, which: Value, positions: Sequence[Value], mode: str, boundary: Boundary
 ) -> Value:
     """The sum of `weighted_taps`: `[*points, channels]`."""
     taps = weighted_taps(b, images, which, positions, mode, boundary)
@@ -84,12 +84,12 @@ def interpolate(
     return b.squeeze(taps, *axes) if mode == "nearest" else b.reduce("add", taps, axes, keep=False)
 
 
-def interpolable(b: Context, x: Value) -> Value:
+def interpolable(b: GraphBuilder, x: Value) -> Value:
     """`x` as floats that hold its elements."""
     return b.cast(x, F64 if x.dtype == F64 or (is_integer(x.dtype) and x.dtype.itemsize > 2) else F32)
 
 
-def restored(b: Context, y: Value, dtype: DType) -> Value:
+def restored(b: GraphBuilder, y: Value, dtype: DType) -> Value:
     """Undoes `interpolable`. Integers are rounded, and saturate, because a cubic overshoots."""
     if is_integer(dtype):
         y = b.clip(b.map("round", y), lowest(dtype), min(highest(dtype), math.nextafter(highest(dtype) + 1, 0)))
