@@ -8,6 +8,7 @@ from gearline.cpu.passes.expand_depthwise import expand_depthwise
 from gearline.cpu.passes.lower_precision import lower_precision
 from gearline.cpu.passes.mixed_precision import mixed_precision
 from gearline.cpu.passes.planar import planar
+from gearline.cpu.passes.pointwise_pairs import pointwise_pairs
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.transposed_kernels import transposed_kernels
@@ -44,6 +45,7 @@ _SELECT: tuple[Pass, ...] = (
     select_kernels,
     expand_depthwise,
     *FINISH,
+    pointwise_pairs,
     block_transposes,
 )
 

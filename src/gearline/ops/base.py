@@ -105,6 +105,10 @@ class Anchor(Op):
     def access(self, position: int) -> Access:
         return Access.ONCE
 
+    def reads_in_step(self, position: int) -> bool:
+        """Whether an input of its first output's size is read only where that is about to be written."""
+        return False
+
     def flops(self, *inputs: Any) -> Dim:
         """Counts its arithmetic on these input values, for profiles."""
         return product(inputs[0].shape)

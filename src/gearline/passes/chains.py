@@ -47,10 +47,15 @@ def _obstacle(b: Rewriter, kind: type[Op], value: Value, room: int) -> str | Non
     return None
 
 
-def chain_from(b: Rewriter, kind: type[Op], value: Value, room: int = _MOST_STEPS) -> Found | None:
-    """The float32 steps that lead from an operator of this kind to `value`, if nothing else reads their results."""
+def chain_from(
+    b: Rewriter, kind: type[Op], value: Value, room: int = _MOST_STEPS, *, shared: bool = False
+) -> Found | None:
+    """The float32 steps that lead from an operator of this kind to `value`, if nothing else reads their results.
+
+    `value` itself may be `shared` by several readers.
+    """
     node = value.producer
-    if node is None or b.uses[value] != 1 or value.dtype != F32:
+    if node is None or (b.uses[value] != 1 and not shared) or value.dtype != F32:
         return None
     if isinstance(node.op, kind):
         return Found(node, Chain(()), (), (value,))

@@ -23,7 +23,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Use:
-    """What one step touches. Its only write may take the place of a buffer in `replaces`, if that is dead after it."""
+    """What one step touches. Its first write may take the place of a buffer in `replaces`, if that is dead after it."""
 
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...] = ()

@@ -255,3 +255,12 @@ def test_dilated_kernels_and_volumes(size, rng, monkeypatch, shared, kernel, ima
         got = one.run({"x": x})["y"]
         assert (np.abs(got - direct(x, w)) <= ERROR_BOUND * direct(np.abs(x), np.abs(w))).all()
         np.testing.assert_array_equal(many.run({"x": x})["y"], got)
+
+
+def test_a_large_batch_shares_no_points_and_has_the_bits_of_a_small_one(rng):
+    text = "g (float[n, 96, 20, 20] x) => (float[] y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }"
+    model = gearline.compile(with_weights(text, w=rng.standard_normal((128, 96, 3, 3), np.float32)))
+    assert "winograd_input" in {task.kind for task in model.program.tasks}
+    x = rng.standard_normal((16, 96, 20, 20), np.float32)
+    np.testing.assert_array_equal(model.run({"x": x})["y"][-1:], model.run({"x": x[-1:]})["y"])
+    assert model.info.arena_bytes(n=16) < 3 * x.nbytes

@@ -183,33 +183,42 @@ def _transform_patch(
 def convolve(k: Builder, x: Stored, w: Stored, shared: Stored | None, y: Sink, cut: Patches, tile: Tile) -> None:
     """A chunk takes a block of patches through the gemms and the output transform, for a run of panels.
 
-    Unless it is given `shared` points, it transforms its patches itself, and they stay in its cache. In a volume it
-    does that for a slab of planes, and keeps the last few in a ring.
+    If there are no `shared` points, or those of no image, it transforms its patches itself, and they stay in its
+    cache. In a volume it does that for a slab of planes, and keeps the last few in a ring.
     """
     patches, length = (y.shape[0], *cut.counts), cut.rows * x.shape[-1]
     tiles, panels = RowTiles(dims.product(patches), tile.rows), dims.ceildiv(y.shape[-1], tile.panel)
     depth, tile_bytes = dims.product(y.shape[1:-3]), cut.planes * tile.rows * dims.static(length) * F32.itemsize
-    most = _BLOCK if shared else min(max(k.target.l2_bytes // 2 // tile_bytes, 3), _BLOCK)
-    blocks = dims.ceildiv(tiles.count, most)
+    given = shared.shape[0] if shared else 0  # images
+    always = shared is not None and given == y.shape[0]
+
+    def either(with_points: Dim, without: Dim) -> Dim:
+        return with_points if always else dims.select(given - 1, with_points, without)
+
+    fitting = min(max(k.target.l2_bytes // 2 // tile_bytes, 3), _BLOCK)
+    most, blocks = _BLOCK if shared else fitting, either(*(dims.ceildiv(tiles.count, n) for n in (_BLOCK, fitting)))
     wanted = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(blocks, 1))
     slabs = dims.minimum(wanted, dims.ceildiv(depth, _THINNEST_SLAB))
     # Lower blocks read the weights more often, so there are more of them only if threads would be idle.
     busy = dims.ceildiv(2 * THREADS, dims.maximum(slabs * panels, 1))
-    blocks, runs = dims.maximum(blocks, dims.minimum(busy, tiles.count)), panels
-    if not shared:  # each run transforms the block again, so blocks shrink first
-        spread = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(slabs, 1))
-        blocks = dims.maximum(blocks, dims.minimum(spread, tiles.count // 2))
-        runs = dims.minimum(dims.ceildiv(THREADS, dims.maximum(blocks * slabs, 1)), panels)
+    blocks = dims.maximum(blocks, dims.minimum(busy, tiles.count))
+    # Without shared points each run transforms the block again, so blocks shrink first.
+    spread = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(slabs, 1))
+    blocks = either(blocks, dims.maximum(blocks, dims.minimum(spread, tiles.count // 2)))
+    runs = either(panels, dims.minimum(dims.ceildiv(THREADS, dims.maximum(blocks * slabs, 1)), panels))
     slab, number, run = k.chunk(slabs, blocks, runs)
     block, zeros = _Block(k, x, y, cut, tile, tiles, k.part(tiles.count, blocks, number), most), _zeros(k, x.shape[-1])
-    points = shared.pointer + block.first * length if shared else k.scratch(F32, cut.planes * most * tile.rows * length)
+    points = k.scratch(F32, either(0, cut.planes * most * tile.rows * length))
+    if shared:
+        choices = (k.address(each) for each in (points, shared.pointer + block.first * length))
+        points = k.pointer(k.select(k.less(either(1, 0), 1), *choices), F32)
 
     def ring(plane: Dim) -> Pointer:
         return points + k.index(k.integer(plane % cut.planes * most * tile.rows * length), 0)
 
     top, bottom = k.part(depth, slabs, slab)
     for newest in k.loop(top, bottom + cut.planes - 1):
-        for patch in () if shared else k.loop(block.count):
+        for patch in k.loop(either(0, block.count)):
             for row, c, value in _transform_patch(k, x, cut, block.patch(patch, newest), zeros):
                 ring(newest)[patch * length + row * x.shape[-1] + c] = value
         plane = newest - cut.planes + 1

@@ -22,7 +22,7 @@ from gearline.cpu.ops.panels import unpacked
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim, Shape
-from gearline.graph.dtypes import I16, Array, is_float, working
+from gearline.graph.dtypes import F32, I16, Array, is_float, working
 from gearline.ops.base import Access, Anchor
 from gearline.ops.elementwise import broadcast_shapes
 from gearline.ops.movement import Pad, Windows
@@ -31,6 +31,7 @@ from gearline.ops.reduce import Combiner, Reduce, neutral
 
 _TILE_ROWS = 4
 _UNROLLED_TAPS = 7
+_POINTWISE = Conv((1, 1), (1, 1), (0, 0), (0, 0))
 
 
 def unpadded(conv: Conv) -> Conv:
@@ -241,6 +242,11 @@ class PackedConv(_Packed):
         depth = channels // self.tile.operands.group
         product = Gemm(self.tile, (), rows, self.columns, taps, depth, addresses, weights, y, place, skipped)
         gemm(k, replace(product, groups=conv.groups, stage=self._stage(k, w)))
+
+
+def is_pointwise(op: PackedConv) -> bool:
+    """Whether it is a plain 1 x 1 convolution of float32 images."""
+    return (type(op), op.conv, op.kernel, op.tile.operands.rows) == (PackedConv, _POINTWISE, (1, 1), F32)
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gearline.cpu.ops.expand_depthwise import ExpandDepthwise
-from gearline.cpu.ops.packed import Depthwise, PackedConv
+from gearline.cpu.ops.packed import Depthwise, PackedConv, is_pointwise
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
 from gearline.graph.listeners import decline
-from gearline.ops.products import Conv
 from gearline.passes.chains import chain_from, obstacle
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
-_POINTWISE = Conv((1, 1), (1, 1), (0, 0), (0, 0))
 _LONGEST_SUM = 32  # of a first convolution that is not 1 x 1. The rows between bands are computed twice.
 _LOWEST_IMAGE = 24  # rows. With the last convolution fused in, threads can share only those.
 
@@ -26,10 +24,6 @@ def expand_depthwise(graph: Graph, settings: Settings) -> None:
         return _with_last(b, node, node.op, settings.target.l2_bytes) if isinstance(node.op, PackedConv) else None
 
     rewrite(graph, rule)
-
-
-def _is_pointwise(op: PackedConv) -> bool:
-    return (type(op), op.conv, op.kernel, op.tile.operands.rows) == (PackedConv, _POINTWISE, (1, 1), F32)
 
 
 def _bytes(x: Value) -> int:
@@ -44,7 +38,7 @@ def _with_first(b: Rewriter, node: Node, op: Depthwise, cache_bytes: int) -> Val
     first, (x, *_) = found.start.op, found.start.inputs
     assert isinstance(first, PackedConv)
     plain = (x.rank, x.dtype, first.conv.groups) == (4, F32, 1)
-    if not (_is_pointwise(first) or (plain and dims.at_most(dims.product(first.kernel) * x.shape[3], _LONGEST_SUM))):
+    if not (is_pointwise(first) or (plain and dims.at_most(dims.product(first.kernel) * x.shape[3], _LONGEST_SUM))):
         decline("expand_depthwise", node, "the convolution before it is not a 1 x 1 or a shallow one in float32")
         return None
     if _bytes(wide) < cache_bytes // 8:
@@ -56,7 +50,7 @@ def _with_first(b: Rewriter, node: Node, op: Depthwise, cache_bytes: int) -> Val
 
 def _with_last(b: Rewriter, node: Node, op: PackedConv, cache_bytes: int) -> Value | None:
     wide = node.inputs[0]
-    if not _is_pointwise(op) or dims.typical(wide.shape[1]) < _LOWEST_IMAGE or _bytes(wide) < cache_bytes // 4:
+    if not is_pointwise(op) or dims.typical(wide.shape[1]) < _LOWEST_IMAGE or _bytes(wide) < cache_bytes // 4:
         return None
     if not (found := chain_from(b, ExpandDepthwise, wide)):
         return None

@@ -101,7 +101,10 @@ def _fastest(node: Node, settings: Settings, sizes: tuple[int, ...]) -> Patches:
 
 def _product(b: Rewriter, node: Node, cut: Patches, tile: Tile, weights: Value) -> Value:
     x, (channels, outputs) = node.inputs[0], numbers(node.inputs[1].shape[-2:])
-    few = _patches(node.output, cut) < _MANY_PATCHES
-    shares = x.rank == 4 and outputs > tile.panel and (few or channels > _MOST_CHANNELS)
-    points = [b.emit(WinogradInput(**vars(cut)), x)] if shares else []
+    few, deep = _patches(node.output, cut) < _MANY_PATCHES, channels > _MOST_CHANNELS
+    points = []
+    if x.rank == 4 and outputs > tile.panel and (few or deep):
+        batch = x.shape[0]  # a run with a larger one may have many patches, and then shares none
+        count = batch if deep else dims.select(batch * dims.product(cut.counts) - _MANY_PATCHES, 0, batch)
+        points.append(b.emit(WinogradInput(**vars(cut)), b.slice(x, 0, 0, count)))
     return b.emit(WinogradProduct(**vars(cut), tile=tile, columns=outputs), x, weights, *points)
