@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gearline.graph import dims
 from gearline.graph.core import Node, Value
 from gearline.ops.gather import Gather
 from gearline.ops.movement import Concat, Expand, Reshape, Slice, Transpose
-from gearline.passes.rewrite import Rewriter, number, rule_pass
+from gearline.passes.rewrite import Rewriter, rule_pass
 
 _MOST_TERMS = 8  # of a start. Each slice of a chain may add one, and carrying them all along takes quadratic time.
 
@@ -26,14 +28,23 @@ def movements(b: Rewriter, node: Node) -> Value | None:
         return b.transpose(earlier[1][0], [earlier[0].order[axis] for axis in op.order])
     if isinstance(op, Slice):
         return _slice(b, op, x)
-    if isinstance(op, Gather) and (index := number(node.inputs[1])) is not None:
-        start = int(index) if index >= 0 else x.shape[op.axis] + int(index)
-        if dims.at_most(0, start) and dims.at_most(start + 1, x.shape[op.axis]):
-            return b.reshape(b.slice(x, op.axis, start, 1), shape)
+    if isinstance(op, Gather) and (indices := _progression(node.inputs[1])):
+        start = indices.start if indices.start >= 0 else x.shape[op.axis] + indices.start
+        if dims.at_most(0, start) and dims.at_most(start + indices[-1] - indices.start + 1, x.shape[op.axis]):
+            return b.reshape(b.slice(x, op.axis, start, len(indices), indices.step), shape)
     if isinstance(op, Concat):
         parts = [part for part in node.inputs if part.shape[op.axis] != 0]
         return b.concat(parts, op.axis) if 0 < len(parts) < len(node.inputs) else None
     return None
+
+
+def _progression(indices: Value) -> range | None:
+    """Constant indices as a range, if they rise in equal steps."""
+    if indices.data is None or not (flat := indices.data.ravel()).size:
+        return None
+    first, last = int(flat[0]), int(flat[-1])
+    found = range(first, last + 1, max(int(flat[min(1, flat.size - 1)]) - first, 1))
+    return found if len(found) == flat.size and np.array_equal(flat, found) else None
 
 
 def _slice(b: Rewriter, op: Slice, x: Value) -> Value | None:

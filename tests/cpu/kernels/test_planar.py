@@ -76,7 +76,7 @@ def test_a_pool_of_planes_changes_no_layout(tiles, op_type, image, attributes):
 
 
 def test_a_volume_with_few_channels_is_pooled_in_planes():
-    attributes = {"kernel_shape": [3] * 3, "strides": [2] * 3, "pads": [1] * 6}
+    attributes = {"kernel_shape": [3] * 3, "strides": [1, 2, 2], "pads": [1] * 6}
     compare(*one_node("MaxPool", floats(1, 3, 5, 9, 40), symbolic=False, **attributes), kinds={"planar"})
 
 
@@ -101,3 +101,25 @@ def test_small_patches_are_copied_so_that_many_outputs_need_no_transpose(tiles, 
     model, feeds = one_node("Conv", x, w, floats(40), constants=[1, 2], symbolic=symbolic, **attributes)
     compare(model, feeds, kinds={"matmul"})
     assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("image", "attributes"),
+    [
+        ((29, 30), {"kernel_shape": [4, 4], "strides": [4, 4]}),
+        ((9, 10, 23), {"kernel_shape": [3, 2, 3], "strides": [2, 2, 1], "pads": [1, 0, 1] * 2, "dilations": [1, 1, 2]}),
+    ],
+)
+def test_a_pool_that_leaves_few_rows_changes_no_layout(op_type, image, attributes):
+    x = floats(2, 32, *image) - 5
+    x[1, 3, 5] = np.nan
+    model, feeds = one_node(op_type, x, **attributes)
+    compare(model, feeds, kinds={"reduce"})
+    assert "mirror" not in {task.kind for task in gearline.compile(model).program.tasks}
+
+
+def test_small_groups_under_a_huge_window():
+    attributes = {"group": 4, "dilations": [4] * 3, "pads": [8] * 6}
+    x, w = floats(1, 16, 7, 24, 24), floats(4, 4, 5, 5, 5)
+    compare(*one_node("Conv", x, w, constants=[1], **attributes), kinds={"planar"})

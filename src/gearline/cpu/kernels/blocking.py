@@ -100,21 +100,23 @@ class Blocking:
 
     @classmethod
     def of(
-        cls, slices: Slices, batch: Dim, tiles: Dim, panels: Dim, cache_bytes: int, staged: bool = False
-    ) -> Blocking:
-        """Weights that are `staged` are packed for each block, so they never count as resident."""
+        cls, slices: Slices, batch: Dim, tiles: Dim, panels: Dim, cache_bytes: int, staged: bool = False,
+        packs: bool = False,
+    ) -> Blocking:  # fmt: skip
+        """Weights that are `staged` never count as resident. If each chunk `packs` its run, blocks are tall."""
         tile, length, sliced = slices.tile, slices.taps * slices.depth, slices.count != 1
         tile_work = length * tile.rows * tile.vectors + 32
         small = dims.typical(panels * tile.bytes(length)) <= cache_bytes * _RESIDENT_WEIGHTS
         fitting_panels = int(cache_bytes * _RESIDENT_WEIGHTS) // max(dims.typical(tile.bytes(length)), 1)
         narrow_panels = fitting_panels >= _SHORTEST_RESIDENT_RUN and dims.typical(tiles) >= _LOWEST_BLOCK
         in_place = not sliced and not staged and tile.widened == tile
-        if resident := small and in_place:
+        if resident := small and in_place and not packs:
             block = min(max(_CHUNK_WORK // max(dims.typical(tile_work * panels), 1), 1), _TALLEST_RESIDENT_BLOCK)
             runs: Dim = 1
-        elif resident := narrow_panels and in_place:
+        elif resident := (small or narrow_panels) and in_place:
             # Short sums spend their time on storing the results, which goes fastest along the rows.
-            block, runs = _TALLEST_RESIDENT_BLOCK, dims.ceildiv(panels, fitting_panels)
+            block = _TALLEST_BLOCK if packs else _TALLEST_RESIDENT_BLOCK
+            runs = dims.ceildiv(panels, max(fitting_panels, 1))
         else:
             fitting = int(cache_bytes * _ROWS) // max(
                 dims.typical(slices.most_depth) * tile.rows * tile.operands.step.itemsize, 1

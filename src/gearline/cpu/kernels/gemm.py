@@ -62,6 +62,7 @@ class Gemm:
     zeros: Pointer | None = None  # a tile skips the taps at which all its rows read these
     groups: int = 1
     stage: Stage | None = None  # for weights that are not packed yet. `weights` then only says what to prefetch
+    packs: bool = False  # whether `weights` packs the run
 
 
 def panel_columns(k: Builder, tile: Tile, number: Dim, columns: Dim, *, unroll: bool = True) -> Iterator[Dim]:
@@ -146,7 +147,8 @@ class _Chunk:
             (Slices.of_all_taps if p.stage else Slices.of)(tile, p.taps, p.depth, k.target.l2_bytes),
             dims.product(self._grid),
         )
-        cut = Blocking.of(self.slices, dims.product(p.batch), tiles.count, panels, k.target.l2_bytes, bool(p.stage))
+        count = dims.product(p.batch)
+        cut = Blocking.of(self.slices, count, tiles.count, panels, k.target.l2_bytes, bool(p.stage), p.packs)
         # 1 if the panels go in pairs, else 0
         pairs = tile.paired_rows and panels != 1 and p.groups == 1 and not p.stage
         self._paired = dims.select(tile.paired_rows - p.rows, 1, 0) if pairs else 0

@@ -82,7 +82,8 @@ def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
     by_phase, by_pixel = strides[: len(image)], strides[len(image) :]
     size = dims.static(conv.strides[0] * strides[0])  # of one channel's planes
     vectors, most = min(k.target.tile_rows * k.target.tile_vectors // outputs, 8), min(max(_STAGED // size, 1), depth)
-    room = dims.round_up(dims.dot([side - 1 for side in sides], by_pixel) + 1, vectors * lanes)
+    room = dims.round_up(dims.dot([side - 1 for side in sides], by_pixel) + 1, lanes) + vectors * lanes
+    apart = len(image) == 3 and dims.at_most(vectors * lanes, halo[1] * by_pixel[1])  # skips the rows between planes
     staged, sums = k.scratch(F32, most * size + (vectors + 1) * lanes), k.scratch(F32, outputs * room)
     distances = k.scratch(I64, taps)
     for tap in nest(k, kernel):
@@ -97,7 +98,7 @@ def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
             length if count == 1 else dims.minimum(length - start, span)
             for length, start, span, count in zip(image, corner, spans, boxes, strict=True)
         ]
-        length = dims.dot([count - 1 for count in counts], by_pixel) + 1
+        length = dims.dot([count - 1 for count in counts[apart:]], by_pixel[apart:]) + 1
         for first in k.loop(0, depth, most):
             channels = most if depth % most == 0 else dims.minimum(depth - first, most)
             for channel, *phase in nest(k, (channels, *conv.strides)):
@@ -111,7 +112,8 @@ def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
                     line = n, group * depth + first + channel, *source
                     _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to, terms.fill)
             weight = (group * depth + first) * taps * outputs
-            for start in k.loop(0, length, vectors * lanes):
+            for plane, run in nest(k, (counts[0] if apart else 1, dims.ceildiv(length, vectors * lanes))):
+                start = plane * by_pixel[0] + run * vectors * lanes
                 totals = _sum(k, staged + start, (channels, size), (distances, taps), terms, weight, vectors)
                 places = [o * room + start + v * lanes + k.lane for v in range(vectors) for o in range(outputs)]
                 for _ in k.where(k.less(0, first)):

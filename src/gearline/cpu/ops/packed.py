@@ -117,7 +117,7 @@ class PackedMatMul(_Packed):
 
         depth = a.shape[-1] // self.tile.operands.group
         product = Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place)
-        gemm(k, replace(product, stage=self._stage(k, w)))
+        gemm(k, replace(product, stage=self._stage(k, w), packs=isinstance(self, PackingMatMul)))
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from gearline.cpu.kernels.planar import box_sides, halos
+from gearline.cpu.kernels.small_groups import Box
 from gearline.cpu.ops.packed import Planar, PlanarPool, unpadded
 from gearline.cpu.passes.denormals import flushed
 from gearline.graph import dims
@@ -18,7 +20,7 @@ from gearline.graph.dtypes import F32
 from gearline.ops.elementwise import Map
 from gearline.ops.movement import Pad, Reshape, Transpose, Windows, numbers
 from gearline.ops.products import Conv
-from gearline.ops.reduce import Reduce, neutral
+from gearline.ops.reduce import Combiner, Reduce, neutral
 from gearline.passes.layout import layout
 from gearline.passes.movements import movements
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -32,6 +34,7 @@ _DEEP = 64  # channels, from which on a product is faster than the planar kernel
 _FEW_OUTPUTS = 4  # of a group. So are those that fill half a vector.
 _FEW_CHANNELS = 8  # a volume with more is pooled sooner channels last
 _LONGEST_POOL_STRIDE = 2  # with more, copying the phases costs as much as changing the layout
+_MUCH_SMALLER, _WIDEST_WINDOW = 4, 8  # a pool that leaves one row in so many takes its rows first
 _MOST_WASTE = 2  # pixels of a plane for each result
 
 
@@ -71,7 +74,7 @@ def planar(graph: Graph, settings: Settings) -> None:
         x, w = b.move_axis(x, -1, 1), b.move_axis(b.move_axis(w, -3, 0), -2, 0)
         y = (
             b.emit(Planar(op), x, w)
-            if few and not (pointwise and w.shape[1] in _SHALLOW)
+            if few and not (pointwise and (w.shape[1] in _SHALLOW or w.shape[-1] == 1))
             else _product(b, op, x, w, node.output.shape[1:-1])
         )
         return b.move_axis(y, 1, -1)
@@ -86,9 +89,7 @@ def planar(graph: Graph, settings: Settings) -> None:
 def _pool(b: Rewriter, node: Node) -> Value | None:
     """Matches what the importer makes of a pool: padding, windows along each axis, a reduction and this reshape."""
     (y,), rank = node.outputs, node.output.rank - 2
-    if rank not in (1, 2, 3) or (rank == 3 and not dims.at_most(y.shape[-1], _FEW_CHANNELS)):
-        return None
-    if y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
+    if rank not in (1, 2, 3) or y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
         return None
     (reduce, (x,)), windows = made, list[Windows]()
     while (step := x.made_by(Windows)) and step[0].axis == 2 * (rank - len(windows)) - 1:
@@ -106,10 +107,26 @@ def _pool(b: Rewriter, node: Node) -> Value | None:
     (x,) = x.producer.inputs
     x, pads = (x, pads) if pads else _unpadded(x, fill, 2)
     op = Conv(numbers(strides), numbers(dilations), *(pads or (none, none)), dims.static(x.shape[1]))
-    fits = op.lengths(x.shape[2:], kernel) == counts and _fills_boxes(op, numbers(kernel), counts)
-    if not fits or max(op.strides) > _LONGEST_POOL_STRIDE:
+    if op.lengths(x.shape[2:], kernel) != counts:
+        return None
+    if math.prod(op.strides[:-1]) >= _MUCH_SMALLER and dims.at_most(kernel[-1], _WIDEST_WINDOW):
+        return b.move_axis(_rows_first(b, op, windows, reduce.function, x), 1, -1)
+    thick = rank == 3 and not dims.at_most(y.shape[-1], _FEW_CHANNELS)
+    if thick or not _fills_boxes(op, numbers(kernel), counts) or max(op.strides) > _LONGEST_POOL_STRIDE:
         return None
     return b.move_axis(b.emit(PlanarPool(op, numbers(kernel), reduce.function), x), 1, -1)
+
+
+def _rows_first(b: Rewriter, op: Conv, windows: list[Windows], function: Combiner, x: Value) -> Value:
+    """Pools whole rows with each other, and then the few that are left along their length."""
+    (*outer, last), fill = windows, neutral(function, F32)
+    x = b.pad(x, (0, 0, *op.before[:-1], 0), (0, 0, *op.after[:-1], 0), fill)
+    for window in outer:
+        x = b.emit(replace(window, axis=window.axis + 1), x)
+    x, none = b.reduce(function, x, range(3, x.rank - 1, 2), keep=False), (0,) * (len(outer) + 2)
+    x = b.pad(x, (*none, op.before[-1]), (*none, op.after[-1]), fill)
+    taps = (b.slice(x, x.rank - 1, i * last.dilation, last.count, last.stride) for i in range(dims.static(last.size)))
+    return functools.reduce(functools.partial(b.map, function), taps)
 
 
 def _unpadded(x: Value, fill: float, first: int) -> tuple[Value, tuple[Shape, Shape] | None]:
@@ -150,7 +167,7 @@ def _product(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -> Value:
         x = b.emit(Windows(2 * i + 2, *window), x)
     x = b.transpose(x, (0, 1, *range(3, x.rank, 2), *range(2, x.rank, 2)))
     rows = b.move_axis(b.reshape(w, (groups, depth, outputs)), -1, -2)
-    if depth in _SHALLOW:
+    if depth in _SHALLOW or outputs == 1:
         factors = b.reshape(rows, (*rows.shape, *[1] * len(image)))
         y = b.reduce("add", b.mul(factors, b.reshape(x, (batch, groups, 1, depth, *image))), [3])
     else:
@@ -195,12 +212,13 @@ def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape, waste: int = _
 
 def _suits(b: Rewriter, op: Conv, node: Node, lanes: int) -> bool:
     (x, w), y = node.inputs, node.output
-    *kernel, _, outputs = numbers(w.shape)
-    waste = max(lanes // outputs if op.groups == 1 else 0, _MOST_WASTE)  # a gemm would leave so many lanes empty
+    *kernel, depth, outputs = numbers(w.shape)
+    else_gemm = op.groups == 1 or (depth > 1 and not Box(op, tuple(kernel), depth).fits())
+    waste = max(lanes * op.groups // outputs if else_gemm else 0, _MOST_WASTE)  # it would leave so many lanes empty
     few = outputs <= op.groups * max(lanes // 2, _FEW_OUTPUTS)
     if not few or not _fills_boxes(op, tuple(kernel), y.shape[1:-1], waste):
         return False
     taps = math.prod(kernel)
     if _lies_channels_first(x):
-        return op.groups == 1 or (taps <= _MOST_TAPS and b.uses[x] == 1)
+        return else_gemm or (taps <= _MOST_TAPS and b.uses[x] == 1)
     return op.groups == 1 and taps > 1
