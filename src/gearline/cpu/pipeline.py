@@ -9,6 +9,7 @@ from gearline.cpu.passes.lower_precision import lower_precision
 from gearline.cpu.passes.mixed_precision import mixed_precision
 from gearline.cpu.passes.planar import planar
 from gearline.cpu.passes.pointwise_pairs import pointwise_pairs
+from gearline.cpu.passes.round_trips import round_trips
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.transposed_kernels import transposed_kernels
@@ -46,6 +47,7 @@ _SELECT: tuple[Pass, ...] = (
     expand_depthwise,
     *FINISH,
     pointwise_pairs,
+    round_trips,
     block_transposes,
 )
 
