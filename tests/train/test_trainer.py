@@ -268,3 +268,12 @@ def test_bad_optimizers(make):
 
 def test_cosine_schedule():
     assert [*map(cosine_schedule(2, 6, warmup=2), (0, 1, 2, 4, 6, 9))] == pytest.approx([1, 2, 2, 1, 0, 0])
+
+
+def test_a_table_of_which_a_slice_is_read_does_not_keep_other_updates_from_their_place():
+    text = """g (int64[4] ids) => (float[4, 64] y) <int64[1] first = {0}, int64[1] stop = {4}> {
+        e = Gather(words, ids)  p = Slice(positions, first, stop)  y = Add(e, p) }"""
+    words = normal(4096, 64)
+    trainer = Trainer(model_of(text, words=words, positions=normal(9, 64)), loss="mse", optimizer=Adam(0.1), threads=1)
+    assert trainer.trainable == ("words", "positions")
+    assert trainer._executor.arena_bytes({"steps": 1}) < 2 * words.nbytes

@@ -11,7 +11,7 @@ from gearline.graph.dims import Dim, terms_of
 from gearline.ops.base import Access, Anchor, Indexed, Movement
 from gearline.ops.elementwise import Map
 from gearline.ops.in_place import Overwrite, Write
-from gearline.ops.movement import Concat, Slice, Transpose, replaced
+from gearline.ops.movement import Concat, Pad, Slice, Transpose, replaced
 from gearline.ops.multi_output import MultiOutput
 from gearline.schedule.fusion import Fusion, fuse, keeps_positions
 from gearline.schedule.uses import Buffer, Use
@@ -55,7 +55,7 @@ class Job:
 
     @property
     def cannot_fail(self) -> bool:
-        return all(isinstance(node.op, Map | Movement | MultiOutput) for node in self.nodes)
+        return all(isinstance(node.op, Map | Movement | Pad | Concat | MultiOutput) for node in self.nodes)
 
     def redirected(self, buffers: Mapping[Buffer, Buffer]) -> Job:
         """The same job with some of its buffers replaced."""

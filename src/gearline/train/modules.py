@@ -47,7 +47,8 @@ class ModuleSubject(Subject):
         _check_shared_memory(module)
         with torch.inference_mode(False):
             self._module, self._pages = _copied(module)
-            self._inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), example_inputs)
+            blank = functools.partial(torch.empty_like, device="cpu")  # an export reads no values
+            self._inputs = pytree.tree_map_only(torch.Tensor, blank, example_inputs)
             self._module.forward = _for_export(self._module.forward)
             weights, layers = _choose(self._module, choice)
             _set_modes(self._module, choice)

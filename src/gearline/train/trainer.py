@@ -172,8 +172,7 @@ class Trainer:
             with lent(self._variables) as variables:
                 self._broadcast(variables | {COUNTERS: self._counters})
             subject.drop_pages()
-        gc.collect()  # an export and a compile leave cycles, whose memory the steps could not use
-        memory.trim_heap()
+        self._has_run = False
 
     def _start(self, program: Program) -> None:
         group, counters, threads = self._group, self._counters, self._threads
@@ -303,6 +302,10 @@ class Trainer:
 
         With no batches, it ends the step that is being accumulated.
         """
+        if not self._has_run:  # the steps could not use what the compile has left, or a module that is deleted by now
+            gc.collect()
+            memory.trim_heap()
+            self._has_run = True
         count, left = divmod(self._pending + batches, self._accumulate) if batches else (1, 0)
         rows, history = np.empty((count, len(COLUMNS))), np.empty((count, 2))
         if self._sums:

@@ -30,6 +30,9 @@ _SAFE_GAIN = 0.85  # the direct method (size 1) is more exact, so it gets the be
 _MANY_PATCHES = 128
 _MOST_CHANNELS = 256
 
+# In training, transformed weights that are many times the images' size gain little, and raise the peak of memory.
+_MOST_WEIGHTS, _SMALL_WEIGHTS = 4, 1 << 22
+
 
 def winograd(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
@@ -60,6 +63,9 @@ def winograd_in_training(graph: Graph, settings: Settings) -> None:
             return None
         backward = any(name.endswith(BACKWARD) for name in node.origin)
         if (cut := _fastest(node, settings, (1, 2, 4) if backward else (1, 2))).size == 1:
+            return None
+        images = dims.typical(node.inputs[0].size + node.output.size)
+        if dims.typical(cut.matrices * w.size // 9) > max(_MOST_WEIGHTS * images, _SMALL_WEIGHTS):
             return None
         tile = Tile.choose(settings.target, w.shape[-1])
         return _product(b, node, cut, tile, b.emit(WinogradWeights(cut, tile.panel), padded(b, w, -1, tile.panel)))
