@@ -62,7 +62,7 @@ def resnet50() -> Case:
         return image[:, top : top + 64, left : left + 64]
 
     batches = [{"pixel_values": torch.stack([crop(images[i]) for i in labels]), "labels": labels} for _ in range(STEPS)]
-    return Case(module, batches, 2e-5)
+    return Case(module, batches, 3e-4)
 
 
 def smollm2() -> Case:
