@@ -12,6 +12,7 @@ from gearline.cpu.passes.pointwise_pairs import pointwise_pairs
 from gearline.cpu.passes.round_trips import round_trips
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
+from gearline.cpu.passes.sums_of_convolutions import sums_of_convolutions
 from gearline.cpu.passes.transposed_kernels import transposed_kernels
 from gearline.cpu.passes.weight_gradients import weight_gradients
 from gearline.cpu.passes.winograd import winograd, winograd_in_training
@@ -41,6 +42,7 @@ _ARRANGE: tuple[Pass, ...] = (
 _SELECT: tuple[Pass, ...] = (
     lower_precision,
     common_subexpressions,  # layers that read one value share its codes
+    sums_of_convolutions,
     planar,
     winograd,
     select_kernels,

@@ -201,6 +201,7 @@ def convolve(k: Builder, x: Stored, w: Stored, shared: Stored | None, y: Sink, c
     slabs = dims.minimum(wanted, dims.ceildiv(depth, _THINNEST_SLAB))
     # Lower blocks read the weights more often, so there are more of them only if threads would be idle.
     busy = dims.ceildiv(2 * THREADS, dims.maximum(slabs * panels, 1))
+    busy = either(busy, dims.ceildiv(busy, 2))
     blocks = dims.maximum(blocks, dims.minimum(busy, tiles.count))
     # Without shared points each run transforms the block again, so blocks shrink first.
     spread = dims.ceildiv(THREADS * _CHUNKS_A_THREAD, dims.maximum(slabs, 1))

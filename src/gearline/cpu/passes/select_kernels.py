@@ -259,6 +259,10 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
     if channels % f.operands.group != 0:
         grouped = padded(b, b.reshape(x, (*x.shape[:-1], op.groups, channels)), -1, f.operands.group)
         x, w = b.reshape(grouped, (*x.shape[:-1], op.groups * grouped.shape[-1])), padded(b, w, -2, f.operands.group)
+    if dims.product(kernel) == 1 and op == unpadded(op):  # its strides are a view's, which is all that it reads
+        for axis, (length, stride) in enumerate(zip(op.lengths(x.shape[1:-1], kernel), op.strides, strict=True), 1):
+            x = b.slice(x, axis, 0, length, stride) if stride > 1 else x
+        op = replace(op, strides=(1,) * len(kernel))
     columns = outputs // op.groups
     tile = site.tile(columns, f.operands)
     by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
