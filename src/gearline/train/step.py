@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gearline.compiler.options import Options
@@ -83,11 +83,13 @@ class Recipe:
         return list(dict.fromkeys(x.name for x in self.statistics))
 
 
-def build_training(source: Given, options: Options, recipe: Recipe) -> Program:
-    """Compiles a loop of training steps."""
+def build_training(source: Given, options: Options, recipe: Recipe, release: Callable[[], None]) -> Program:
+    """Compiles a loop of training steps. It calls `release` when the passes have read the source's weights."""
     with budget.reported("The compile"):
         unit = read(source, options)
-        return generate(replace(unit, imported=_training_loop(recipe, unit.imported, unit.settings)), options.backend)
+        loop = _training_loop(recipe, unit.imported, unit.settings)
+        release()
+        return generate(replace(unit, imported=loop), options.backend)
 
 
 def _training_loop(recipe: Recipe, imported: Imported, settings: Settings) -> Imported:

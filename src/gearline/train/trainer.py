@@ -159,7 +159,7 @@ class Trainer:
             recipe = Recipe(
                 self.trainable, statistics, rule, optimizer, clip_norm, ranks, shown, computed, accumulate > 1
             )
-            program = build_training(with_variables(form, first), self._options, recipe)
+            program = build_training(with_variables(form, first), self._options, recipe, subject.drop_pages)
 
             self._variables, self._statistics = holding(first), [x.name for x in statistics]
             self._counters = np.array([0, seed, self.rank], np.int64)
