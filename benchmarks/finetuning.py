@@ -178,7 +178,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=GAPS, default=list(GAPS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--layers", type=int, help="of a transformer, in place of its own number")
-    parser.add_argument("--steps", type=int, default=7, help="that are timed")
+    parser.add_argument("--steps", type=int, default=5, help="that are timed")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--profile", action="store_true", help="also print where Gearline's time goes")
     job = parser.parse_args()

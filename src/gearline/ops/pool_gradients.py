@@ -40,10 +40,10 @@ def pool_gradient(b: GraphBuilder, node: Node, dy: Value) -> tuple[Value, Value]
     window = numbers([length if axis in taps else 1 for axis, length in enumerate(x.shape)])
     if not 0 < (count := math.prod(window)) <= _MOST_TAPS:
         return None
-    with hastened(b.graph):
-        first = b.cast(first_extreme(b, x, node.output, b.constant(np.arange(count).reshape(window), I32), count), I8)
-
     table = np.arange(count).reshape(window)  # the number of the tap that each pixel is, in each window
+    with hastened(b.graph):
+        first = b.cast(first_extreme(b, x, node.output, b.constant(table, I32), count), I8)
+
     for w, _ in steps:
         size, stride, dilation = numbers((w.size, w.stride, w.dilation))
         layers = (size - 1) * dilation // stride + 1

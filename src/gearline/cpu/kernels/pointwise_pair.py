@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gearline.codegen.builder import Builder
@@ -31,23 +31,16 @@ def pointwise_pair(k: Builder, tile: Tile, x: Stored, first: Layer, second: Laye
         def row_of(tensor: Stored, row: Dim) -> Pointer:
             return tensor.at((*dims.unravel(start + row, pixels), 0))
 
-        def panels(source: Stored, layer: Layer) -> Iterator[Dim]:
+        for source, layer in (x, first), (first.result, second):
+            steps, columns = source.shape[-1], layer.result.shape[-1]
+            panels = dims.ceildiv(columns, tile.panel)
             for row in k.loop(height):
                 table[row] = k.address(row_of(source, row))
-            return k.loop(dims.ceildiv(layer.result.shape[-1], tile.panel))
-
-        def compute(layer: Layer, steps: Dim, number: Dim, ahead: Pointer, size: Dim) -> None:
-            """Meanwhile it fetches its share of the `size` elements that are `ahead`."""
-            columns = layer.result.shape[-1]
-            pace = dims.ceildiv(size * F32.itemsize, steps * dims.ceildiv(columns, tile.panel))
-            prefetch = Prefetch(ahead.view(U8) + number * steps * pace, pace)
-            panel = layer.weights + number * tile.words(steps)
-            call_microkernel(k, tile, Rows(height, table, steps), panel, sums, tile.panel, prefetch=prefetch)
-            for r, c, value in stored_results(k, tile, height, sums, number, columns):
-                index = *dims.unravel(start + r, pixels), number * tile.panel + c
-                layer.result.store(index, layer.after(index, value))
-
-        for number in panels(x, first):
-            compute(first, depth, number, row_of(x, 0) + height * depth, tile.rows * depth)
-        for number in panels(first.result, second):
-            compute(second, wide, number, row_of(first.result, 0) + height * wide, tile.rows * wide)
+            for number in k.loop(panels):  # each fetches its share of the source's next tile
+                pace = dims.ceildiv(tile.rows * steps * F32.itemsize, steps * panels)
+                prefetch = Prefetch((row_of(source, 0) + height * steps).view(U8) + number * steps * pace, pace)
+                panel = layer.weights + number * tile.words(steps)
+                call_microkernel(k, tile, Rows(height, table, steps), panel, sums, tile.panel, prefetch=prefetch)
+                for r, c, value in stored_results(k, tile, height, sums, number, columns):
+                    index = *dims.unravel(start + r, pixels), number * tile.panel + c
+                    layer.result.store(index, layer.after(index, value))
