@@ -19,6 +19,7 @@ import pytest
 import gearline
 import gearline.export
 from gearline.diagnostics import compare, save_report
+from gearline.system.disk_cache import DiskCache
 from gearline.train import SGD, Trainer
 
 RNG = np.random.default_rng(0)
@@ -326,6 +327,7 @@ def use(features):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gearline.measure.tuning._SECONDS", 0)  # any variant must be right, so none needs a fair trial
+    monkeypatch.setattr("gearline.measure.tuning.tuning_cache", lambda: DiskCache(tmp_path / "tuning", None))
 
 
 @pytest.mark.parametrize(

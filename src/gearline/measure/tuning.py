@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -31,35 +31,51 @@ _FEWEST_RUNS = 5
 _CLEAR_GAIN = 0.97  # a smaller difference may be noise
 
 
-def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | None) -> Program:
-    def variant(picks: Mapping[str, str]) -> tuple[Trial, dict[str, Site]]:
-        choices = Choices(picks)
-        return build(dataclasses.replace(options, choices=choices)), choices.sites
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    picks: Mapping[str, str]  # where it departs from the defaults
+    model: Trial
+    sites: Mapping[str, Site]
 
-    best, sites = variant({})
-    check_processor(best.program)
-    feeds = sample or _plain_feeds(best.program)
+
+def tuned(build: Build, options: Options, sample: Feeds | None, threads: int | None) -> Program:
+    def variant(picks: Mapping[str, str]) -> _Variant:
+        choices = Choices(picks)
+        return _Variant(picks, build(dataclasses.replace(options, choices=choices)), choices.sites)
+
+    def changed(base: _Variant, wanted: Sequence[tuple[str, str]]) -> _Variant:
+        """`base` with those wanted picks that the options allow: one may pack its weights too large for their pool."""
+        try:
+            return variant({**base.picks, **dict(wanted)}) if wanted else base
+        except InvalidOption:
+            half = len(wanted) // 2
+            return changed(changed(base, wanted[:half]), wanted[half:]) if half else base
+
+    best = variant({})
+    check_processor(best.model.program)
+    feeds = sample or _plain_feeds(best.model.program)
     used = min(threads or default_threads(), usable_cpus())
-    conditions = f"{processor_name()} {used} {[np.shape(x) for x in feeds.values()]}"
+    conditions = f"{processor_name()} {used} {options.weight_pool} {[np.shape(x) for x in feeds.values()]}"
     picks: dict[str, str] = {}
     # A pass's picks decide which sites later passes meet, so the families are settled in the passes' order.
-    while family := next((site.family for key, site in sites.items() if key not in picks), None):
-        members = {key: site for key, site in sites.items() if site.family == family and key not in picks}
+    while family := next((site.family for key, site in best.sites.items() if key not in picks), None):
+        members = {key: site for key, site in best.sites.items() if site.family == family and key not in picks}
         winners = {key: pick for key in members if (pick := _recall(_entry(conditions, key)))}
         unknown = {key: site for key, site in members.items() if key not in winners}
-        ratios = {key: [_CLEAR_GAIN] for key in unknown}
+        ratios = {key: {site.variants[0]: _CLEAR_GAIN} for key, site in unknown.items()}
         for number in range(1, max((len(site.variants) for site in unknown.values()), default=0)):
-            trying = {key: site.variants[number] for key, site in unknown.items() if number < len(site.variants)}
-            old, new = _profiles(best, variant(picks | trying)[0], feeds)
-            for key in trying:
-                ratios[key].append(_seconds(new, unknown[key]) / _seconds(old, unknown[key]))
+            other = changed(best, [(k, x.variants[number]) for k, x in unknown.items() if number < len(x.variants)])
+            if tried := other.picks.keys() - best.picks.keys():
+                old, new = _profiles(best.model, other.model, feeds)
+                for key in tried:
+                    ratios[key][other.picks[key]] = _seconds(new, unknown[key]) / _seconds(old, unknown[key])
         for key, found in ratios.items():
-            winners[key] = unknown[key].variants[found.index(min(found))]
+            winners[key] = min(found, key=found.__getitem__)
             _remember(_entry(conditions, key), winners[key])
-        picks |= winners
-        if any(pick != members[key].variants[0] for key, pick in winners.items()):
-            best, sites = variant(picks)
-    return dataclasses.replace(best.program, options=dataclasses.replace(best.program.options, tuning=picks))
+        best = changed(best, [(key, pick) for key, pick in winners.items() if pick != members[key].variants[0]])
+        picks |= {key: best.picks.get(key, site.variants[0]) for key, site in members.items()}
+    program = best.model.program
+    return dataclasses.replace(program, options=dataclasses.replace(program.options, tuning=picks))
 
 
 def _plain_feeds(program: Program) -> Feeds:
