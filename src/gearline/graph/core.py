@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -190,6 +190,14 @@ class Graph:
     def uses(self) -> Counter[Value]:
         """How often each value is read, counting the graph's outputs."""
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
+
+    def readers(self) -> defaultdict[Value, list[Node]]:
+        """The nodes that read each value, in order, and once for each time that they do."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        return readers
 
     def replace(self, values: Mapping[Value, Value]) -> None:
         """Makes all nodes and outputs that read a key of `values` read its value."""

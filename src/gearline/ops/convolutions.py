@@ -1,7 +1,9 @@
-"""The gradients of a convolution, and its transpose, written as convolutions and products for the fast kernels."""
+"""The patches of a convolution, its transpose and its gradients, in terms of operators that have fast kernels."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING
@@ -19,6 +21,28 @@ if TYPE_CHECKING:
 _LARGE_IMAGE = 256  # pixels
 _MOST_PHASES = 8
 _FEWEST_CHANNELS = 16
+
+
+def unfolded(
+    b: GraphBuilder, op: Conv, x: Value, kernel: Sequence[Dim], fill: Value | float = 0, *, first: int = 1
+) -> Value:
+    """Pads the image whose axes begin at `first`, and makes two of each: the results, and the taps that each reads."""
+    ahead, behind = (0,) * first, (0,) * (x.rank - first - len(kernel))
+    counts = op.lengths(x.shape[first : first + len(kernel)], kernel)
+    x = b.pad(x, (*ahead, *op.before, *behind), (*ahead, *op.after, *behind), fill)
+    for i, window in enumerate(zip(counts, kernel, op.strides, op.dilations, strict=True)):
+        x = b.emit(Windows(first + 2 * i, *window), x)
+    return x
+
+
+def overlap_add(b: GraphBuilder, terms: Iterable[tuple[Value, Sequence[Dim]]], image: Sequence[Dim]) -> Value:
+    """Adds up tensors `[batch, channels, *lengths]`, each from its own corner of an image, to which they are cut."""
+
+    def moved(x: Value, corner: Sequence[Dim]) -> Value:
+        after = [length - start - own for length, start, own in zip(image, corner, x.shape[2:], strict=True)]
+        return b.pad(x, (0, 0, *corner), (0, 0, *after))
+
+    return functools.reduce(b.add, [moved(*term) for term in terms])
 
 
 def transposed(b: GraphBuilder, op: Conv, y: Value, w: Value, image: Shape, bias: Value | None = None) -> Value:
@@ -142,9 +166,7 @@ def weight_gradient(b: GraphBuilder, op: Conv, x: Value, dy: Value, weights: Sha
     """
     *kernel, channels, outputs = weights
     n, (batch, *image, _) = len(kernel), dy.shape
-    x = b.pad(x, (0, *op.before, 0), (0, *op.after, 0))
-    for i in range(n):
-        x = b.emit(Windows(2 * i + 1, image[i], kernel[i], op.strides[i], op.dilations[i]), x)
+    x = unfolded(b, op, x, kernel)
     pixels, taps = range(1, 2 * n, 2), range(2, 2 * n + 1, 2)
     if _is_depthwise(op, weights):  # a product would have one row; these sums have the channels in their lanes
         by_image = b.reduce("add", b.mul(x, b.unsqueeze(dy, *taps)), pixels)

@@ -21,6 +21,9 @@ class MultiOutput(Anchor):
     kind = "together"
     takes_epilogue = False
 
+    def reads_in_step(self, position: int) -> bool:
+        return True
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         if len({x.shape for x in inputs}) != 1:
             raise ShapeError(f"the inputs must have one shape, but are {', '.join(str(x.type) for x in inputs)}")

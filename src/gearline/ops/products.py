@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -90,6 +90,18 @@ class Conv(Differentiable):
     before: Shape
     after: Shape
     groups: int = 1
+
+    @property
+    def pads(self) -> bool:
+        return any(amount != 0 for amount in (*self.before, *self.after))
+
+    @property
+    def unpadded(self) -> Conv:
+        return replace(self, before=(0,) * len(self.before), after=(0,) * len(self.after))
+
+    def is_pointwise(self, kernel: Sequence[Dim]) -> bool:
+        """Whether, with this kernel, each result reads one pixel of the image. Strides may still skip some."""
+        return dims.product(kernel) == 1 and not self.pads
 
     def lengths(self, image: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         """The image axes of the result."""

@@ -6,7 +6,6 @@ multiply activations, such as the sines of rotary positions.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,11 +33,7 @@ def embedding_tables(graph: Graph, kept: frozenset[str]) -> dict[Node, Table]:
     nodes = [node for node in graph.nodes if kept.isdisjoint(node.origin)]
     heads = [node.inputs[1] for node in nodes if isinstance(node.op, MatMul)]
     total = sum(x.data.size for x in graph.uses() if x.data is not None)
-    readers: defaultdict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            readers[x].append(node)
-    tables = {}
+    readers, tables = graph.readers(), {}
     for node in nodes:
         if node.op == Gather(0) and (matrix := _transposed(node.inputs[0])) is not None:
             head = next((w for w in heads if _equal(w.data, matrix)), None)

@@ -21,7 +21,6 @@ from gearline.ops.control import Control
 from gearline.ops.elementwise import Map
 from gearline.ops.in_place import Write
 from gearline.ops.movement import Concat, Pad, Reshape, Transpose
-from gearline.ops.multi_output import MultiOutput
 from gearline.ops.symbols import Bind
 from gearline.schedule.views import View
 
@@ -59,9 +58,10 @@ class Fusion:
 
 def keeps_positions(node: Node, position: int) -> bool:
     """Whether the node reads this input at the row-major position of the element that it computes."""
-    if isinstance(node.op, Reshape | MultiOutput):
+    if isinstance(op := node.op, Reshape):
         return True
-    return isinstance(node.op, Map) and node.inputs[position].size == node.output.size
+    in_step = op.reads_in_step(position) if isinstance(op, Anchor) else isinstance(op, Map)
+    return in_step and node.inputs[position].size == node.outputs[0].size
 
 
 def fuse(graph: Graph, *, enabled: bool, borders: Sequence[Value] = ()) -> Fusion:

@@ -36,9 +36,7 @@ class Job:
         moved: set[Value] = set()  # values read at other positions than the one being written
         for node in reversed(self.nodes):
             for position, value in enumerate(node.inputs):
-                in_step = isinstance(node.op, Anchor) and node.op.reads_in_step(position)
-                in_step = in_step and value.size == node.outputs[0].size
-                if node.outputs[0] in moved or not (in_step or keeps_positions(node, position)):
+                if node.outputs[0] in moved or not keeps_positions(node, position):
                     moved.add(value)
         return tuple(
             view.buffer
@@ -50,8 +48,7 @@ class Job:
     @functools.cached_property
     def use(self) -> Use:
         reads, writes = (tuple(view.buffer for _, view in each) for each in (self.operands.items(), self.results))
-        together = self.anchor and isinstance(self.anchor.op, MultiOutput)
-        return Use(reads, writes, () if together else self.aligned)
+        return Use(reads, writes, self.aligned)
 
     @property
     def cannot_fail(self) -> bool:

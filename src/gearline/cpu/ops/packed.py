@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,10 +32,6 @@ from gearline.ops.reduce import Combiner, Reduce, neutral
 _TILE_ROWS = 4
 _UNROLLED_TAPS = 7
 _POINTWISE = Conv((1, 1), (1, 1), (0, 0), (0, 0))
-
-
-def unpadded(conv: Conv) -> Conv:
-    return replace(conv, before=(0,) * len(conv.before), after=(0,) * len(conv.after))
 
 
 def live_share(conv: Conv, image: Shape, kernel: Shape) -> float:
@@ -87,6 +83,7 @@ class _Packed(KernelForm):
 @dataclass(frozen=True)
 class PackedMatMul(_Packed):
     kind = "matmul"
+    packs: ClassVar[bool] = False  # whether `_first_panel` packs the weights
 
     def infer(self, a: Value, w: Value) -> Sequence[Type]:
         batch = broadcast_shapes(a.shape[:-2], self._batch(w))
@@ -117,12 +114,14 @@ class PackedMatMul(_Packed):
 
         depth = a.shape[-1] // self.tile.operands.group
         product = Gemm(self.tile, batch, dims.product(rows), self.columns, 1, depth, addresses, weights, y, place)
-        gemm(k, replace(product, stage=self._stage(k, w), packs=isinstance(self, PackingMatMul)))
+        gemm(k, replace(product, stage=self._stage(k, w), packs=self.packs))
 
 
 @dataclass(frozen=True)
 class PackingMatMul(PackedMatMul):
     """A product of floats that packs its second operand as it goes, so that the panels never leave the cache."""
+
+    packs = True
 
     def access(self, position: int) -> Access:
         return Access.ROWS
@@ -180,14 +179,14 @@ class PackedConv(_Packed):
     def evaluate(self, x: Array, w: Array, fill: Array | int = 0) -> Sequence[Array]:
         conv, weights = self.conv, np.moveaxis(unpacked(w, self.tile, self.columns), 0, 1)
         (padded,) = Pad((0, *conv.before, 0), (0, *conv.after, 0)).evaluate(x, np.asarray(fill))
-        return _product(unpadded(conv), padded, weights.reshape(*self.kernel, x.shape[-1] // conv.groups, -1))
+        return _product(conv.unpadded, padded, weights.reshape(*self.kernel, x.shape[-1] // conv.groups, -1))
 
     def flops(self, x: Value, *_: Value) -> Dim:
         return 2 * dims.product((*self.infer(x)[0].shape, *self.kernel)) * (x.shape[-1] // self.conv.groups)
 
     def padding(self, k: Builder, x: Stored, fill: Source | None = None) -> Pointer:
         """The pixel that taps outside the image read."""
-        margin = 0 if self.conv == unpadded(self.conv) else dims.round_up(x.shape[-1], k.target.lanes)
+        margin = dims.round_up(x.shape[-1], k.target.lanes) if self.conv.pads else 0
         pixel = k.scratch(x.dtype, margin)
         for i in k.vectors(margin):
             pixel[i] = fill.load(()) if fill else 0

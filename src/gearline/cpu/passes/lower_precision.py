@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from gearline.cpu.ops.packed import unpadded
 from gearline.cpu.passes.coded_weights import coded_look_up, coded_product
 from gearline.cpu.passes.factors import byte_type
 from gearline.graph import dims
@@ -108,7 +107,7 @@ class _Lowering:
         elif isinstance(op, MatMul):
             codes, scale, zero = b.emit_all(QuantiseRows(self._code_type), x)
         else:  # each image is one row, and has its own zero, so its padding comes first
-            x, op = b.pad(x, (0, *op.before, 0), (0, *op.after, 0)), unpadded(op)
+            x, op = b.pad(x, (0, *op.before, 0), (0, *op.after, 0)), op.unpadded
             rows = b.reshape(x, (x.shape[0], *[1] * (x.rank - 2), dims.product(x.shape[1:])))
             codes, scale, zero = b.emit_all(QuantiseRows(self._code_type), rows)
             codes = b.reshape(codes, x.shape)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
 from gearline.cpu.kernels.planar import box_sides, halos
 from gearline.cpu.kernels.small_groups import Box
-from gearline.cpu.ops.packed import Planar, PlanarPool, unpadded
+from gearline.cpu.ops.packed import Planar, PlanarPool
 from gearline.cpu.passes.denormals import flushed
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dims import Shape
 from gearline.graph.dtypes import F32
+from gearline.ops.convolutions import overlap_add, unfolded
 from gearline.ops.elementwise import Map
 from gearline.ops.movement import Pad, Reshape, Transpose, Windows, numbers
 from gearline.ops.products import Conv
@@ -39,10 +39,7 @@ _MOST_WASTE = 2  # pixels of a plane for each result
 
 
 def planar(graph: Graph, settings: Settings) -> None:
-    readers, outputs, changed = defaultdict(list), set(graph.outputs), []
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
+    readers, outputs, changed = graph.readers(), set(graph.outputs), []
 
     def ends_channels_first(y: Value) -> bool:
         while len(readers[y]) == 1 and isinstance(readers[y][0].op, Map) and y not in outputs:
@@ -59,7 +56,7 @@ def planar(graph: Graph, settings: Settings) -> None:
         x, w = node.inputs
         if not x.dtype == w.dtype == F32 or not dims.is_static(*w.shape) or w.size == 0:
             return None
-        pointwise = dims.product(w.shape[:-2]) == 1 and op == unpadded(op) and _lies_channels_first(x)
+        pointwise = op.is_pointwise(w.shape[:-2]) and _lies_channels_first(x)
         shallow = op.groups == 1 and dims.at_most(dims.product(w.shape[:-1]), w.shape[-1] // _SMALL_PATCHES)
         large = dims.typical(dims.product(node.output.shape[1:-1])) >= _FEWEST_PIXELS
         as_product = large and (pointwise or (shallow and _lies_channels_first(x)))
@@ -162,9 +159,7 @@ def _before_the_reshape(b: Rewriter, node: Node) -> Value | None:
 def _product(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -> Value:
     """The product of the weights and a plane for each channel and tap."""
     (groups, channels, *kernel, outputs), batch = w.shape, x.shape[0]
-    depth, x = channels * dims.product(kernel), b.pad(x, (0, 0, *op.before), (0, 0, *op.after))
-    for i, window in enumerate(zip(image, kernel, op.strides, op.dilations, strict=True)):
-        x = b.emit(Windows(2 * i + 2, *window), x)
+    depth, x = channels * dims.product(kernel), unfolded(b, op, x, kernel, first=2)
     x = b.transpose(x, (0, 1, *range(3, x.rank, 2), *range(2, x.rank, 2)))
     rows = b.move_axis(b.reshape(w, (groups, depth, outputs)), -1, -2)
     if depth in _SHALLOW or outputs == 1:
@@ -191,10 +186,9 @@ def _shifted_products(b: Rewriter, op: Conv, x: Value, w: Value, image: Shape) -
     planes = b.matmul(rows, b.reshape(x, (batch, depth, dims.product(lengths))))
     planes, terms = b.reshape(planes, (batch, rows.shape[0], *lengths)), []
     for number, tap in enumerate(np.ndindex(*kernel)):
-        before = [pad - t * dilation for pad, t, dilation in zip(op.before, tap, op.dilations, strict=True)]
-        after = [want - start - length for want, start, length in zip(image, before, lengths, strict=True)]
-        terms.append(b.pad(b.slice(planes, 1, number * outputs, outputs), (0, 0, *before), (0, 0, *after)))
-    return functools.reduce(b.add, terms)
+        corner = [pad - t * dilation for pad, t, dilation in zip(op.before, tap, op.dilations, strict=True)]
+        terms.append((b.slice(planes, 1, number * outputs, outputs), corner))
+    return overlap_add(b, terms, image)
 
 
 def _lies_channels_first(x: Value) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from gearline.cpu.kernels.blocking import Slices
 from gearline.cpu.kernels.operands import FLOATS
 from gearline.cpu.ops.packed import PackedConv, is_pointwise
@@ -17,10 +15,7 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 
 def pointwise_pairs(graph: Graph, settings: Settings) -> None:
-    readers, results, cache = defaultdict[Value, list[Node]](list), dict[Node, Value](), settings.target.l2_bytes
-    for node in graph.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
+    readers, results, cache = graph.readers(), dict[Node, Value](), settings.target.l2_bytes
 
     def with_its_steps(b: Rewriter, conv: Node) -> Found | None:
         """The convolution, and the steps after it that read nothing else but constants."""

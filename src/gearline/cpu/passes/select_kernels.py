@@ -22,7 +22,6 @@ from gearline.cpu.ops.packed import (
     SmallGroups,
     StreamingMatMul,
     live_share,
-    unpadded,
 )
 from gearline.cpu.ops.panels import padded
 from gearline.cpu.ops.transposing import TransposingConv, TransposingMatMul
@@ -34,6 +33,7 @@ from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import BF16, F16, F32, F64, I8, I16, I32
 from gearline.ops.block_transpose import BlockTranspose, is_transposed_view
+from gearline.ops.convolutions import unfolded
 from gearline.ops.movement import Transpose, Windows, numbers
 from gearline.ops.products import Conv, MatMul
 from gearline.ops.reduce import Reduce, Softmax
@@ -104,7 +104,7 @@ def select_kernels(graph: Graph, settings: Settings) -> None:
 def _product_with_ones(b: Rewriter, op: MatMul | Conv, x: Value, w: Value) -> Value:
     """The sum of the integers that each result of a product reads."""
     sums = b.reduce("add", b.cast(x, I32), [-1])
-    return sums if isinstance(op, MatMul) else _unfolded(b, op, sums, b.full((*w.shape[:-2], 1, 1), 1, I32))
+    return sums if isinstance(op, MatMul) else _as_a_sum(b, op, sums, b.full((*w.shape[:-2], 1, 1), 1, I32))
 
 
 def _is_better_turned(x: Value, w: Value) -> bool:
@@ -192,7 +192,7 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     *kernel, channels, outputs = w.shape
     lone = outputs == 1 and x.dtype == F32 and dims.at_most(_SHALLOW, channels)  # it would use one lane of a tile
     if x.dtype not in _TILED or not dims.is_static(*w.shape) or lone:
-        return _unfolded(b, op, x, w)
+        return _as_a_sum(b, op, x, w)
     exact = x.dtype != I16 or dims.at_most(dims.product(kernel) * channels, _LONGEST_EXACT_SUM)
     small = exact and _has_small_groups(op, w)
     depthwise = exact and channels == 1 and outputs == op.groups > 1 and dims.at_most(kernel[-1], _MOST_DEPTHWISE_TAPS)
@@ -201,16 +201,14 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     if small:
         return b.emit(SmallGroups(op), b.cast(x, F32), b.cast(w, F32))
     f = factors(b, x, w, MANY_ROWS, site.settings)
-    pads = op != unpadded(op)
-    if f.zero is not None and (f.zero.size != 1 if pads else dims.product(f.zero.shape[1 - x.rank :]) != 1):
+    if f.zero is not None and (f.zero.size != 1 if op.pads else dims.product(f.zero.shape[1 - x.rank :]) != 1):
         f = Factors(Operands(I16, I8), x, w)
-    fill = b.cast(b.reshape(f.zero, ()), f.x.dtype) if f.zero is not None and pads else None
+    fill = b.cast(b.reshape(f.zero, ()), f.x.dtype) if f.zero is not None and op.pads else None
     if op.groups == 1 and Tile.for_matrices(site.settings.target, f.operands):
         # Matrix registers load rows that are equally far apart, so each window is copied out.
         n, depth = len(kernel), dims.product(w.shape[:-1])
-        x = b.transpose(
-            _windows(b, op, f.x, kernel, fill), (0, *range(1, 2 * n, 2), *range(2, 2 * n + 1, 2), 2 * n + 1)
-        )
+        x = unfolded(b, op, f.x, kernel, fill or 0)
+        x = b.transpose(x, (0, *range(1, 2 * n, 2), *range(2, 2 * n + 1, 2), 2 * n + 1))
         y = _matmul(b, replace(f, x=b.reshape(x, (*x.shape[: n + 1], depth)), w=b.reshape(w, (depth, outputs))), site)
     else:
         y = _packed_conv(b, op, f, fill, site)
@@ -253,13 +251,13 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
             x = b.emit(Windows(x.rank - 2, count, kernel[-1], op.strides[-1], op.dilations[-1]), x)
             x = b.reshape(x, (*x.shape[:-2], merged))
         w = padded(b, b.reshape(w, (*kernel[:-1], 1, merged, outputs)), -2, f.operands.group if extra != 0 else 1)
-        op = replace(unpadded(op), strides=(*op.strides[:-1], 1))
+        op = replace(op.unpadded, strides=(*op.strides[:-1], 1))
         shape = (x.shape[0], *op.lengths(x.shape[1:-1], (*kernel[:-1], 1))[:-1], width, outputs)
         return b.fit(_packed_conv(b, op, replace(f, x=x, w=w), None, site), shape)
     if channels % f.operands.group != 0:
         grouped = padded(b, b.reshape(x, (*x.shape[:-1], op.groups, channels)), -1, f.operands.group)
         x, w = b.reshape(grouped, (*x.shape[:-1], op.groups * grouped.shape[-1])), padded(b, w, -2, f.operands.group)
-    if dims.product(kernel) == 1 and op == unpadded(op):  # its strides are a view's, which is all that it reads
+    if op.is_pointwise(kernel):  # its strides are a view's, which is all that it reads
         for axis, (length, stride) in enumerate(zip(op.lengths(x.shape[1:-1], kernel), op.strides, strict=True), 1):
             x = b.slice(x, axis, 0, length, stride) if stride > 1 else x
         op = replace(op, strides=(1,) * len(kernel))
@@ -271,21 +269,12 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
     return b.emit(PackedConv(tile, columns, op, numbers(kernel), skips), x, panels, *[fill] if fill else [])
 
 
-def _windows(b: Rewriter, op: Conv, x: Value, kernel: Sequence[Dim], fill: Value | None = None) -> Value:
-    """`[batch, length, size, length, size, ..., channels]`."""
-    lengths = op.lengths(x.shape[1:-1], kernel)
-    x = b.pad(x, (0, *op.before, 0), (0, *op.after, 0), fill or 0)
-    for i, size in enumerate(kernel):
-        x = b.emit(Windows(2 * i + 1, lengths[i], size, op.strides[i], op.dilations[i]), x)
-    return x
-
-
-def _unfolded(b: Rewriter, op: Conv, x: Value, w: Value) -> Value:
+def _as_a_sum(b: Rewriter, op: Conv, x: Value, w: Value) -> Value:
     """Any convolution, as a sum over windows."""
     *kernel, channels, outputs = w.shape
     n, lengths = len(kernel), op.lengths(x.shape[1:-1], kernel)
     x, w = (b.cast(v, {I16: I32, F16: F32, BF16: F32}.get(v.dtype, v.dtype)) for v in (x, w))
-    x = _windows(b, op, x, kernel)
+    x = unfolded(b, op, x, kernel)
     x = b.reshape(x, (*x.shape[:-1], op.groups, channels, 1))
     w = b.reshape(w, (*kernel, channels, op.groups, outputs // op.groups))
     w = b.unsqueeze(b.move_axis(w, -2, -3), *range(0, 2 * n, 2))

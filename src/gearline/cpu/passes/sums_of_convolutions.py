@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-from gearline.cpu.ops.packed import unpadded
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
@@ -40,5 +39,5 @@ def _term(b: Rewriter, y: Value) -> tuple[Node, Value | None] | None:
     if not (made := y.made_by(Conv)) or not y.producer or b.uses[y] != 1:
         return None
     op, (x, w) = made
-    plain = op == unpadded(op) and max(*op.strides, op.groups) == 1 and dims.product(w.shape[:-2]) == 1
+    plain = op.is_pointwise(w.shape[:-2]) and max(*op.strides, op.groups) == 1
     return (y.producer, bias) if plain and w.data is not None and x.dtype == w.dtype == F32 else None

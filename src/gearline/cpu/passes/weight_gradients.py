@@ -7,7 +7,6 @@ from gearline.cpu.kernels.operands import BF16_PAIRS, FLOATS
 from gearline.cpu.kernels.outer_products import Bands
 from gearline.cpu.ops.outer_products import OuterProducts
 from gearline.cpu.ops.pack import Pack
-from gearline.cpu.ops.packed import unpadded
 from gearline.cpu.ops.panels import padded
 from gearline.cpu.passes.mixed_precision import narrowed, rounds_products
 from gearline.graph import dims
@@ -49,7 +48,7 @@ def _outer_products(b: Rewriter, op: KernelGradient, x: Value, dy: Value, settin
     operands = BF16_PAIRS if rounds_products(settings) else FLOATS
     tile = Tile.choose(settings.target, outputs, operands)
     width = min(channels, _WIDTH if channels % _WHOLE_TILES else _WHOLE_TILES)
-    bands = Bands(unpadded(conv), numbers(op.kernel), channels, width)
+    bands = Bands(conv.unpadded, numbers(op.kernel), channels, width)
 
     def packed(images: Value, panel: int) -> Value:
         images = padded(b, images, 0, operands.group)

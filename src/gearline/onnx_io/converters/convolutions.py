@@ -22,7 +22,7 @@ from gearline.onnx_io.converters.operands import (
 )
 from gearline.onnx_io.converters.windows import AUTO_PADS, Window, leading_share, per_axis, place_windows, span
 from gearline.onnx_io.registry import Context, converts
-from gearline.ops.convolutions import transposed
+from gearline.ops.convolutions import overlap_add, transposed
 from gearline.ops.movement import Windows
 from gearline.ops.products import Conv
 
@@ -145,11 +145,9 @@ def _shifted_sum(b: Context, x: Value, image: Sequence[Dim], windows: Sequence[W
     """Adds up the taps of `[batch, channels, *taps, *counts]`, each moved to its place. The strides are 1."""
     terms = []
     for tap in itertools.product(*(range(dims.static(window.size)) for window in windows)):
-        term = functools.reduce(lambda rest, t: part(b, rest, 2, t), tap, x)
-        before = [t * window.dilation - window.before for t, window in zip(tap, windows, strict=True)]
-        after = [length - start - count for length, start, count in zip(image, before, term.shape[2:], strict=True)]
-        terms.append(b.pad(term, (0, 0, *before), (0, 0, *after)))
-    return functools.reduce(b.add, terms)
+        corner = [t * window.dilation - window.before for t, window in zip(tap, windows, strict=True)]
+        terms.append((functools.reduce(lambda rest, t: part(b, rest, 2, t), tap, x), corner))
+    return overlap_add(b, terms, image)
 
 
 @converts("Col2Im")
