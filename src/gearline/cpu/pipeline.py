@@ -9,6 +9,7 @@ from gearline.cpu.passes.lower_precision import lower_precision
 from gearline.cpu.passes.mixed_precision import mixed_precision
 from gearline.cpu.passes.planar import planar
 from gearline.cpu.passes.pointwise_pairs import pointwise_pairs
+from gearline.cpu.passes.pooled_convolutions import pooled_convolutions
 from gearline.cpu.passes.round_trips import round_trips
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
@@ -47,6 +48,7 @@ _SELECT: tuple[Pass, ...] = (
     winograd,
     select_kernels,
     expand_depthwise,
+    pooled_convolutions,
     *FINISH,
     pointwise_pairs,
     round_trips,

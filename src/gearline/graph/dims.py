@@ -338,7 +338,7 @@ def _floordiv_by_number(a: Dim, n: int) -> Dim:
     m = inner.args[1] if isinstance(inner, Derived) and inner.kind == "floordiv" else None
     if isinstance(inner, Derived) and isinstance(m, int) and m * n <= LONGEST:  # a divisor must fit a register
         return quotient + _floordiv_by_number(inner.args[0] + constant * m, m * n)
-    low, high = (end if math.isinf(end) else end // n for end in bounds(rest))
+    low, high = (end if abs(end) == math.inf else end // n for end in bounds(rest))
     return quotient + derive("floordiv", (rest, n), low, high)
 
 

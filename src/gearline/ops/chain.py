@@ -1,4 +1,4 @@
-"""A run of elementwise steps inside a fused operator, between two of its stages."""
+"""Elementwise steps inside a fused operator, between two of its stages."""
 
 from __future__ import annotations
 
@@ -19,23 +19,12 @@ Item = TypeVar("Item")
 Term: TypeAlias = "int | tuple[Map, tuple[Term, ...]]"  # an extra, by its number, or a map of terms
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Elementwise steps in a row. Each is a map, the position of the running value, and its count of extra inputs."""
-
-    steps: tuple[tuple[Map, int, int], ...]
-
-    @property
-    def extras(self) -> int:
-        return sum(count for _, _, count in self.steps)
+class Elementwise:
+    """A function of each element of a tensor `x`, and of *extras*, which are other tensors that broadcast to it."""
 
     def apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
         """Takes `x` through the steps, in whatever arithmetic `compute` does."""
-        remaining = iter(extras)
-        for op, position, count in self.steps:
-            others = list(itertools.islice(remaining, count))
-            x = compute(op, [*others[:position], x, *others[position:]])
-        return x
+        raise NotImplementedError
 
     def evaluate(self, x: Array, extras: Sequence[Array]) -> Array:
         return self.apply(x, extras, lambda op, args: op.evaluate(*args)[0])
@@ -64,6 +53,41 @@ class Chain:
     def kernel(self, extras: Sequence[Source]) -> Callable[[Index, Val], Val]:
         """A function that takes the element at an index through the steps."""
         return lambda index, x: self.apply(x, [e.load(broadcast_index(index, e.shape)) for e in extras], Map.apply)
+
+
+@dataclass(frozen=True)
+class Activation(Elementwise):
+    """Steps that may read any earlier result, as `x * sigmoid(x)` does.
+
+    Each is a map and the numbers of its operands, which count `x`, the extras, and the results of the steps.
+    """
+
+    steps: tuple[tuple[Map, tuple[int, ...]], ...]
+    extras: int
+
+    def apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+        known = [x, *extras[: self.extras]]
+        for op, operands in self.steps:
+            known.append(compute(op, [known[number] for number in operands]))
+        return known[-1] if self.steps else x
+
+
+@dataclass(frozen=True)
+class Chain(Elementwise):
+    """Elementwise steps in a row. Each is a map, the position of the running value, and its count of extra inputs."""
+
+    steps: tuple[tuple[Map, int, int], ...]
+
+    @property
+    def extras(self) -> int:
+        return sum(count for _, _, count in self.steps)
+
+    def apply(self, x: Item, extras: Sequence[Item], compute: Callable[[Map, list[Item]], Item]) -> Item:
+        remaining = iter(extras)
+        for op, position, count in self.steps:
+            others = list(itertools.islice(remaining, count))
+            x = compute(op, [*others[:position], x, *others[position:]])
+        return x
 
 
 @dataclass(frozen=True)

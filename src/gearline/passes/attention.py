@@ -14,6 +14,7 @@ from gearline.graph.dtypes import BOOL
 from gearline.graph.listeners import decline
 from gearline.ops.attention import Attention, VisibleKeys
 from gearline.ops.base import Movement
+from gearline.ops.chain import Chain
 from gearline.ops.differentiate import varied_values
 from gearline.ops.elementwise import Map, broadcast_shapes
 from gearline.ops.movement import Expand, Slice, replaced
@@ -130,7 +131,7 @@ def _cuts_only_keys(op: Slice, shape: Shape) -> bool:
     return plain and op.shape[:-1] == shape[:-1] and not dims.is_static(op.shape[-1] - shape[-1])
 
 
-def _may_hide_keys(b: Rewriter, found: Found, scores: Shape) -> bool:
+def _may_hide_keys(b: Rewriter, found: Found[Chain], scores: Shape) -> bool:
     """Whether the chain has something like a mask. A term that each layer computes for each score is none."""
     by_key = broadcast_shapes((1,), *(x.shape for x in found.extras))[-1] != 1
     terms = [x for x in found.extras if x.shape == scores and x.producer and not x.made_by(Expand)]
@@ -138,7 +139,7 @@ def _may_hide_keys(b: Rewriter, found: Found, scores: Shape) -> bool:
     return by_key and not own_term and not any(dims.at_most(length, _FEW) for length in scores[-2:])
 
 
-def _gain(found: Found) -> float | None:
+def _gain(found: Found[Chain]) -> float | None:
     """The most by which the chain, or a first part of it, magnifies a change of a score. None if that is not known."""
     extras, gains = iter(found.extras), [1.0]
     for op, position, count in found.chain.steps:

@@ -38,6 +38,30 @@ def test_a_whole_inverted_residual_block_is_one_task(tiles, inputs, kernel, plac
     compare(model, *({"x": floats(n, inputs, h, v)} for n, h, v in sizes), kinds={"expand_depthwise"})
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "g{0} = Sigmoid({0})  {1} = Mul({0}, g{0})",
+        "{1} = HardSwish({0})",
+        "{1} = Mish({0})",
+        "{1} = Gelu({0})",
+        "{1} = Elu({0})",
+        "{1} = PRelu({0}, slopes)",
+    ],
+)
+@pytest.mark.parametrize("needed", ["", ", p"])
+def test_an_activation_may_read_its_input_twice_unless_that_is_needed_elsewhere(activation, needed):
+    first, second = activation.format("p", "q"), activation.format("r", "s")
+    model = with_weights(
+        f"""g (float[n, 24, 50, 40] x) => (y {needed}) {{
+            p = Conv(x, w)  {first}  r = Conv <group = 72, pads = [1, 1, 1, 1]> (q, d)  {second}  y = Conv(s, u) }}""",
+        w=floats(72, 24, 1, 1) / 5, d=floats(72, 1, 3, 3) / 3, u=floats(20, 72, 1, 1), slopes=floats(72, 1, 1),
+    )  # fmt: skip
+    kinds = {task.kind for task in gearline.compile(model).info.tasks} - {"loop", "mirror"}
+    assert "expand_depthwise" not in kinds if needed else kinds == {"expand_depthwise"}
+    compare(model, {"x": floats(2, 24, 50, 40)}, kinds=kinds)
+
+
 def test_the_bits_of_a_fused_depthwise_block_do_not_depend_on_its_bands(monkeypatch):
     host = replace(target.find_target("host"), l2_bytes=256 << 10)
     monkeypatch.setattr(target, "_host_target", lambda: host)

@@ -31,6 +31,12 @@ LAYERS = {
         {"u": (96, 16, 1, 1), "w": (96, 1, 3, 3), "v": (24, 96, 1, 1)},
         "expand_depthwise",
     ),
+    "stem": (
+        "c = Conv(x, w)  y = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(c)",
+        (3, 66, 62),
+        {"w": (64, 3, 3, 3)},
+        "pooled_conv",
+    ),
     "recurrent": (
         "t = Transpose<perm = [1, 0, 2]>(x)  s = LSTM<hidden_size = 24>(t, w, u)y = Transpose<perm = [2, 0, 1, 3]>(s)",
         (4, 20),

@@ -6,13 +6,13 @@ from tests.support import run, with_weights
 
 BLOCKS = """g (float[n, 8, 75, 61] x) => (y, {more}) {{
     skip = Conv(x, s)  a = Conv <pads = [1, 1, 1, 1]> (x, first)  r = Relu(a)
-    c = Conv(r, u, bias)  sum = Add(c, skip)  wide = Relu(sum)
+    c = Conv(r, u, bias)  sum = Add(c, skip)  wide = LeakyRelu(sum)
     early = GlobalMaxPool(wide)
-    narrow = Conv(wide, w)  clipped = Relu(narrow)  gated = Mul(clipped, r)
+    narrow = Conv(wide, w)  gate = Sigmoid(narrow)  clipped = Mul(gate, narrow)  gated = Mul(clipped, r)
     last = Conv(gated, v)  total = Add(last, wide)  y = Mul(total, early) }}"""
 
 
-@pytest.mark.parametrize("more", ["", "wide", "narrow", "clipped", "skip"])
+@pytest.mark.parametrize("more", ["", "wide", "narrow", "gate", "clipped", "skip"])
 def test_a_pair_has_the_bits_of_two_kernels_whatever_else_reads_its_results(more):
     sizes = {"s": (192, 8, 1, 1), "first": (192, 8, 3, 3), "u": (192, 192, 1, 1), "bias": (192,)}
     sizes |= {"w": (192, 192, 1, 1), "v": (192, 192, 1, 1)}

@@ -6,6 +6,8 @@ for each row of the kernel.
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -16,44 +18,61 @@ from gearline.cpu.kernels.loops import nest
 from gearline.graph import dims
 from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I64, U64
+from gearline.ops.elementwise import FUNCTIONS
+from gearline.ops.movement import numbers
+from gearline.ops.pools import Pool
 from gearline.ops.products import Conv
 
 _STRIP = 16  # runs of a row in one piece of work
 _HELD_TAPS = 7  # weights in registers at once
 
 Pixels = Callable[[int], Val]  # of one row of the image, by their distance from the first window's start
+Step = Callable[[Val, Val], Val]  # takes a pixel into a total
 
 
 @dataclass(frozen=True)
 class Window:
-    """A depthwise convolution's weights, `[*kernel, 1, channels]`, and how it slides them over the image."""
+    """What a depthwise convolution or a pool computes, and how it slides over the image."""
 
-    weights: Stored
     conv: Conv
+    kernel: tuple[int, ...]
+    fill: float  # the padding, and the total of no terms
+    step: Callable[[Shape, Dim], Step]  # for a tap and a channel
+
+    @classmethod
+    def weighted(cls, k: Builder, weights: Stored, conv: Conv) -> Window:
+        """For weights `[*kernel, 1, channels]`."""
+
+        def step(tap: Shape, channel: Dim) -> Step:
+            weight = weights.load((*tap, 0, channel))
+            return lambda total, pixel: k.fma(pixel, weight, total)
+
+        return cls(conv, numbers(weights.shape[:-2]), 0, step)
+
+    @classmethod
+    def pooling(cls, pool: Pool) -> Window:
+        return cls(pool.conv, pool.kernel, pool.fill, lambda tap, channel: FUNCTIONS[pool.function].kernel)
 
     def span(self, axis: int, results: Dim) -> Dim:
         """How many pixels along an axis it reads for this many results."""
-        return self.conv.span(axis, self.weights.shape[axis], results)
+        return self.conv.span(axis, self.kernel[axis], results)
 
     def sums(self, k: Builder, run: int, channel: Dim, rows: Iterator[tuple[Shape, Pixels]]) -> Callable[[Dim], Val]:
         """Sums `run` neighbours over some rows of the kernel. It gives a function that reads one by its number."""
-        size, lanes = dims.static(self.weights.shape[-3]), k.target.lanes
-        totals = [k.variable(k.constant(0, F32, lanes)) for _ in range(run)]
+        size, lanes = self.kernel[-1], k.target.lanes
+        totals = [k.variable(k.constant(self.fill, F32, lanes)) for _ in range(run)]
         for row, pixels in rows:
             sums = [total.get() for total in totals]
             for first in range(0, size, _HELD_TAPS):
                 taps = range(first, min(first + _HELD_TAPS, size))
-                weights = {tap: self.weights.load((*row, tap, 0, channel)) for tap in taps}
-                readers: dict[int, list[tuple[int, int]]] = {}
-                for j in range(run):
-                    for tap in taps:
-                        readers.setdefault(j * self.conv.strides[-1] + tap * self.conv.dilations[-1], []).append(
-                            (j, tap)
-                        )
+                steps = {tap: self.step((*row, tap), channel) for tap in taps}
+                readers = defaultdict(list)
+                for j, tap in itertools.product(range(run), taps):
+                    readers[j * self.conv.strides[-1] + tap * self.conv.dilations[-1]].append((j, tap))
                 for distance in sorted(readers):
                     pixel = pixels(distance)
                     for j, tap in readers[distance]:
-                        sums[j] = k.fma(pixel, weights[tap], sums[j])
+                        sums[j] = steps[tap](sums[j], pixel)
             for total, value in zip(totals, sums, strict=True):
                 total.set(value)
         results = k.local(F32, run * lanes)
@@ -77,7 +96,7 @@ def run_length(width: Dim) -> int:
 
 def depthwise(k: Builder, x: Stored, window: Window, y: Sink, *, skips_padding: bool) -> None:
     """Convolves `[batch, *image, channels]` through a table of addresses, in which padding is a pixel of zeros."""
-    conv, kernel, (width, channels), out_width = window.conv, window.weights.shape[:-3], x.shape[-2:], y.shape[-2]
+    conv, kernel, (width, channels), out_width = window.conv, window.kernel[:-1], x.shape[-2:], y.shape[-2]
     run, lanes, last = run_length(out_width), k.target.lanes, len(kernel)
     runs = dims.ceildiv(out_width, run)
     strips, rows = dims.ceildiv(runs, _STRIP), dims.static(dims.product(kernel))
@@ -85,7 +104,7 @@ def depthwise(k: Builder, x: Stored, window: Window, y: Sink, *, skips_padding: 
     table, kept, zeros = k.scratch(I64, rows * room), k.scratch(I64, rows), k.scratch(F32, channels)
     for c in k.vectors(channels):
         zeros[c] = 0
-    cost = dims.minimum(runs, _STRIP) * run * dims.ceildiv(channels, lanes) * (rows * window.weights.shape[last] + 4)
+    cost = dims.minimum(runs, _STRIP) * run * dims.ceildiv(channels, lanes) * (rows * window.kernel[last] + 4)
     for n, *place, strip in k.grid((*y.shape[:-2], strips), cost):
         first, stop = k.part(runs, strips, strip)
         count = k.variable(k.constant(0, I64))

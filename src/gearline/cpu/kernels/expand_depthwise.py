@@ -1,7 +1,7 @@
-"""One kernel for a convolution (the *expansion*), a depthwise one, and perhaps a 1 x 1 one (the *projection*).
+"""One kernel for a convolution (the *expansion*), a depthwise one or a pool, and perhaps a 1 x 1 *projection*.
 
 A chunk is a band of rows and a run of panels. For each panel it writes the first result to scratch memory, inside a
-frame of zeros, and slides the depthwise convolution over that. With a third convolution a chunk has all the panels, and
+frame of padding, and slides the window over that. With a third convolution a chunk has all the panels, and
 keeps the second result in scratch memory too.
 """
 
@@ -53,11 +53,10 @@ def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Project
     kept = (frame_width * first.tile.panel + width * first.depth) * window.conv.strides[0] + wide_row  # for each row
     tallest = max(k.target.l2_bytes // 2 // max(dims.typical(kept) * F32.itemsize, 1), _LOWEST_BAND)
     bands, each = dims.ceildiv(out_height, tallest), dims.ceildiv(THREADS, dims.maximum(batch, 1))
-    # Equally many for each thread, which then finds its rows of the layer before in its own cache.
-    bands = dims.maximum(
-        bands, dims.minimum(dims.ceildiv(bands, each) * each, out_height // (2 if last else _LOWEST_BAND))
-    )
     panels, wanted = dims.ceildiv(channels, first.tile.panel), THREADS * _CHUNKS_A_THREAD
+    lowest = 2 if last or dims.at_most(panels, 2) else _LOWEST_BAND  # where threads can share little else
+    # Equally many for each thread, which then finds its rows of the layer before in its own cache.
+    bands = dims.maximum(bands, dims.minimum(dims.ceildiv(bands, each) * each, out_height // lowest))
     runs = 1 if last else dims.minimum(dims.ceildiv(wanted, dims.maximum(batch * bands, 1)), panels)
     n, band, run = k.chunk(batch, bands, runs)
 
@@ -78,7 +77,7 @@ def expand_depthwise(k: Builder, first: Expansion, window: Window, last: Project
 
 
 class _Frame:
-    """A zero-padded band of one panel of the expansion, from which result rows `top` to `bottom` are computed."""
+    """A padded band of one panel of the expansion, from which result rows `top` to `bottom` are computed."""
 
     def __init__(
         self, k: Builder, first: Expansion, window: Window, n: Dim, top: Dim, bottom: Dim, most_rows: Dim, width: Dim
@@ -96,7 +95,7 @@ class _Frame:
             for edge in k.loop(width - inside):
                 column = dims.select(edge - left, edge + inside, edge)
                 for c in k.vectors(tile.panel, unroll=tile.vectors):
-                    self._values[(line + column) * tile.panel + c] = 0
+                    self._values[(line + column) * tile.panel + c] = window.fill
             for column in k.loop(inside):
                 pixel = (row - self._start) * inner + column
                 self._places[pixel] = k.integer((line + left + column) * tile.panel)
@@ -127,7 +126,7 @@ class _Frame:
                 for c in panel_columns(k, tile, number, self._first.shape[3], unroll=False):
 
                     def rows() -> Iterator[tuple[Shape, Pixels]]:
-                        for i in k.loop(window.weights.shape[0]):
+                        for i in k.loop(window.kernel[0]):
                             start = ((row - self._rows[0]) * down + i * gap) * self._width + first * along
                             yield (i,), lambda j: self._values[(start + j) * tile.panel + c]
 

@@ -19,8 +19,8 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I64
 from gearline.ops.elementwise import FUNCTIONS
 from gearline.ops.movement import numbers
+from gearline.ops.pools import Pool
 from gearline.ops.products import Conv
-from gearline.ops.reduce import Combiner, neutral
 
 _WIDEST, _AREA, _SMALLEST = 256, 2048, 64  # of a box of results
 _STAGED = 1 << 14  # elements that are copied at a time, unless one channel has more
@@ -57,10 +57,9 @@ def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
     _slide(k, x, y, conv, _Terms(numbers(w.shape), 0, step))
 
 
-def planar_pool(k: Builder, x: Stored, y: Sink, conv: Conv, kernel: tuple[int, ...], function: Combiner) -> None:
-    """Reduces the windows of a depthwise convolution. The padding adds nothing."""
-    terms = _Terms((conv.groups, 1, *kernel, 1), neutral(function, F32), lambda _: FUNCTIONS[function].kernel)
-    _slide(k, x, y, conv, terms)
+def planar_pool(k: Builder, x: Stored, y: Sink, pool: Pool) -> None:
+    terms = _Terms((pool.conv.groups, 1, *pool.kernel, 1), pool.fill, lambda _: FUNCTIONS[pool.function].kernel)
+    _slide(k, x, y, pool.conv, terms)
 
 
 def _shared_evenly(image: Shape, sides: Shape, planes: Dim) -> tuple[list[Dim], list[Dim]]:

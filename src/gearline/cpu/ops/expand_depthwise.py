@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gearline.codegen.builder import Builder
+from gearline.codegen.tensors import Stored
 from gearline.cpu.kernels.depthwise import Window
-from gearline.cpu.kernels.expand_depthwise import Expansion, Projection, expand_depthwise
+from gearline.cpu.kernels.expand_depthwise import Expansion, Projection, Steps, expand_depthwise
 from gearline.cpu.ops.packed import KernelForm, PackedConv
 from gearline.graph import dims
 from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import F32, Array
 from gearline.ops.base import Access
-from gearline.ops.chain import Chain
+from gearline.ops.chain import Activation
 from gearline.ops.products import Conv
 
 
@@ -37,10 +38,10 @@ class ExpandDepthwise(KernelForm):
 
     kind = "expand_depthwise"
     first: PackedConv
-    chain: Chain
+    chain: Activation
     conv: Conv
     last: PackedConv | None = None
-    last_chain: Chain | None = None
+    last_chain: Activation | None = None
 
     def _named(self, inputs: Sequence[Any]) -> _Inputs:
         (x, expanding, window), end = inputs[:3], 3 + self.chain.extras
@@ -70,11 +71,15 @@ class ExpandDepthwise(KernelForm):
         return self.first.flops(inputs[0]) + 2 * pixels * self.first.columns * each
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        given, first = self._named(inputs), self.first
-        shape, taps = first.infer(given.x)[0].shape, dims.static(dims.product(first.kernel))
-        addresses, after = first.addresses(k, given.x, first.padding(k, given.x)), self.chain.kernel(given.first_extras)
-        expansion = Expansion(first.tile, given.expanding.pointer, shape, taps, given.x.shape[3], addresses, after)
+        given = self._named(inputs)
+        first = expansion(k, self.first, given.x, given.expanding, self.chain.kernel(given.first_extras))
         projection = None
         if self.last and self.last_chain:
             projection = Projection(self.last.tile, given.projecting.pointer, self.last_chain.kernel(given.last_extras))
-        expand_depthwise(k, expansion, Window(given.window, self.conv), projection, outputs[0])
+        expand_depthwise(k, first, Window.weighted(k, given.window, self.conv), projection, outputs[0])
+
+
+def expansion(k: Builder, conv: PackedConv, x: Any, w: Stored, after: Steps) -> Expansion:
+    """A convolution as the first step of the fused kernel."""
+    taps, addresses = dims.static(dims.product(conv.kernel)), conv.addresses(k, x, conv.padding(k, x))
+    return Expansion(conv.tile, w.pointer, conv.infer(x)[0].shape, taps, x.shape[3], addresses, after)

@@ -25,9 +25,9 @@ from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32, I16, Array, is_float, working
 from gearline.ops.base import Access, Anchor
 from gearline.ops.elementwise import broadcast_shapes
-from gearline.ops.movement import Pad, Windows
+from gearline.ops.movement import Pad
+from gearline.ops.pools import Pool
 from gearline.ops.products import Conv, MatMul
-from gearline.ops.reduce import Combiner, Reduce, neutral
 
 _TILE_ROWS = 4
 _UNROLLED_TAPS = 7
@@ -274,7 +274,7 @@ class Depthwise(_Unpacked):
     finite: bool = False  # whether the weights are known to be, so that their products with padding can be left out
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        depthwise(k, inputs[0], Window(inputs[1], self.conv), outputs[0], skips_padding=self.finite)
+        depthwise(k, inputs[0], Window.weighted(k, inputs[1], self.conv), outputs[0], skips_padding=self.finite)
 
 
 @dataclass(frozen=True)
@@ -312,26 +312,19 @@ class Planar(KernelForm):
 
 @dataclass(frozen=True)
 class PlanarPool(KernelForm):
-    """Reduces the windows of a depthwise convolution over float32 `[batch, channels, *image]`."""
+    """A pool of `[batch, channels, *image]`."""
 
     kind = "planar"
-    conv: Conv
-    kernel: tuple[int, ...]
-    function: Combiner
+    pool: Pool
 
     def access(self, position: int) -> Access:
         return Access.ROWS
 
     def infer(self, x: Value) -> Sequence[Type]:
-        return [Type(x.dtype, (*x.shape[:2], *self.conv.lengths(x.shape[2:], self.kernel)))]
+        return [Type(x.dtype, (*x.shape[:2], *self.pool.conv.lengths(x.shape[2:], self.pool.kernel)))]
 
     def evaluate(self, x: Array) -> Sequence[Array]:
-        conv, lengths = self.conv, self.conv.lengths(x.shape[2:], self.kernel)
-        (x,) = Pad((0, 0, *conv.before), (0, 0, *conv.after)).evaluate(x, np.asarray(neutral(self.function, x.dtype)))
-        for i, window in enumerate(zip(lengths, self.kernel, conv.strides, conv.dilations, strict=True)):
-            (x,) = Windows(2 * i + 2, *window).evaluate(x)
-        taps = tuple(range(3, x.ndim, 2))
-        return [Reduce(self.function, taps).evaluate(x)[0].squeeze(taps)]
+        return [np.moveaxis(self.pool.evaluate(np.moveaxis(x, 1, -1))[0], -1, 1)]
 
     def lower(self, k: Builder, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        planar_pool(k, inputs[0], outputs[0], self.conv, self.kernel, self.function)
+        planar_pool(k, inputs[0], outputs[0], self.pool)

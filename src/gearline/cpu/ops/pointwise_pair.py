@@ -13,7 +13,7 @@ from gearline.graph.core import Type, Value
 from gearline.graph.dims import Dim
 from gearline.graph.dtypes import Array
 from gearline.ops.base import Access
-from gearline.ops.chain import Chain
+from gearline.ops.chain import Activation
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class PointwisePair(KernelForm):
     kind = "pointwise_pair"
     takes_epilogue = False
     first: PackedConv
-    first_chain: Chain
+    first_chain: Activation
     second: PackedConv
-    second_chain: Chain
+    second_chain: Activation
 
     def access(self, position: int) -> Access:
         return Access.ROWS if position == 0 else Access.DENSE if position < 3 else Access.OFTEN

@@ -10,7 +10,7 @@ from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
 from gearline.graph.listeners import decline
-from gearline.passes.chains import chain_from, obstacle
+from gearline.passes.chains import activation_from, obstacle
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _LONGEST_SUM = 32  # of a first convolution that is not 1 x 1. The rows between bands are computed twice.
@@ -32,7 +32,7 @@ def _bytes(x: Value) -> int:
 
 def _with_first(b: Rewriter, node: Node, op: Depthwise, cache_bytes: int) -> Value | None:
     wide, w = node.inputs
-    if not (found := chain_from(b, PackedConv, wide)):
+    if not (found := activation_from(b, PackedConv, wide)):
         decline("expand_depthwise", node, obstacle(b, PackedConv, wide, "a convolution"))
         return None
     first, (x, *_) = found.start.op, found.start.inputs
@@ -52,7 +52,7 @@ def _with_last(b: Rewriter, node: Node, op: PackedConv, cache_bytes: int) -> Val
     wide = node.inputs[0]
     if not is_pointwise(op) or dims.typical(wide.shape[1]) < _LOWEST_IMAGE or _bytes(wide) < cache_bytes // 4:
         return None
-    if not (found := chain_from(b, ExpandDepthwise, wide)):
+    if not (found := activation_from(b, ExpandDepthwise, wide)):
         return None
     fused = found.start.op
     assert isinstance(fused, ExpandDepthwise)

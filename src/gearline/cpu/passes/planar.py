@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,13 +13,13 @@ from gearline.cpu.ops.packed import Planar, PlanarPool
 from gearline.cpu.passes.denormals import flushed
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
-from gearline.graph.dims import Shape
+from gearline.graph.dims import Dim, Shape
 from gearline.graph.dtypes import F32
 from gearline.ops.convolutions import overlap_add, unfolded
 from gearline.ops.elementwise import Map
-from gearline.ops.movement import Pad, Reshape, Transpose, Windows, numbers
+from gearline.ops.movement import Reshape, Transpose, numbers
+from gearline.ops.pools import Pool, pool_of
 from gearline.ops.products import Conv
-from gearline.ops.reduce import Combiner, Reduce, neutral
 from gearline.passes.layout import layout
 from gearline.passes.movements import movements
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -48,7 +47,7 @@ def planar(graph: Graph, settings: Settings) -> None:
         return moves == [Transpose((0, y.rank - 1, *range(1, y.rank - 1)))] and readers[y][0].output in outputs
 
     def rule(b: Rewriter, node: Node) -> Value | None:
-        if isinstance(node.op, Reshape) and (pooled := _pool(b, node)):
+        if isinstance(node.op, Reshape) and (pooled := _pool(b, node.output)):
             changed.append(node)
             return pooled
         if not isinstance(op := node.op, Conv):
@@ -83,60 +82,31 @@ def planar(graph: Graph, settings: Settings) -> None:
         rewrite(graph, _before_the_reshape)
 
 
-def _pool(b: Rewriter, node: Node) -> Value | None:
-    """Matches what the importer makes of a pool: padding, windows along each axis, a reduction and this reshape."""
-    (y,), rank = node.outputs, node.output.rank - 2
-    if rank not in (1, 2, 3) or y.dtype != F32 or not (made := node.inputs[0].made_by(Reduce)):
-        return None
-    (reduce, (x,)), windows = made, list[Windows]()
-    while (step := x.made_by(Windows)) and step[0].axis == 2 * (rank - len(windows)) - 1:
-        windows, (x,) = [step[0], *windows], step[1]
-    if len(windows) != rank or x.rank != y.rank or reduce.axes != tuple(range(2, 2 * rank + 1, 2)):
-        return None
-    counts, kernel, strides, dilations = zip(*((w.count, w.size, w.stride, w.dilation) for w in windows), strict=True)
-    if y.shape != (x.shape[0], *counts, x.shape[-1]) or not dims.is_static(*kernel, *strides, *dilations, x.shape[-1]):
-        return None
-    fill, none = neutral(reduce.function, F32), (0,) * rank
-    x, pads = _unpadded(x, fill, 1)
-    if not _lies_channels_first(x) or b.uses[x] > 1:
+def _pool(b: Rewriter, y: Value) -> Value | None:
+    if not (found := pool_of(y)) or not _lies_channels_first(x := found[1]) or b.uses[x] > 1:
         return None
     assert x.producer
-    (x,) = x.producer.inputs
-    x, pads = (x, pads) if pads else _unpadded(x, fill, 2)
-    op = Conv(numbers(strides), numbers(dilations), *(pads or (none, none)), dims.static(x.shape[1]))
+    pool, x = found[0].with_padding_of(x.producer.inputs[0], 2)
+    op, kernel, counts = pool.conv, pool.kernel, y.shape[1:-1]
     if op.lengths(x.shape[2:], kernel) != counts:
         return None
-    if math.prod(op.strides[:-1]) >= _MUCH_SMALLER and dims.at_most(kernel[-1], _WIDEST_WINDOW):
-        return b.move_axis(_rows_first(b, op, windows, reduce.function, x), 1, -1)
-    thick = rank == 3 and not dims.at_most(y.shape[-1], _FEW_CHANNELS)
-    if thick or not _fills_boxes(op, numbers(kernel), counts) or max(op.strides) > _LONGEST_POOL_STRIDE:
+    if math.prod(op.strides[:-1]) >= _MUCH_SMALLER and kernel[-1] <= _WIDEST_WINDOW:
+        return b.move_axis(_rows_first(b, pool, x, counts[-1]), 1, -1)
+    thick = len(kernel) == 3 and op.groups > _FEW_CHANNELS
+    if thick or not _fills_boxes(op, kernel, counts) or max(op.strides) > _LONGEST_POOL_STRIDE:
         return None
-    return b.move_axis(b.emit(PlanarPool(op, numbers(kernel), reduce.function), x), 1, -1)
+    return b.move_axis(b.emit(PlanarPool(pool), x), 1, -1)
 
 
-def _rows_first(b: Rewriter, op: Conv, windows: list[Windows], function: Combiner, x: Value) -> Value:
+def _rows_first(b: Rewriter, pool: Pool, x: Value, width: Dim) -> Value:
     """Pools whole rows with each other, and then the few that are left along their length."""
-    (*outer, last), fill = windows, neutral(function, F32)
-    x = b.pad(x, (0, 0, *op.before[:-1], 0), (0, 0, *op.after[:-1], 0), fill)
-    for window in outer:
-        x = b.emit(replace(window, axis=window.axis + 1), x)
-    x, none = b.reduce(function, x, range(3, x.rank - 1, 2), keep=False), (0,) * (len(outer) + 2)
-    x = b.pad(x, (*none, op.before[-1]), (*none, op.after[-1]), fill)
-    taps = (b.slice(x, x.rank - 1, i * last.dilation, last.count, last.stride) for i in range(dims.static(last.size)))
-    return functools.reduce(functools.partial(b.map, function), taps)
-
-
-def _unpadded(x: Value, fill: float, first: int) -> tuple[Value, tuple[Shape, Shape] | None]:
-    """Takes off a padding of only the image's axes, which begin at `first`, and gives its amounts."""
-    if not (made := x.made_by(Pad)):
-        return x, None
-    pad, (inner, value) = made
-    before, after = (amounts[first : first + x.rank - 2] for amounts in (pad.before, pad.after))
-    others = (0, 1) if first == 2 else (0, -1)
-    plain = all(pad.before[axis] == pad.after[axis] == 0 for axis in others)
-    if plain and value.data == fill and all(dims.at_most(0, amount) for amount in (*before, *after)):
-        return inner, (before, after)
-    return x, None
+    op, none = pool.conv, (0,) * (x.rank - 1)
+    outer = Conv(op.strides[:-1], op.dilations[:-1], op.before[:-1], op.after[:-1])
+    x = unfolded(b, outer, x, pool.kernel[:-1], pool.fill, first=2)
+    x = b.reduce(pool.function, x, range(3, x.rank - 1, 2), keep=False)
+    x = b.pad(x, (*none, op.before[-1]), (*none, op.after[-1]), pool.fill)
+    taps = (b.slice(x, x.rank - 1, i * op.dilations[-1], width, op.strides[-1]) for i in range(pool.kernel[-1]))
+    return functools.reduce(functools.partial(b.map, pool.function), taps)
 
 
 def _before_the_reshape(b: Rewriter, node: Node) -> Value | None:

@@ -9,23 +9,25 @@ from gearline.cpu.ops.pointwise_pair import PointwisePair
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
+from gearline.ops.chain import Activation
 from gearline.ops.elementwise import Map
-from gearline.passes.chains import Found, chain_from
+from gearline.passes.chains import Found, activation_from
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
+
+_MOST_VALUES = 16
 
 
 def pointwise_pairs(graph: Graph, settings: Settings) -> None:
     readers, results, cache = graph.readers(), dict[Node, Value](), settings.target.l2_bytes
 
-    def with_its_steps(b: Rewriter, conv: Node) -> Found | None:
+    def with_its_steps(b: Rewriter, conv: Node) -> Found[Activation] | None:
         """The convolution, and the steps after it that read nothing else but constants."""
-        y, found = conv.output, None
-        while longer := chain_from(b, PackedConv, y, shared=True):
-            found, (reader, *others) = longer, readers[y] or [conv]
-            if others or not isinstance(reader.op, Map) or sum(x.data is None for x in reader.inputs) != 1:
-                break
-            y = reader.output
-        return found
+        values = [conv.output]
+        for reader in (reader for y in values for reader in readers[y]):
+            known = isinstance(reader.op, Map) and all(x in values or x.data is not None for x in reader.inputs)
+            if known and reader.output not in values and len(values) < _MOST_VALUES:
+                values.append(reader.output)
+        return next(filter(None, (activation_from(b, PackedConv, y, shared=True) for y in reversed(values))), None)
 
     def rule(b: Rewriter, node: Node) -> Value | None:
         if node in results or not isinstance(node.op, Map):
@@ -34,7 +36,7 @@ def pointwise_pairs(graph: Graph, settings: Settings) -> None:
         convs = [reader for reader in readers[wide] if _suits(reader, cache)]
         if not convs or dims.typical(wide.size) * F32.itemsize < cache:
             return None
-        first, second = chain_from(b, PackedConv, wide, shared=True), with_its_steps(b, convs[0])
+        first, second = activation_from(b, PackedConv, wide, shared=True), with_its_steps(b, convs[0])
         if not (first and second and _suits(first.start, cache)):
             return None
         (one, (x, u)), (other, (_, w)) = ((each.start.op, each.start.inputs) for each in (first, second))
