@@ -20,7 +20,7 @@ from gearline.passes.rewrite import Rewriter, rule_pass
 
 Item = TypeVar("Item")
 
-_FURTHEST = 4  # maps between a product and a bias of its scores
+_FURTHEST = 4  # maps between a product and what is added to it
 
 
 def _transposed(b: Rewriter, x: Value, order: Sequence[int]) -> Value:
@@ -37,12 +37,12 @@ def _layout_of(x: Value) -> Transpose | None:
     return made[0] if made and made[0].order[-1] != x.rank - 1 else None
 
 
-def _are_scores(x: Value, room: int) -> bool:
-    """Whether `x` comes through maps from a product without weights, as attention's scores do."""
-    if product := x.made_by(MatMul):
-        return product[1][1].rank > 2
+def _follows_a_product(x: Value, room: int) -> bool:
+    """Whether `x` comes through maps from a matrix product, whose epilogue they can be."""
+    if x.made_by(MatMul):
+        return True
     mapped = x.made_by(Map) if room else None
-    return bool(mapped and any(_are_scores(v, room - 1) for v in mapped[1] if v.shape == x.shape))
+    return bool(mapped and any(_follows_a_product(v, room - 1) for v in mapped[1] if v.shape == x.shape))
 
 
 @rule_pass
@@ -60,8 +60,8 @@ def layout(b: Rewriter, node: Node) -> Value | None:
     )
     if (outer := next(filter(None, map(_layout_of, deciding)), None)) is None:
         return None
-    if isinstance(op, Map) and any(_are_scores(v, _FURTHEST) for v in deciding):
-        return None  # as in adding a table of positions' biases. The softmax wants the layout that they have.
+    if isinstance(op, Map) and any(_follows_a_product(v, _FURTHEST) for v in deciding):
+        return None  # as in adding a residual or a table of positions' biases. A norm or a softmax wants these rows.
     if isinstance(op, Reshape):
         return _sink_reshape(b, outer, x, y)
     if len(outer.order) != y.rank:

@@ -22,6 +22,7 @@ from gearline.passes.needed_rows import needed_rows
 from gearline.passes.norms import norms
 from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.rewrite import Pass, Settings
+from gearline.passes.split_heads import split_heads
 from gearline.passes.stored_once import stored_once
 
 # A backend's pipeline has these before it chooses kernels. Training differentiates straight after them.
@@ -33,6 +34,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     equal_constants,
     arithmetic,
     movements,
+    split_heads,
     layout,
     movements,
     fold_constants,  # the layout pass transposes constants
