@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
+from gearline.graph import dims
 from gearline.graph.core import Node, Value
 from gearline.graph.dims import reshape_groups
 from gearline.ops.elementwise import Map
@@ -21,6 +22,7 @@ from gearline.passes.rewrite import Rewriter, rule_pass
 Item = TypeVar("Item")
 
 _FURTHEST = 4  # maps between a product and what is added to it
+_LONG = 8  # an axis of this length is worth being the innermost
 
 
 def _transposed(b: Rewriter, x: Value, order: Sequence[int]) -> Value:
@@ -53,6 +55,8 @@ def layout(b: Rewriter, node: Node) -> Value | None:
     x, y = node.inputs[0], node.output
     if isinstance(op, Transpose):
         return _transposed(b, x, op.order) if x.made_by(Transpose) else None
+    if isinstance(op, Reshape):
+        return _sink_reshape(b, made[0], x, y) if (made := x.made_by(Transpose)) else None
     deciding = (
         [v for v in node.inputs if v.shape == y.shape or isinstance(op, Concat)]
         if isinstance(op, Map | Concat)
@@ -62,8 +66,6 @@ def layout(b: Rewriter, node: Node) -> Value | None:
         return None
     if isinstance(op, Map) and any(_follows_a_product(v, _FURTHEST) for v in deciding):
         return None  # as in adding a residual or a table of positions' biases. A norm or a softmax wants these rows.
-    if isinstance(op, Reshape):
-        return _sink_reshape(b, outer, x, y)
     if len(outer.order) != y.rank:
         return None
 
@@ -93,15 +95,22 @@ def layout(b: Rewriter, node: Node) -> Value | None:
 
 
 def _sink_reshape(b: Rewriter, outer: Transpose, x: Value, y: Value) -> Value | None:
-    """Moves a transpose past a reshape, if the axes that the reshape merges were neighbours before it too."""
+    """Moves a transpose past a reshape. Each group of axes that it merges or splits goes where its last long one lay.
+
+    If those were no neighbours, as in a pixel shuffle, a transpose stays behind that brings them together.
+    """
     assert x.producer
     (source,) = x.producer.inputs
-    long_axes = [axis for axis, length in enumerate(source.shape) if length != 1]
-    places = []
+    groups: list[tuple[int, Sequence[int], Sequence[int]]] = []
     for olds, news in reshape_groups(x.shape, y.shape):
-        ranks = [long_axes.index(axis) for axis in outer.order[olds] if axis in long_axes]
-        if ranks != list(range(ranks[0], ranks[0] + len(ranks)) if ranks else []):
-            return None
-        places += [(ranks[0] if ranks else -1, axis) for axis in range(news.start, news.stop)]
-    axes = [axis for _, axis in sorted(places)]
+        long_axes = [axis for axis in outer.order[olds] if source.shape[axis] != 1]
+        place = max(long_axes, key=lambda axis: (min(dims.typical(source.shape[axis]), _LONG), axis), default=-1)
+        groups.append((place, long_axes, range(news.start, news.stop)))
+    groups.sort(key=lambda group: group[0])
+    gathered, axes = [axis for _, olds, _ in groups for axis in olds], [axis for *_, news in groups for axis in news]
+    apart = gathered != sorted(gathered)
+    if (apart or not _layout_of(x)) and axes[-1:] in ([], [y.rank - 1]):
+        return None
+    if apart:
+        source = b.transpose(source, [*(axis for axis in range(x.rank) if axis not in gathered), *gathered])
     return b.transpose(b.emit(Reshape(tuple(y.shape[axis] for axis in axes)), source), Transpose(tuple(axes)).inverse)

@@ -22,6 +22,7 @@ from gearline.passes.needed_rows import needed_rows
 from gearline.passes.norms import norms
 from gearline.passes.pack_tokens import pack_tokens
 from gearline.passes.rewrite import Pass, Settings
+from gearline.passes.shuffled_outputs import shuffled_outputs
 from gearline.passes.split_heads import split_heads
 from gearline.passes.stored_once import stored_once
 
@@ -40,6 +41,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     fold_constants,  # the layout pass transposes constants
     common_subexpressions,  # patterns compare values by identity
     batch_norm,
+    shuffled_outputs,
     norms,
     gelu,
     needed_rows,
