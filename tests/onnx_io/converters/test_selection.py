@@ -100,6 +100,20 @@ def test_a_small_top_k_of_long_rows(length, largest):
     check(*one_node("TopK", x, np.int64([3]), outputs=2, constants=[1], symbolic=True, largest=largest))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "u4", "i8"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_long_rows_with_few_or_many_ties_at_the_types_limits(dtype, largest):
+    random, limits = np.random.default_rng(0), (np.finfo if "f" in dtype else np.iinfo)(dtype)
+    x = np.frombuffer(random.bytes(6 * 1500 * np.dtype(dtype).itemsize), dtype).reshape(6, 1500).copy()
+    x[x != x] = 0
+    x[0], x[1], x[2], x[3] = limits.min, limits.max, np.sort(x[2]), random.choice(x[3, :3], 1500)
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape) * (-1 if largest else 1)
+    compiled = gearline.compile(one_node("TopK", x, [1], outputs=2, largest=largest, symbolic=True)[0])
+    for length, k in (1500, 1), (1500, 8), (1500, 9), (1499, 50), (1500, 370), (1500, 1500), (33, 2), (65, 16), (9, 0):
+        _, places = compiled.run({"x0": x[:, :length], "x1": np.int64([k])}).values()
+        np.testing.assert_array_equal(places, np.argsort(ranks[:, :length], kind="stable")[:, :k])
+
+
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize(
     ("dtype", "shape", "axis", "k"),

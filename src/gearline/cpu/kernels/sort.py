@@ -9,7 +9,7 @@ from gearline.codegen.tensors import Sink, Stored
 from gearline.codegen.values import Pointer, Val, Variable
 from gearline.graph import dims
 from gearline.graph.dims import Dim
-from gearline.graph.dtypes import BOOL, I32, I64
+from gearline.graph.dtypes import BOOL, I32, I64, highest, lowest
 from gearline.ops.sort import Argsort
 
 _Less = Callable[[Val, Val], Val]
@@ -21,10 +21,12 @@ def argsort(op: Argsort, k: Builder, inputs: Sequence[Stored], outputs: Sequence
     (keys,), (y,) = inputs, outputs
     n = keys.shape[-2]
     capacity = dims.minimum(n, 2 * op.count + _SPARE)
-    room = k.scratch(I64, 2 * capacity)
+    groups = dims.round_up(2 * dims.maximum(op.count, 1), k.target.lanes)
+    room, minima = k.scratch(I64, 2 * capacity), k.scratch(keys.dtype, dims.minimum(groups, n))
     for outer in k.grid(keys.shape[:-2], 4 * n + 64 * capacity):
         for _ in k.where(k.less(0, op.count)):
-            order = _least(k, room, n, op.count, capacity, _comparison(k, keys, outer), _skipping(k, keys, outer))
+            skip = _skipping(k, keys, outer, _bound(k, keys, outer, op.count, groups, minima))
+            order = _least(k, room, n, op.count, capacity, _comparison(k, keys, outer), skip)
             for i in k.vectors(op.count):
                 y.store((*outer, i), order[i])
 
@@ -50,18 +52,45 @@ def _comparison(k: Builder, keys: Stored, outer: dims.Shape) -> _Less:
     return less
 
 
-def _skipping(k: Builder, keys: Stored, outer: dims.Shape) -> _Skip:
-    """Moves a position on, a vector at a time, past rows whose first column shows that they cannot beat a rival."""
+def _bound(k: Builder, keys: Stored, outer: dims.Shape, count: Dim, groups: Dim, minima: Pointer) -> Val:
+    """A first column that `count` rows do not exceed, and few more. Bisection finds it among the minima of groups."""
+    (n, width), lanes = keys.shape[-2:], k.target.lanes
+    low, high = (k.variable(k.constant(end(keys.dtype), keys.dtype)) for end in (lowest, highest))
+    for _ in k.where(k.all_of(k.less(0, width), k.less(2 * groups, n))):
+        for group in k.loop(0, groups, lanes):
+            least = k.variable(k.spread(high.get()))
+            for i in k.loop(n // groups):
+                least.set(k.smaller(least.get(), keys.load((*outer, i * groups + group + k.lane, 0))))
+            minima[group + k.lane] = least.get()
+        with k.forever() as stop:
+            a, b, tally = low.get(), high.get(), k.variable(k.constant(0, I32, lanes))
+            middle = (a & b) + ((a ^ b) >> 1)  # their mean, without overflow
+            for group in k.loop(0, groups, lanes):
+                tally += (minima[group + k.lane] <= middle).to(I32)
+            found = k.across(tally.get(), Val.__add__).to(I64)
+            enough = found >= k.integer(count)
+            low.set(k.select(enough, a, middle + 1))
+            high.set(k.select(enough, middle, b))
+            with k.when(found.eq(k.integer(count)) | (low.get() >= high.get())):
+                stop()
+    return high.get()
+
+
+def _skipping(k: Builder, keys: Stored, outer: dims.Shape, bound: Val) -> _Skip:
+    """Moves a position on, a vector at a time, past rows whose first column shows that they cannot win.
+
+    That is to exceed the `bound`, or not to beat a rival. There is none while its position is negative.
+    """
     lanes, (n, width) = k.target.lanes, keys.shape[-2:]
 
     def skip(position: Variable, rival: Val) -> None:
         for _ in k.where(k.less(0, width)):
-            bar = keys.load((*outer, k.index(rival, 0), 0))
+            bar = k.select(rival < 0, bound, keys.load((*outer, k.index(k.larger(rival, 0), 0), 0)))
             with k.forever() as stop:
                 with k.when(position.get() + lanes > k.integer(n)):
                     stop()
                 firsts = keys.load((*outer, k.index(position.get(), 0) + k.lane, 0))
-                hopeful = firsts < bar if width == 1 else firsts <= bar
+                hopeful = (firsts < bar) | (firsts.eq(bar) & k.spread(rival < 0)) if width == 1 else firsts <= bar
                 with k.when(k.any(hopeful)):
                     position += k.across(k.select(hopeful, k.vector(range(lanes), I32), lanes), k.smaller).to(I64)
                     stop()
@@ -76,17 +105,17 @@ def _least(k: Builder, room: Pointer, n: Dim, count: Dim, capacity: Dim, less: _
     Candidates collect until a half is full, and are then sorted and cut down to `count`. The last of those is the bar
     that later ones must beat, so for a small `count` most rows are skipped.
     """
-    seen, held, half, bar = (k.variable(k.constant(0, I64)) for _ in range(4))
+    seen, held, half, bar = (k.variable(k.constant(start, I64)) for start in (0, 0, 0, -1))
     total, limit = k.integer(n), k.integer(capacity)
     with k.forever() as done:
-        candidates, opening, rival = room + k.index(half.get(), 0), seen.get().eq(0), bar.get()
+        candidates, rival = room + k.index(half.get(), 0), bar.get()
         with k.forever() as full:
-            with k.when(~opening):
+            for _ in k.where(k.less(capacity, n)):
                 skip(seen, rival)
             row = seen.get()
             with k.when((row >= total) | (held.get() >= limit)):
                 full()
-            with k.when(opening | less(row, rival)):
+            with k.when((rival < 0) | less(row, k.larger(rival, 0))):
                 candidates[k.index(held.get(), 0)] = row
                 held += 1
             seen += 1

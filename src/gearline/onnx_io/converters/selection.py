@@ -23,7 +23,7 @@ from gearline.ops.sort import Argsort, TopK
 
 _FEW, _SHORT = 128, 512  # lists are sorted side by side for so few results, and so few elements for each 16 of those
 _HANDFUL, _LONGEST = 10, 4096  # and for so few results, with up to so many elements
-_FEWEST_LISTS = 8
+_SHORT_ROW, _FEWEST_LISTS = 384, 8
 
 
 def _flat(b: Context, x: Value) -> Value:
@@ -133,9 +133,11 @@ def _order(b: Context, x: Value, count: dims.Dim, *, descending: bool = False) -
 
 def _are_short_lists(x: Value, axis: int, count: int) -> bool:
     lists = dims.product(replaced(x.shape, axis, 1))
-    fewest = 2 if dims.product(x.shape[axis + 1 :]) == 1 else 1  # one of a contiguous row is found sooner by reducing
-    short = dims.at_most(x.shape[axis], _LONGEST if count <= _HANDFUL else _SHORT * max(count, 16) // 16)
-    return short and fewest <= count <= _FEW and dims.typical(lists) >= _FEWEST_LISTS
+    if dims.product(x.shape[axis + 1 :]) == 1:  # a contiguous row is soon searched, and for one element reduced
+        fewest, longest = 2, _SHORT_ROW + 16 * count
+    else:
+        fewest, longest = 1, _LONGEST if count <= _HANDFUL else _SHORT * max(count, 16) // 16
+    return dims.at_most(x.shape[axis], longest) and fewest <= count <= _FEW and dims.typical(lists) >= _FEWEST_LISTS
 
 
 @converts("TopK")
