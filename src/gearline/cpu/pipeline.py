@@ -14,6 +14,7 @@ from gearline.cpu.passes.round_trips import round_trips
 from gearline.cpu.passes.select_kernels import select_kernels
 from gearline.cpu.passes.split_keys import split_keys
 from gearline.cpu.passes.sums_of_convolutions import sums_of_convolutions
+from gearline.cpu.passes.taps_as_outputs import taps_as_outputs
 from gearline.cpu.passes.transposed_kernels import transposed_kernels
 from gearline.cpu.passes.weight_gradients import weight_gradients
 from gearline.cpu.passes.winograd import winograd, winograd_in_training
@@ -46,6 +47,7 @@ _SELECT: tuple[Pass, ...] = (
     sums_of_convolutions,
     planar,
     winograd,
+    taps_as_outputs,
     select_kernels,
     expand_depthwise,
     pooled_convolutions,

@@ -12,6 +12,7 @@ from tests.support import one_node, run, with_weights
         ((3, 21, 3, 3), 1, "pads = [1, 1, 1, 1]"),
         ((10, 1, 3, 4), 5, "pads = [1, 0, 2, 3], strides = [2, 3]"),
         ((12, 4, 2, 3), 3, "dilations = [2, 3], pads = [0, 5, 0, 0], strides = [1, 2]"),
+        ((24, 3, 3, 3), 1, "dilations = [2, 2], pads = [2, 2, 2, 2]"),
         ((1, 17, 7), 1, "pads = [6, 9]"),
         ((2, 3, 2, 3, 2), 1, "pads = [1, 1, 0, 0, 1, 1], strides = [2, 1, 1]"),
     ],

@@ -152,7 +152,7 @@ def test_a_few_rows_of_float64_pack_a_large_fed_matrix_as_they_go():
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("op_type", ["Conv", "ConvInteger"])
 def test_dilated_taps_of_few_channels_are_merged(op_type, symbolic):
-    x, w = floats(2, 3, 20, 23), floats(16, 3, 3, 5)
+    x, w = floats(2, 3, 20, 23), floats(19, 3, 3, 5)
     x, w = (x, w) if op_type == "Conv" else ((x * 40).astype("i1"), (w * 40).astype("i1"))
     attributes = {"dilations": [2, 3], "strides": [1, 2], "pads": [1, 4, 0, 2]}
     compare(*one_node(op_type, x, w, constants=[1], symbolic=symbolic, **attributes), kinds={"conv"})

@@ -48,7 +48,10 @@ class _Terms(NamedTuple):
 
 
 def planar(k: Builder, x: Stored, w: Stored, y: Sink, conv: Conv) -> None:
-    """Convolves `[batch, channels, *image]` with dense weights `[groups, channels of a group, *kernel, outputs]`."""
+    """Convolves `[batch, channels, *image]` with dense weights `[parts, channels of a group, *kernel, outputs]`.
+
+    Each group's outputs are one part, or several in a row.
+    """
 
     def step(number: Dim) -> Callable[[Val, Val], Val]:
         factor = k.spread(w.pointer[number])
@@ -108,7 +111,7 @@ def _slide(k: Builder, x: Stored, y: Sink, conv: Conv, terms: _Terms) -> None:
                 for row in nest(k, rows):
                     to = staged + (channel * size + dims.dot(phase, by_phase) + dims.dot((*row, 0), by_pixel))
                     source = [start + i * s for start, i, s in zip(origin, row, conv.strides, strict=False)]
-                    line = n, group * depth + first + channel, *source
+                    line = n, group // (groups // conv.groups) * depth + first + channel, *source
                     _stage(k, x, line, origin[-1], conv.strides[-1], counts[-1] + halo[-1], to, terms.fill)
             weight = (group * depth + first) * taps * outputs
             for plane, run in nest(k, (counts[0] if apart else 1, dims.ceildiv(length, vectors * lanes))):

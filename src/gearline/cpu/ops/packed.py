@@ -287,7 +287,10 @@ class SmallGroups(_Unpacked):
 
 @dataclass(frozen=True)
 class Planar(KernelForm):
-    """A float32 convolution of `[batch, channels, *image]`, with weights `[groups, channels, *kernel, outputs]`."""
+    """A float32 convolution of `[batch, channels, *image]`, with weights `[parts, channels, *kernel, outputs]`.
+
+    Each group's outputs are one part, or several in a row.
+    """
 
     kind = "planar"
     conv: Conv

@@ -31,6 +31,7 @@ _SMALL_PATCHES = 2  # results for each term, with which copying out patches cost
 _SHALLOW = range(9)  # channels of a group, whose terms a plain loop unrolls
 _DEEP = 64  # channels, from which on a product is faster than the planar kernel
 _FEW_OUTPUTS = 4  # of a group. So are those that fill half a vector.
+_FEW_PLANES = 4
 _FEW_CHANNELS = 8  # a volume with more is pooled sooner channels last
 _LONGEST_POOL_STRIDE = 2  # with more, copying the phases costs as much as changing the layout
 _MUCH_SMALLER, _WIDEST_WINDOW = 4, 8  # a pool that leaves one row in so many takes its rows first
@@ -63,10 +64,16 @@ def planar(graph: Graph, settings: Settings) -> None:
         if _is_deep_for_its_taps(b, op, node) and (not few or dims.at_most(_DEEP, w.shape[-2])):
             changed.append(node)
             return b.move_axis(_shifted_products(b, op, b.move_axis(x, -1, 1), w, node.output.shape[1:-1]), 1, -1)
+        parts = (
+            _parts(op, node, settings.target.lanes)
+            if not (few or as_product) and ends_channels_first(node.output)
+            else 1
+        )
+        few |= parts > 1
         if not few and not (as_product and ends_channels_first(node.output)):
             return None
         changed.append(node)
-        w = b.reshape(flushed(b, w, settings), (*w.shape[:-1], op.groups, w.shape[-1] // op.groups))
+        w = b.reshape(flushed(b, w, settings), (*w.shape[:-1], op.groups * parts, w.shape[-1] // (op.groups * parts)))
         x, w = b.move_axis(x, -1, 1), b.move_axis(b.move_axis(w, -3, 0), -2, 0)
         y = (
             b.emit(Planar(op), x, w)
@@ -172,6 +179,15 @@ def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape, waste: int = _
     plane = math.prod(side + halo for side, halo in zip(sides[-2:], halos(op, kernel)[-2:], strict=True))
     dense = plane <= waste * math.prod(sides[-2:]) and math.prod(op.strides) <= 2 * math.prod(kernel)
     return dense and dims.typical(image[-1]) >= _NARROWEST
+
+
+def _parts(op: Conv, node: Node, lanes: int) -> int:
+    """The parts, of few outputs each, of a dilated convolution of few planes. Its patches would be slow to copy."""
+    (x, w), each = node.inputs, max(lanes // 2, _FEW_OUTPUTS)
+    *kernel, depth, outputs = numbers(w.shape)
+    dilated = op.groups == 1 and op.dilations[-1] > 1 and kernel[-1] > 1 and len(kernel) < 3
+    suits = dilated and depth <= _FEW_PLANES and outputs % each == 0 and _lies_channels_first(x)
+    return outputs // each if suits and _fills_boxes(op, tuple(kernel), node.output.shape[1:-1]) else 1
 
 
 def _suits(b: Rewriter, op: Conv, node: Node, lanes: int) -> bool:
