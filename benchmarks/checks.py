@@ -16,10 +16,13 @@ TOO_LONG = 513  # minilm has 512 positions
 
 
 def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
-    """The largest difference over the largest value, in the worst output. Infinite for a NaN or a wrong shape."""
+    """The largest difference over the largest finite value, in the worst output. Infinite for NaN or a wrong shape."""
     if [array.shape for array in got] != [array.shape for array in want]:
         return math.inf
-    errors = [np.abs(g.astype(float) - w).max() / max(np.abs(w).max(), 1e-30) for g, w in zip(got, want, strict=True)]
+    errors = [
+        np.abs(g[g != w] - w[g != w]).max(initial=0) / np.abs(w[np.isfinite(w)]).max(initial=1e-30)
+        for g, w in ((g.astype(float), w.astype(float)) for g, w in zip(got, want, strict=True))
+    ]
     worst = float(np.max(errors))
     return math.inf if math.isnan(worst) else worst
 

@@ -103,9 +103,9 @@ def _sink_reshape(b: Rewriter, outer: Transpose, x: Value, y: Value) -> Value | 
     (source,) = x.producer.inputs
     groups: list[tuple[int, Sequence[int], Sequence[int]]] = []
     for olds, news in reshape_groups(x.shape, y.shape):
-        long_axes = [axis for axis in outer.order[olds] if source.shape[axis] != 1]
-        place = max(long_axes, key=lambda axis: (min(dims.typical(source.shape[axis]), _LONG), axis), default=-1)
-        groups.append((place, long_axes, range(news.start, news.stop)))
+        own = [axis for axis in outer.order[olds] if source.shape[axis] != 1]
+        long = [axis for axis in own if dims.typical(source.shape[axis]) >= _LONG]
+        groups.append((max(long, default=min(own, default=-1)), own, range(news.start, news.stop)))
     groups.sort(key=lambda group: group[0])
     gathered, axes = [axis for _, olds, _ in groups for axis in olds], [axis for *_, news in groups for axis in news]
     apart = gathered != sorted(gathered)

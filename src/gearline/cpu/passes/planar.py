@@ -64,20 +64,15 @@ def planar(graph: Graph, settings: Settings) -> None:
         if _is_deep_for_its_taps(b, op, node) and (not few or dims.at_most(_DEEP, w.shape[-2])):
             changed.append(node)
             return b.move_axis(_shifted_products(b, op, b.move_axis(x, -1, 1), w, node.output.shape[1:-1]), 1, -1)
-        parts = (
-            _parts(op, node, settings.target.lanes)
-            if not (few or as_product) and ends_channels_first(node.output)
-            else 1
-        )
-        few |= parts > 1
-        if not few and not (as_product and ends_channels_first(node.output)):
+        parts = 1 if few or as_product else _parts(op, node, settings.target.lanes)
+        if not few and not ((as_product or parts > 1) and ends_channels_first(node.output)):
             return None
         changed.append(node)
         w = b.reshape(flushed(b, w, settings), (*w.shape[:-1], op.groups * parts, w.shape[-1] // (op.groups * parts)))
         x, w = b.move_axis(x, -1, 1), b.move_axis(b.move_axis(w, -3, 0), -2, 0)
         y = (
             b.emit(Planar(op), x, w)
-            if few and not (pointwise and (w.shape[1] in _SHALLOW or w.shape[-1] == 1))
+            if (few or parts > 1) and not (pointwise and (w.shape[1] in _SHALLOW or w.shape[-1] == 1))
             else _product(b, op, x, w, node.output.shape[1:-1])
         )
         return b.move_axis(y, 1, -1)
