@@ -178,11 +178,11 @@ def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape, waste: int = _
 
 def _parts(op: Conv, node: Node, lanes: int) -> int:
     """The parts, of few outputs each, of a dilated convolution of few planes. Its patches would be slow to copy."""
-    (x, w), each = node.inputs, max(lanes // 2, _FEW_OUTPUTS)
+    (x, w), image, each = node.inputs, node.output.shape[1:-1], max(lanes // 2, _FEW_OUTPUTS)
     *kernel, depth, outputs = numbers(w.shape)
     dilated = op.groups == 1 and op.dilations[-1] > 1 and kernel[-1] > 1 and len(kernel) < 3
     suits = dilated and depth <= _FEW_PLANES and outputs % each == 0 and _lies_channels_first(x)
-    return outputs // each if suits and _fills_boxes(op, tuple(kernel), node.output.shape[1:-1]) else 1
+    return outputs // each if suits and _fills_boxes(op, tuple(kernel), image, 2 * _MOST_WASTE) else 1
 
 
 def _suits(b: Rewriter, op: Conv, node: Node, lanes: int) -> bool:

@@ -19,7 +19,7 @@ from gearline.ops.products import Conv
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _MOST_TAPS = 7
-_FEWEST_SAVED = 96  # loads of pixels for each result, which must repay the adding up
+_SHORTEST_SUM = 40  # that is left for each new output. It must repay the adding up.
 _SMALL_GROUP = 8  # channels, for which there are other kernels
 
 
@@ -51,5 +51,5 @@ def _suits(op: Conv, node: Node, lanes: int) -> bool:
     if not x.dtype == w.dtype == F32 or not dims.is_static(*w.shape) or op.strides[-1] != 1:
         return False
     *outer, taps, depth, outputs = numbers(w.shape)
-    deep = depth > _SMALL_GROUP and math.prod(outer) * depth * (taps - 1) >= _FEWEST_SAVED
-    return deep and taps <= _MOST_TAPS and 1 < outputs // op.groups <= lanes
+    deep = depth > _SMALL_GROUP and math.prod(outer) * depth >= _SHORTEST_SUM * (1 + (taps == 2))
+    return deep and 1 < taps <= _MOST_TAPS and 1 < outputs // op.groups <= lanes
