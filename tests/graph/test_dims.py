@@ -100,3 +100,9 @@ def test_four_functions_compute_every_dim(seed):
         assert value(x, POINTS[n]) == xs[n], x
     for point in POINTS:
         assert value(dims.broadcast(A.dim, B.dim), point) == (point[B] if point[A] == 1 else point[A])
+
+
+def test_a_bound_beyond_the_range_of_floats_can_be_divided():
+    symbols = [dims.Symbol(f"n{i}") for i in range(32)]
+    third = dims.product(symbol.dim for symbol in symbols) // 3
+    assert dims.substitute(third, dict.fromkeys(symbols, 2)) == 2**32 // 3
