@@ -24,6 +24,7 @@ from gearline.plan.control import ControlFlow
 from gearline.plan.debug_info import DebugInfoWriter
 from gearline.plan.memory import Layout, lay_out
 from gearline.plan.overlap import Arrangement, Arranger, Overlap
+from gearline.plan.weight_pool import fetched_bytes
 from gearline.plan.weights import Weights
 from gearline.program.abi import Context, Status
 from gearline.program.opcodes import Opcode
@@ -78,7 +79,7 @@ class Emitter:
             for number, (name, value) in enumerate(zip(output_names, graph.outputs, strict=True))
         )
         self.tasks, self.stages = self._tasks.finish(), self._tasks.stage_count
-        self.pooled_bytes = sum(self._tasks.fetched.values())
+        self.pooled_bytes = fetched_bytes(self._tasks.fetches)
         self.host_calls, self.attachments = self._control.host_calls, self._control.attachments
 
     def link(self, progress: Callable[[int, int], None]) -> Image:

@@ -64,7 +64,7 @@ class Tasks:
         self._costs: dict[int, Cost] = {}
         self._scratch = asm.region(address=Register(Private.SCRATCH))
         self._pool, self._pool_bytes = asm.region(), asm.fresh()
-        self.fetched: dict[int, int] = {}  # the size of each weight that passes through the pool, by its offset
+        self.fetches: list[Fetch] = []
         self._states = 1
         self._stages: list[int] = []
         self.stage_count = 1
@@ -203,7 +203,7 @@ class Tasks:
     def _fetch(self, fetch: Fetch) -> Ready:
         asm, size = self._asm, dims.static(fetch.buffer.size)
         asm.context[self._pool_bytes] = max(asm.context[self._pool_bytes], fetch.target + size)
-        self.fetched[fetch.source] = size
+        self.fetches.append(fetch)
         addresses = self._in_pool(fetch.target), (Register(Context.WEIGHTS), asm.constant(fetch.source))
         words = asm.constant(size), *map(Register, (Context.RELEASE, Context.MAPPING, Context.MAPPING_END))
         operands = [*addresses, *((word, asm.constant(0)) for word in words)]

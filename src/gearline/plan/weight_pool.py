@@ -41,6 +41,14 @@ class Fetch:
     buffer: Buffer
 
 
+def fetched_bytes(fetches: Sequence[Fetch]) -> int:
+    """How much of the weights these copy. They overlap where jobs share a constant."""
+    total = end = 0
+    for start, size in sorted((fetch.source, dims.static(fetch.buffer.size)) for fetch in fetches):
+        total, end = total + max(start + size - max(start, end), 0), max(end, start + size)
+    return total
+
+
 def slot_contents(offsets: Mapping[Buffer, int], start: int) -> tuple[dict[Buffer, int], list[Fetch]]:
     """Where in the pool each of a job's constants goes, and the fewest copies that bring them there."""
     pooled: dict[Buffer, int] = {}

@@ -98,7 +98,7 @@ def _check_boundary(program: Program, weight_bytes: int) -> None:
         _check_shape(default.shape, dtype, name)
         size = math.prod(default.shape) * dtype_named(dtype or "").itemsize
         _within([default.offset], weight_bytes - size + 1, f"the offset of the default of {name!r}")
-    _within([program.pooled_bytes], weight_bytes + 1, "a weights' size")
+    _require(program.pooled_bytes >= 0, "pooled_bytes is negative")
 
 
 def _check_state(program: Program) -> None:

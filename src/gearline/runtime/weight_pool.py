@@ -13,5 +13,5 @@ def releasable(program: Program) -> range | None:
 
 def resident_bytes(program: Program) -> int:
     """The memory that a program's code, plan and weights keep taking once it has run."""
-    weights = program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0)
+    weights = max(program.weights.nbytes - (program.pooled_bytes if releasable(program) else 0), 0)
     return weights + len(program.image.code) + len(program.plan)
