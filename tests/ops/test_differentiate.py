@@ -41,7 +41,7 @@ NO_GRADIENT = {
     "so do work in place and the end of a training step": "Checked Overwrite Strided MultiOutput Write",
     "it reads pixels, which are fed": "Preprocess",
     "classical models are not trained by gradients": "CountNgrams Couple Forest Tokenise",
-    "they are in no graph": "Decode Repad",
+    "they are in no graph": "Decode Pool Repad",
     "what it computes is not known": "Custom Host",
     "their rules are apart, and so are their tests": "If Loop",
 }
