@@ -19,12 +19,13 @@ def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> flo
     """The largest difference over the largest finite value, in the worst output. Infinite for NaN or a wrong shape."""
     if [array.shape for array in got] != [array.shape for array in want]:
         return math.inf
-    errors = [
-        np.abs(g[g != w] - w[g != w]).max(initial=0) / np.abs(w[np.isfinite(w)]).max(initial=1e-30)
-        for g, w in ((g.astype(float), w.astype(float)) for g, w in zip(got, want, strict=True))
-    ]
-    worst = float(np.max(errors))
+    worst = float(np.max([_error(g.astype(float), w.astype(float)) for g, w in zip(got, want, strict=True)]))
     return math.inf if math.isnan(worst) else worst
+
+
+def _error(got: np.ndarray, want: np.ndarray) -> float:
+    differs = got != want  # equal infinities have no difference
+    return np.abs(got[differs] - want[differs]).max(initial=0) / np.abs(want[np.isfinite(want)]).max(initial=1e-30)
 
 
 def padded_tokens(batch: int, length: int) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import gearline
 from gearline.measure import tuning
 from gearline.observe.profile import Row
 from gearline.system.disk_cache import DiskCache
-from tests.support import interpreted, parse
+from tests.support import interpreted, parse, with_weights
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def test_the_fastest_variant_wins_at_each_site_and_is_remembered(model, monkeypa
 def test_a_variant_that_overfills_the_weight_pool_is_passed_over(model, monkeypatch):
     times = [[Row("", ("wide", "narrow"), "", 1, seconds, 0, 0)] for seconds in (2, 1)]
     monkeypatch.setattr(tuning, "_profiles", lambda old, new, feeds: times)
-    proto = parse("g (float[n, 16] x) => (float[n, 32] y) { [wide] h = MatMul(x, v)  [narrow] y = MatMul(h, w) }")
+    text = "g (float[n, 16] x) => (float[n, 32] y) { [wide] h = MatMul(x, v)  [narrow] y = MatMul(h, w) }"
     weights = {"v": np.ones((16, 192), np.float32), "w": np.ones((192, 32), np.float32)}
-    proto.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    proto = with_weights(text, **weights)
     gearline.compile(proto, tune=True)  # what this leaves in the cache need not fit
     plain, tuned = (gearline.compile(proto, tune=tune, weight_pool=weights["w"].nbytes) for tune in (False, True))
     assert kernels(tuned) != kernels(plain)

@@ -29,7 +29,8 @@ def shuffled_outputs(b: Rewriter, node: Node) -> Value | None:
     if conv.groups != 1 or w.data is None or any(v.data is None for v in found.extras):
         return None
     order = (*range(kept), *parts)
-    channels = np.arange(w.data.shape[-1]).reshape(numbers((*[1] * kept, *split.shape[kept:]))).transpose(order).ravel()
+    channels = np.arange(w.data.shape[-1]).reshape(numbers(split.shape[kept:]))
+    channels = channels.transpose([axis - kept for axis in parts]).ravel()
 
     def reordered(v: Value) -> Value:
         assert v.data is not None

@@ -176,9 +176,13 @@ def _fills_boxes(op: Conv, kernel: tuple[int, ...], image: Shape, waste: int = _
     return dense and dims.typical(image[-1]) >= _NARROWEST
 
 
+def _few_outputs(lanes: int) -> int:
+    return max(lanes // 2, _FEW_OUTPUTS)
+
+
 def _parts(op: Conv, node: Node, lanes: int) -> int:
     """The parts, of few outputs each, of a dilated convolution of few planes. Its patches would be slow to copy."""
-    (x, w), image, each = node.inputs, node.output.shape[1:-1], max(lanes // 2, _FEW_OUTPUTS)
+    (x, w), image, each = node.inputs, node.output.shape[1:-1], _few_outputs(lanes)
     *kernel, depth, outputs = numbers(w.shape)
     dilated = op.groups == 1 and op.dilations[-1] > 1 and kernel[-1] > 1 and len(kernel) < 3
     suits = dilated and depth <= _FEW_PLANES and outputs % each == 0 and _lies_channels_first(x)
@@ -190,7 +194,7 @@ def _suits(b: Rewriter, op: Conv, node: Node, lanes: int) -> bool:
     *kernel, depth, outputs = numbers(w.shape)
     else_gemm = op.groups == 1 or (depth > 1 and not Box(op, tuple(kernel), depth).fits())
     waste = max(lanes * op.groups // outputs if else_gemm else 0, _MOST_WASTE)  # it would leave so many lanes empty
-    few = outputs <= op.groups * max(lanes // 2, _FEW_OUTPUTS)
+    few = outputs <= op.groups * _few_outputs(lanes)
     if not few or not _fills_boxes(op, tuple(kernel), y.shape[1:-1], waste):
         return False
     taps = math.prod(kernel)

@@ -7,6 +7,7 @@ from gearline.cpu.ops.pooled_conv import PooledConv
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
+from gearline.ops.movement import Reshape
 from gearline.ops.pools import Pool, pool_of
 from gearline.passes.chains import activation_from
 from gearline.passes.rewrite import Rewriter, Settings, rewrite
@@ -17,7 +18,7 @@ _WIDEST_WINDOW = 5
 
 def pooled_convolutions(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
-        if len(node.outputs) != 1 or node.output.opaque or not (pooled := pool_of(node.output)):
+        if not isinstance(node.op, Reshape) or not (pooled := pool_of(node.output)):
             return None
         pool, wide = pooled
         if not _shrinks(pool) or not (found := activation_from(b, PackedConv, wide)):

@@ -42,7 +42,7 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 _TILED = (F32, F16, BF16, I16)
 _MOST_DEPTHWISE_TAPS = 64  # in a row, since the kernel unrolls them
 _LONGEST_EXACT_SUM = 256  # in float32, of products of 9-bit integers, which is what quantised operators have
-_SMALL_GROUP = 8
+SMALL_GROUP = 8  # channels, up to which groups have a kernel of their own
 _SHALLOW = 16  # with fewer channels than this, a tap is too short a loop
 _FEW_CHANNELS = 4  # with more, a dilated tap costs less than a copy of its pixels
 _LARGE_WEIGHTS = 1 << 12
@@ -197,7 +197,7 @@ def _conv(b: Rewriter, op: Conv, x: Value, w: Value, site: _Site) -> Value:
     small = exact and _has_small_groups(op, w)
     depthwise = exact and channels == 1 and outputs == op.groups > 1 and dims.at_most(kernel[-1], _MOST_DEPTHWISE_TAPS)
     if depthwise and not (small and _crowds_the_cache(x, kernel)):
-        return b.emit(Depthwise(op, _is_finite(w)), b.cast(x, F32), b.cast(w, F32))
+        return b.emit(Depthwise(op, is_finite(w)), b.cast(x, F32), b.cast(w, F32))
     if small:
         return b.emit(SmallGroups(op), b.cast(x, F32), b.cast(w, F32))
     f = factors(b, x, w, MANY_ROWS, site.settings)
@@ -224,13 +224,13 @@ def _crowds_the_cache(x: Value, kernel: Sequence[Dim]) -> bool:
     return tall and (taps > 64 or (taps >= 25 and x.shape[-1] % 128 == 0))
 
 
-def _is_finite(w: Value) -> bool:
+def is_finite(w: Value) -> bool:
     return w.data is not None and bool(np.isfinite(w.data).all())
 
 
 def _has_small_groups(op: Conv, w: Value) -> bool:
     *kernel, channels, outputs = numbers(w.shape)
-    small = op.groups > 1 and max(channels, outputs // op.groups) <= _SMALL_GROUP and w.size != 0
+    small = op.groups > 1 and max(channels, outputs // op.groups) <= SMALL_GROUP and w.size != 0
     return small and Box(op, tuple(kernel), channels).fits()
 
 
@@ -264,7 +264,7 @@ def _packed_conv(b: Rewriter, op: Conv, f: Factors, fill: Value | None, site: _S
     columns = outputs // op.groups
     tile = site.tile(columns, f.operands)
     by_group = b.move_axis(b.reshape(w, (dims.product(w.shape[:-1]), op.groups, columns)), 1, 0)
-    skips = not fill and live_share(op, x.shape[1:-1], w.shape[:-2]) < _WORTH_SKIPPING and _is_finite(w)
+    skips = not fill and live_share(op, x.shape[1:-1], w.shape[:-2]) < _WORTH_SKIPPING and is_finite(w)
     panels = packed_weights(b, by_group, tile)
     return b.emit(PackedConv(tile, columns, op, numbers(kernel), skips), x, panels, *[fill] if fill else [])
 

@@ -7,15 +7,18 @@ import functools
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value
 from gearline.graph.dtypes import F32
+from gearline.ops.elementwise import Map
 from gearline.ops.products import Conv
 from gearline.passes.rewrite import Rewriter, Settings, operands, rewrite
 
 
 def sums_of_convolutions(graph: Graph, settings: Settings) -> None:
     def rule(b: Rewriter, node: Node) -> Value | None:
-        y = node.outputs[0] if node.outputs else None
-        terms = [term for x in (operands(y, "add") if y else ()) if (term := _term(b, x))]
-        if not y or len(terms) != 2 or any(conv.output.type != y.type for conv, _ in terms):
+        if not isinstance(node.op, Map):
+            return None
+        y = node.output
+        terms = [term for x in operands(y, "add") if (term := _term(b, x))]
+        if len(terms) != 2 or any(conv.output.type != y.type for conv, _ in terms):
             return None
         inputs, weights = ([conv.inputs[i] for conv, _ in terms] for i in (0, 1))
         if not dims.at_most(2 * (inputs[0].shape[-1] + inputs[1].shape[-1]), y.shape[-1]):

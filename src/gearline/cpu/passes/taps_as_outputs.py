@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gearline.cpu.passes.select_kernels import SMALL_GROUP, is_finite
 from gearline.graph import dims
 from gearline.graph.core import Graph, Node, Value, constant
 from gearline.graph.dtypes import F32
@@ -20,7 +21,6 @@ from gearline.passes.rewrite import Rewriter, Settings, rewrite
 
 _MOST_TAPS = 7
 _SHORTEST_SUM = 40  # that is left for each new output. It must repay the adding up.
-_SMALL_GROUP = 8  # channels, for which there are other kernels
 
 
 def taps_as_outputs(graph: Graph, settings: Settings) -> None:
@@ -31,7 +31,7 @@ def taps_as_outputs(graph: Graph, settings: Settings) -> None:
         dense = 2 * dims.typical(x.shape[-2]) <= 3 * dims.typical(y.shape[-2])  # every pixel now meets every tap
         if w.data is None or not settings.choices.alike_in_all_gears(("taps", node.origin), dense):
             return None
-        if not np.isfinite(w.data).all():  # the padding along the width is not multiplied
+        if not is_finite(w):  # the padding along the width is not multiplied
             return None
         *outer, taps, depth, outputs = w.data.shape
         each, start, gap = outputs // op.groups, op.before[-1], op.dilations[-1]
@@ -51,5 +51,5 @@ def _suits(op: Conv, node: Node, lanes: int) -> bool:
     if not x.dtype == w.dtype == F32 or not dims.is_static(*w.shape) or op.strides[-1] != 1:
         return False
     *outer, taps, depth, outputs = numbers(w.shape)
-    deep = depth > _SMALL_GROUP and math.prod(outer) * depth >= _SHORTEST_SUM * (1 + (taps == 2))
+    deep = depth > SMALL_GROUP and math.prod(outer) * depth >= _SHORTEST_SUM * (1 + (taps == 2))
     return deep and 1 < taps <= _MOST_TAPS and 1 < outputs // op.groups <= lanes
